@@ -1,0 +1,198 @@
+"""The `weightloom` command. Exit 0 on success, 1 for a refused input, 2 for wrong usage."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import io
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from .errors import WeightloomError
+from .inspection import inspect
+from .lora.stack import Lora
+from .merge import METHODS
+from .precision.choices import PLAIN, PRECISIONS
+from .report import Progress, Report, no_progress
+
+_SAVE_OPTIONS = ("precision", "layout", "prefix", "keep_layers", "convrot", "device", "force")
+
+
+def _lora(text: str) -> Lora:
+    """FILE or FILE:STRENGTH, where FILE may itself hold a colon, as in C:\\loras\\a.safetensors."""
+    path, _, strength = text.rpartition(":")
+    if os.path.exists(text) or not path:
+        return Lora(text)
+    try:
+        return Lora(path, float(strength))
+    except (ValueError, WeightloomError):
+        if os.path.isfile(path):
+            raise argparse.ArgumentTypeError(f"{strength!r} is not a strength; write it like {path}:0.8") from None
+        return Lora(text)
+
+
+class _ForLastLora(argparse.Action):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        if not namespace.lora:
+            parser.error(f"{option_string} must follow the --lora that it is for")
+        namespace.lora[-1] = replace(namespace.lora[-1], **{self.dest: values})
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="weightloom", description="Inspect, merge, quantise and save model files.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, *, writes: bool = False, saves: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+        if writes or saves:
+            sub.add_argument("-o", "--out", "--output", required=True, help="the file or folder to write")
+            sub.add_argument("--force", action="store_true", help="replace OUT if it exists")
+            sub.add_argument("--precision", default="keep", choices=PRECISIONS if saves else ("keep", *PLAIN))
+        if saves:
+            sub.add_argument("--layout", default="native", choices=("native", "diffusers"))
+            sub.add_argument("--prefix", help="a key prefix instead of the published one, or none")
+            sub.add_argument("--keep-layers", default="", metavar="TEXT", help="more layers to leave unquantised")
+            sub.add_argument("--convrot", action="store_true", help="rotate columns before rounding to int8")
+            sub.add_argument("--device", default="cpu", help="where the arithmetic runs, such as cuda")
+        return sub
+
+    sub = command("inspect", "say what a model or LoRA is, from its headers")
+    sub.add_argument("path")
+    sub.add_argument("--json", action="store_true")
+
+    sub = command("convert", "merge LoRAs into a model and change its precision or layout", saves=True)
+    sub.add_argument("source")
+    sub.add_argument("--lora", action="append", type=_lora, default=[], metavar="FILE[:STRENGTH]")
+    sub.add_argument("--block-weights", action=_ForLastLora, metavar="TEXT", help="for the --lora before it")
+    sub.add_argument(
+        "--lora-depth",
+        dest="depth",
+        action=_ForLastLora,
+        type=int,
+        help="blocks that the --lora before it was trained on",
+    )
+    sub.add_argument("--allow-unmatched", action="store_true", help="go on when some LoRA modules have no place")
+    sub.add_argument("--llm-adapter", metavar="FILE", help="take Anima's LLM adapter from this file")
+    sub.add_argument("--component", help="which model to take from a file that holds several, such as vae")
+
+    sub = command("merge", "merge two or three models of one family", saves=True)
+    sub.add_argument("a", metavar="A")
+    sub.add_argument("b", metavar="B")
+    sub.add_argument("c", metavar="C", nargs="?")
+    sub.add_argument("--method", default="blend", choices=METHODS)
+    sub.add_argument("--ratio", type=float, default=0.5)
+    sub.add_argument("--block-ratios", default="", metavar="TEXT", help='such as "0-9=0.2, llm_adapter=0"')
+
+    sub = command("repack", "join shards and components of any model into one file", writes=True)
+    sub.add_argument("sources", nargs="+", metavar="[PREFIX=]SOURCE[:PRECISION]")
+    sub.add_argument("--remove-sources", action="store_true", help="delete shards and indexes once OUT is verified")
+
+    command("verify", "check a saved file against the hash in its header").add_argument("file")
+    return parser
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield no_progress
+        return
+    from tqdm import tqdm
+
+    with tqdm(unit="B", unit_scale=True, leave=False) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield show
+
+
+def _repack(args: argparse.Namespace, progress: Progress) -> Report:
+    from .sinks.repack import CASTS, Part, repack
+
+    parts = []
+    for text in args.sources:
+        match = re.fullmatch(rf"(?:([\w.-]*)=)?(.*?)(?::({'|'.join(CASTS)}))?", text, re.DOTALL)
+        parts.append(Part(text) if os.path.exists(text) or not match else Part(match[2], match[1] or "", match[3]))
+    return repack(
+        parts,
+        args.out,
+        precision=args.precision,
+        remove_sources=args.remove_sources,
+        force=args.force,
+        progress=progress,
+    )
+
+
+def _run_job(args: argparse.Namespace, progress: Progress) -> Report:
+    from . import api
+    from .verify import verify
+
+    if args.command == "verify":
+        return verify(args.file, progress=progress)
+    if args.command == "repack":
+        return _repack(args, progress)
+    options: dict[str, Any] = {name: getattr(args, name) for name in _SAVE_OPTIONS} | {"progress": progress}
+    if args.command == "merge":
+        mix = {"method": args.method, "ratio": args.ratio, "block_ratios": args.block_ratios}
+        return api.merge(args.a, args.b, args.c, out=args.out, **mix, **options)
+    loras = [replace(lora, allow_unmatched=args.allow_unmatched) for lora in args.lora]
+    return api.convert(
+        args.source, args.out, loras=loras, llm_adapter=args.llm_adapter, component=args.component, **options
+    )
+
+
+def _printable(text: object) -> str:
+    """Text from a file must not be able to drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def run(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        if args.command == "inspect":
+            found = inspect(args.path)
+            if args.json:
+                print(json.dumps(found.as_dict(), indent=2))
+            elif found.shards:
+                print(_printable(replace(found, problems=found.problems[1:]).as_report()))
+            if found.problems:
+                raise WeightloomError(found.problems[0])
+        else:
+            with _progress_bar() as progress:
+                report = _run_job(args, progress)
+            print(_printable(report))
+    except WeightloomError as error:
+        print(_printable(error), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Cancelled.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def main() -> None:
+    """Run as a program, with the settings that only the owner of a process may change."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a Windows console may not know a name's script
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Hashing, writing and reading back need cores too, and torch's idle threads spin.
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(4, max(1, (os.cpu_count() or 1) - 2))))
+    gc.disable()  # a job makes no cycles worth collecting, and importing torch is a third faster
+    status = run()
+    gc.freeze()
+    sys.exit(status)

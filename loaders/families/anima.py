@@ -1,0 +1,227 @@
+"""Anima: a Cosmos-Predict2 transformer, plus an adapter that turns Qwen3 states into its context."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, under, weight
+from .layout import Layout, rename
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+
+ADAPTER_PREFIX = "llm_adapter."
+ADAPTER_FOLDERS = ("text_conditioner", "llm_adapter")
+
+# Where each deeper model has blocks that the one before it lacks. The old blocks keep their order.
+_INSERTED = {40: (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36), 52: tuple(range(3, 48, 4))}
+DEPTHS = (28, *_INSERTED)
+COMMUNITY_MAP = "The block map for 52 blocks is a community reconstruction, not an official one."
+
+
+def block_map(source: int, target: int) -> dict[int, int] | None:
+    """Where each block of one depth sits in another, or None if nobody has published that."""
+    if source == target:
+        return {index: index for index in range(source)}
+    if source not in DEPTHS or target not in DEPTHS:
+        return None
+    places = list(range(min(source, target)))
+    for depth, inserted in _INSERTED.items():
+        if min(source, target) < depth <= max(source, target):
+            old = [index for index in range(depth) if index not in inserted]
+            places = [old[place] for place in places]
+    return dict(enumerate(places)) if source < target else {place: index for index, place in enumerate(places)}
+
+
+def _measure_adapter(ruler: Ruler, prefix: str = "") -> Sizes:
+    block = f"{prefix}blocks.*"
+    return {
+        "adapter_depth": ruler.count(f"{prefix}blocks"),
+        "adapter_width": ruler.size(1, f"{block}.cross_attn.q_proj.weight", f"{block}.self_attn.q_proj.weight"),
+        "adapter_head": ruler.size(0, f"{block}.cross_attn.q_norm.weight", f"{block}.self_attn.q_norm.weight"),
+        "encoder_width": ruler.size(1, f"{block}.cross_attn.k_proj.weight", f"{block}.cross_attn.v_proj.weight"),
+        "context_width": ruler.size(0, f"{prefix}norm.weight", f"{prefix}out_proj.weight", f"{prefix}out_proj.bias"),
+        "vocabulary": ruler.size(0, f"{prefix}embed.weight"),
+    }
+
+
+def _attention(module: str, out: str, width: int, source: int, head: int) -> Shapes:
+    return {
+        **weight(f"{module}.q_proj", width, width),
+        **weight(f"{module}.k_proj", width, source),
+        **weight(f"{module}.v_proj", width, source),
+        **weight(f"{module}.{out}", width, width),
+        **weight(f"{module}.q_norm", head),
+        **weight(f"{module}.k_norm", head),
+    }
+
+
+def _adapter_shapes(sizes: Sizes) -> Shapes:
+    width, head, context = sizes["adapter_width"], sizes["adapter_head"], sizes["context_width"]
+    block = {
+        **_attention("self_attn", "o_proj", width, width, head),
+        **_attention("cross_attn", "o_proj", width, sizes["encoder_width"], head),
+        **biased("mlp.0", 4 * width, width),
+        **biased("mlp.2", width, 4 * width),
+        **{f"norm_{part}.weight": (width,) for part in ("self_attn", "cross_attn", "mlp")},
+    }
+    return {
+        **weight("embed", sizes["vocabulary"], context),
+        **(biased("in_proj", width, context) if width != context else {}),
+        **repeat("blocks", sizes["adapter_depth"], block),
+        **biased("out_proj", context, width),
+        **weight("norm", context),
+    }
+
+
+def _measure(ruler: Ruler) -> Sizes:
+    sizes = {
+        "depth": ruler.count("blocks"),
+        "width": ruler.size(1, "blocks.*.self_attn.q_proj.weight", "blocks.*.self_attn.k_proj.weight"),
+        "head": ruler.size(0, "blocks.*.self_attn.q_norm.weight", "blocks.*.cross_attn.q_norm.weight"),
+        "mlp_width": ruler.size(0, "blocks.*.mlp.layer1.weight"),
+        "adaln_width": ruler.size(0, "blocks.*.adaln_modulation_mlp.1.weight", "final_layer.adaln_modulation.1.weight"),
+        "context_width": ruler.size(1, "blocks.*.cross_attn.k_proj.weight", "blocks.*.cross_attn.v_proj.weight"),
+    }
+    return {**(_measure_adapter(ruler, ADAPTER_PREFIX) if ruler.has(ADAPTER_PREFIX) else {}), **sizes}
+
+
+def _shapes(sizes: Sizes) -> Shapes:
+    width, head, adaln = sizes["width"], sizes["head"], sizes["adaln_width"]
+    block = {
+        **_attention("self_attn", "output_proj", width, width, head),
+        **_attention("cross_attn", "output_proj", width, sizes["context_width"], head),
+        **weight("mlp.layer1", sizes["mlp_width"], width),
+        **weight("mlp.layer2", width, sizes["mlp_width"]),
+    }
+    for part in ("self_attn", "cross_attn", "mlp"):
+        block |= weight(f"adaln_modulation_{part}.1", adaln, width)
+        block |= weight(f"adaln_modulation_{part}.2", 3 * width, adaln)
+    return {
+        **weight("x_embedder.proj.1", width, 68),
+        **weight("t_embedder.1.linear_1", width, width),
+        **weight("t_embedder.1.linear_2", 3 * width, width),
+        **weight("t_embedding_norm", width),
+        **repeat("blocks", sizes["depth"], block),
+        **weight("final_layer.adaln_modulation.1", adaln, width),
+        **weight("final_layer.adaln_modulation.2", 2 * width, adaln),
+        **weight("final_layer.linear", 64, width),
+        **(under("llm_adapter", _adapter_shapes(sizes)) if "adapter_depth" in sizes else {}),
+    }
+
+
+def _adapter_folder(sizes: Sizes, prefix: str) -> Folder:
+    config = {
+        "_class_name": "AnimaTextConditioner",
+        "source_dim": sizes["encoder_width"],
+        "target_dim": sizes["context_width"],
+        "model_dim": sizes["adapter_width"],
+        "num_layers": sizes["adapter_depth"],
+        "num_attention_heads": sizes["adapter_width"] // sizes["adapter_head"],
+        "target_vocab_size": sizes["vocabulary"],
+    }
+    return Folder("text_conditioner", config, prefix)
+
+
+def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+    sizes = checkpoint.sizes
+    config = {
+        "_class_name": "CosmosTransformer3DModel",
+        "in_channels": 16,
+        "out_channels": 16,
+        "num_attention_heads": sizes["width"] // sizes["head"],
+        "attention_head_dim": sizes["head"],
+        "num_layers": sizes["depth"],
+        "mlp_ratio": sizes["mlp_width"] / sizes["width"],
+        "text_embed_dim": sizes["context_width"],
+        "adaln_lora_dim": sizes["adaln_width"],
+        "max_size": [128, 240, 240],
+        "patch_size": [1, 2, 2],
+        "rope_scale": [1.0, 4.0, 4.0],
+        "concat_padding_mask": True,
+        "extra_pos_embed_type": None,
+    }
+    adapter = [_adapter_folder(sizes, "text_conditioner.")] if "adapter_depth" in sizes else []
+    return (*adapter, Folder("transformer", config))
+
+
+_IN_A_BLOCK = {
+    **{
+        f"{ours}.{part}": f"{theirs}.{their_part}"
+        for ours, theirs in (("self_attn", "attn1"), ("cross_attn", "attn2"))
+        for part, their_part in (
+            ("q_proj", "to_q"),
+            ("k_proj", "to_k"),
+            ("v_proj", "to_v"),
+            ("output_proj", "to_out.0"),
+            ("q_norm", "norm_q"),
+            ("k_norm", "norm_k"),
+        )
+    },
+    "adaln_modulation_self_attn.{j}": "norm1.linear_{j}",
+    "adaln_modulation_cross_attn.{j}": "norm2.linear_{j}",
+    "adaln_modulation_mlp.{j}": "norm3.linear_{j}",
+    "mlp.layer1": "ff.net.0.proj",
+    "mlp.layer2": "ff.net.2",
+}
+
+DIFFUSERS = Layout(
+    "diffusers",
+    *(
+        rename(f"blocks.{{i}}.{ours}.weight", f"transformer_blocks.{{i}}.{theirs}.weight")
+        for ours, theirs in _IN_A_BLOCK.items()
+    ),
+    rename("x_embedder.proj.1.weight", "patch_embed.proj.weight"),
+    rename("t_embedder.1.{rest}", "time_embed.t_embedder.{rest}"),
+    rename("t_embedding_norm.weight", "time_embed.norm.weight"),
+    rename("final_layer.adaln_modulation.{j}.weight", "norm_out.linear_{j}.weight"),
+    rename("final_layer.linear.weight", "proj_out.weight"),
+    rename("llm_adapter.{rest}", "text_conditioner.{rest}"),
+)
+
+_ADAPTER_SIZES = {
+    "adapter_depth": 6,
+    "adapter_width": 1024,
+    "adapter_head": 64,
+    "encoder_width": 1024,
+    "context_width": 1024,
+    "vocabulary": 32128,
+}
+
+ANIMA = Family(
+    name="anima",
+    label="Anima",
+    kind="model",
+    anchors=("blocks.0.adaln_modulation_mlp.1.weight", "t_embedding_norm.weight"),
+    measure=_measure,
+    shapes=_shapes,
+    published=tuple(
+        {"depth": depth, "width": 2048, "head": 128, "mlp_width": 8192, "adaln_width": 256, **_ADAPTER_SIZES}
+        for depth in DEPTHS
+    ),
+    remedy="use Load Anima",
+    folders=_folders,
+    layouts=(DIFFUSERS,),
+    prefix="net.",
+    stack="blocks",
+    groups={
+        "llm_adapter": (ADAPTER_PREFIX,),
+        "embedders": ("x_embedder.", "t_embedder.", "t_embedding_norm."),
+        "final_layer": ("final_layer.",),
+    },
+    quantisable=r"blocks\.\d+\.(\w+_attn\.\w+_proj|mlp\.layer\d)\.weight",
+    goes_with=lambda sizes: {"text_encoder": "Qwen3-0.6B", "vae": "Qwen-Image VAE (Wan 2.1 layout)"},
+)
+
+ANIMA_ADAPTER = Family(
+    name="anima_llm_adapter",
+    label="Anima LLM adapter",
+    kind="adapter",
+    anchors=("blocks.0.norm_cross_attn.weight", "blocks.0.cross_attn.o_proj.weight"),
+    measure=_measure_adapter,
+    shapes=_adapter_shapes,
+    published=(_ADAPTER_SIZES,),
+    remedy="choose it as llm_adapter_name in Load Anima",
+    folders=lambda checkpoint: (_adapter_folder(checkpoint.sizes, ""),),
+    stack="blocks",
+)

@@ -1,0 +1,169 @@
+"""What a family file has to say about its models."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from ..errors import WeightloomError, some
+from ..weights import Shape, Weight
+from .layout import NATIVE, Layout
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+
+Sizes = Mapping[str, int]
+Shapes = dict[str, Shape]
+Kind = Literal["model", "adapter", "control", "text_encoder", "vae"]
+MAX_BLOCKS = 1000
+_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+
+
+def template(name: str) -> str:
+    """A name with its numbers blanked: blocks.3.mlp.0.weight becomes blocks.#.mlp.#.weight."""
+    return _NUMBER.sub("#", name)
+
+
+def under(prefix: str, shapes: Mapping[str, Shape]) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def repeat(prefix: str, count: int, shapes: Mapping[str, Shape]) -> Shapes:
+    return {f"{prefix}.{index}.{name}": shape for index in range(count) for name, shape in shapes.items()}
+
+
+def weight(module: str, *shape: int) -> Shapes:
+    return {f"{module}.weight": shape}
+
+
+def biased(module: str, *shape: int) -> Shapes:
+    return {f"{module}.weight": shape, f"{module}.bias": shape[:1]}
+
+
+class Ruler:
+    """Reads a model's sizes off its tensors."""
+
+    def __init__(self, source: str, weights: Mapping[str, Weight]) -> None:
+        self.source, self.weights = source, weights
+
+    def has(self, start: str) -> bool:
+        return any(name.startswith(start) for name in self.weights)
+
+    def size(self, axis: int, *patterns: str) -> int:
+        """The commonest length of an axis (* is any block), so one misshapen tensor gets the blame itself."""
+        regex = re.compile("|".join(re.escape(pattern).replace(r"\*", "[0-9]+") for pattern in patterns))
+        shapes = [found.shape for name, found in self.weights.items() if regex.fullmatch(name)]
+        lengths = Counter(shape[axis] for shape in shapes if len(shape) > axis and shape[axis])
+        if not lengths:
+            name = patterns[0].replace("*", "0")
+            cause = f"has the wrong shape in {name}" if shapes else f"is missing {name}"
+            raise WeightloomError(f"{self.source} {cause}. Download or export it again.")
+        return lengths.most_common(1)[0][0]
+
+    def count(self, stack: str) -> int:
+        regex = re.compile(re.escape(stack) + r"\.([0-9]{1,18})\.")
+        indices = {int(match[1]) for name in self.weights if (match := regex.match(name))}
+        count = max(indices, default=0) + 1
+        if count > MAX_BLOCKS:
+            raise WeightloomError(
+                f"{self.source} numbers {stack} up to {count - 1}, over the limit of {MAX_BLOCKS:,} blocks. "
+                "Check that it is the right file."
+            )
+        if gaps := [f"{stack}.{index}" for index in range(count) if index not in indices]:
+            raise WeightloomError(
+                f"{self.source} has a gap in its blocks: it is missing {some(gaps)}. "
+                "Download it again, with all of its shards."
+            )
+        return count
+
+
+@dataclass(frozen=True)
+class Folder:
+    """One component of a diffusers or transformers folder."""
+
+    name: str
+    config: Mapping[str, Any]
+    prefix: str = ""
+    """What this component's names start with in the family's diffusers layout."""
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    name: str
+    label: str
+    kind: Kind
+    anchors: tuple[str, ...]
+    """Names that give away the family and, by what comes before them, the prefix."""
+    measure: Callable[[Ruler], Sizes]
+    shapes: Callable[[Sizes], Shapes]
+    """Every tensor of a model of these sizes."""
+    published: tuple[Sizes, ...]
+    remedy: str
+    """What to do with such a file, for someone who gave it to the wrong node."""
+    folders: Callable[[Checkpoint], tuple[Folder, ...]] | None = None
+    accepts: Callable[[Mapping[str, Shape]], bool] = lambda shapes: True
+    """Tells it from a family with the same anchors."""
+    layouts: tuple[Layout, ...] = ()
+    saved_layout: Layout = NATIVE
+    prefix: str = ""
+    """What the published single file puts before every name."""
+    stack: str = ""
+    """Where the main, numbered blocks are."""
+    groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    quantisable: str = ""
+    """A regular expression for the layers that may be quantised."""
+    unused: tuple[str, ...] = ()
+    """Starts of names that belong in such a file but that the model does not use."""
+    extras: tuple[str, ...] = ()
+    """Optional tensors of any shape, which are not weights."""
+    encoder_only: tuple[str, ...] = ()
+    """Starts of names outside `encoder.` that a decoder-only VAE may have kept."""
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
+    """Second names of tied weights."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    """Metadata without which ComfyUI takes the file for another model."""
+    goes_with: Callable[[Sizes], Mapping[str, str]] = lambda sizes: {}
+
+    def may_quantise(self, name: str) -> bool:
+        return bool(self.quantisable and re.fullmatch(self.quantisable, self.native_name(name)))
+
+    @property
+    def diffusers(self) -> Layout:
+        return next((layout for layout in self.layouts if layout.name == "diffusers"), NATIVE)
+
+    def native_name(self, name: str) -> str:
+        return next(filter(None, (layout.native_name(name) for layout in self.layouts)), name)
+
+    def to_native(self, source: str, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+        """Every layout's rules apply, so a file that mixes two is read too."""
+        result = dict(weights)
+        for layout in self.layouts:
+            result = layout.to_native(source, result)
+        for stand_in, name in self.stand_ins.items():
+            if stand_in in result:
+                result.setdefault(name, result.pop(stand_in))
+        return result
+
+    @cached_property
+    def templates(self) -> frozenset[str]:
+        return frozenset(template(name) for name in self.sample_names)
+
+    @cached_property
+    def sample_names(self) -> list[str]:
+        """One of each kind of name that the published models have."""
+        shallow = ({**sizes, "depth": 2} for sizes in self.published)
+        return list({name: None for sizes in shallow for name in self.shapes(sizes)})
+
+    def describe(self, sizes: Sizes) -> list[str]:
+        facts = [self.label]
+        if self.kind == "text_encoder" and "width" in sizes:
+            facts.append(f"width {sizes['width']}")
+        if "depth" in sizes:
+            facts.append(f"{sizes['depth']} block{'s' * (sizes['depth'] != 1)}")
+        if sizes.get("encoder") == 0:
+            facts.append("decoder only")
+        return facts

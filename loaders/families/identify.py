@@ -1,0 +1,126 @@
+"""Find the models among a file's names, and check one of them tensor by tensor."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .. import dtypes
+from ..errors import WeightloomError, counted, some
+from ..report import Report
+from ..weights import Weight
+from . import FAMILIES
+from .base import Family, Ruler, Sizes, template
+from .layout import NATIVE
+
+# Buffers that tools save by accident. Z-Image's norm_final is junk that may hold NaN.
+_STRAY = re.compile(
+    r"(?:.*\.)?(?:model_sampling\.\w+|pos_embedder\.(?:seq|dim_\w+_range)|inv_freq|norm_final\.weight"
+    r"|logit_scale|_extra_state|accum_\w+)",
+    re.DOTALL,
+)
+_MAX_PREFIXES = 16
+
+
+@dataclass
+class Component:
+    """One model inside a file, under the file's own names less the prefix."""
+
+    family: Family
+    prefix: str
+    weights: dict[str, Weight] = field(default_factory=dict)
+
+    @property
+    def layout(self) -> str:
+        votes = Counter(
+            layout.name for layout in self.family.layouts for name in self.weights if layout.native_name(name)
+        )
+        return next((name for name, _ in votes.most_common(1)), NATIVE.name)
+
+
+def is_stray(name: str) -> bool:
+    return bool(_STRAY.fullmatch(name))
+
+
+def _prefixes(family: Family, weights: Mapping[str, Weight]) -> list[str]:
+    anchors = tuple({layout.names(anchor)[0] for layout in (NATIVE, *family.layouts) for anchor in family.anchors})
+    prefixes = {
+        name.removesuffix(anchor)
+        for name in weights
+        if name.endswith(anchors)
+        for anchor in anchors
+        if f".{name}".endswith(f".{anchor}")
+    }
+    return sorted(prefixes)[:_MAX_PREFIXES]
+
+
+def find_components(weights: Mapping[str, Weight]) -> tuple[list[Component], list[str]]:
+    """The models, and the names that belong to none. Prefixes come from the names, not from a list."""
+    weights = {name: weight for name, weight in weights.items() if not is_stray(name)}
+    claims: list[tuple[Component, set[str]]] = []
+    for family in FAMILIES:
+        for prefix in _prefixes(family, weights):
+            natives = {name: family.native_name(name[len(prefix) :]) for name in weights if name.startswith(prefix)}
+            known = {name for name, native in natives.items() if template(native) in family.templates}
+            # A few names in common do not make a family; even half a VAE has more than this.
+            enough = len({template(natives[name]) for name in known}) >= len(family.templates) / 4
+            if enough and family.accepts({native: weights[name].shape for name, native in natives.items()}):
+                claims.append((Component(family, prefix), known))
+    outside = []
+    innermost_first = sorted(claims, key=lambda claim: -len(claim[0].prefix))
+    for name, weight in weights.items():
+        around = [claim for claim in innermost_first if name.startswith(claim[0].prefix)]
+        # A name that nobody knows goes to the model around it, whose check will refuse it.
+        owner = next((component for component, known in around if name in known), around[0][0] if around else None)
+        if owner:
+            owner.weights[name[len(owner.prefix) :]] = weight
+        else:
+            outside.append(name)
+    return [component for component, _ in claims], outside
+
+
+def check(
+    source: str, family: Family, weights: Mapping[str, Weight], report: Report
+) -> tuple[dict[str, Weight], Sizes]:
+    """The model's weights in their natural order, and its sizes. Anything amiss is an error."""
+    dropped = [name for name in weights if name.startswith(family.unused)]
+    if dropped:
+        tops = sorted({name.partition(".")[0] for name in dropped})
+        report.note(f"Left out {some(tops)}, which a text encoder does not use.")
+    weights = {name: weight for name, weight in weights.items() if not name.startswith(family.unused)}
+    sizes = family.measure(Ruler(source, weights))
+    expected = family.shapes(sizes)
+    tolerated = family.encoder_only if sizes.get("encoder") == 0 else ()
+    extras = {name: weights[name] for name in family.extras if name in weights}
+
+    if missing := [name for name in expected if name not in weights]:
+        raise WeightloomError(
+            f"{source} is missing {counted(len(missing), 'weight')} of {family.label}: {some(missing)}. "
+            "Download or export it again."
+        )
+    if unknown := [name for name in weights if not (name in expected or name in extras or name.startswith(tolerated))]:
+        raise WeightloomError(
+            f"{source} has {counted(len(unknown), 'unknown weight')} that {family.label} has no place for: "
+            f"{some(unknown)}. It is a variant that Weightloom cannot load; use the loader made for it."
+        )
+    if misshapen := [name for name, shape in expected.items() if weights[name].shape != shape]:
+        found = some((f"{n} is {list(weights[n].shape)}, not {list(expected[n])}" for n in misshapen), limit=2)
+        raise WeightloomError(f"{source} has the wrong shape for {family.label}: {found}. Download or export it again.")
+    if unscaled := [name for name in expected if not weights[name].quant and weights[name].dtype not in dtypes.FLOATS]:
+        raise WeightloomError(
+            f"{source} stores {some(unscaled)} as integers with no scale. Download it again, or use the bf16 model."
+        )
+    if "heads" not in sizes and "head" in sizes and sizes["width"] % sizes["head"]:
+        raise WeightloomError(
+            f"{source} has the wrong shape in its attention norms: heads of {sizes['head']} "
+            f"do not divide a width of {sizes['width']}. Download or export it again."
+        )
+    depths = [known["depth"] for known in family.published if "depth" in known and known["width"] == sizes["width"]]
+    if depths and sizes["depth"] not in depths:
+        report.warn(
+            f"{source} has {counted(sizes['depth'], 'block')}, but published {family.label} models of this width have "
+            f"{' or '.join(map(str, depths))}. That is fine for a pruned or extended model; otherwise it is cut short."
+        )
+    return {name: weights[name] for name in expected} | extras, sizes

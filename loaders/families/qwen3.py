@@ -1,0 +1,98 @@
+"""Qwen3 as a text encoder: 0.6B for Anima, 4B for Z-Image."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .base import Family, Folder, Ruler, Shapes, Sizes, repeat, weight
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+
+SERVES = {1024: "Anima", 2560: "Z-Image"}
+
+
+def _measure(ruler: Ruler) -> Sizes:
+    head = ruler.size(0, "layers.*.self_attn.q_norm.weight", "layers.*.self_attn.k_norm.weight")
+    return {
+        "depth": ruler.count("layers"),
+        "width": ruler.size(0, "layers.*.input_layernorm.weight", "layers.*.post_attention_layernorm.weight"),
+        "mlp_width": ruler.size(0, "layers.*.mlp.up_proj.weight", "layers.*.mlp.gate_proj.weight"),
+        "head": head,
+        "heads": ruler.size(0, "layers.*.self_attn.q_proj.weight") // head,
+        "kv_heads": ruler.size(0, "layers.*.self_attn.k_proj.weight", "layers.*.self_attn.v_proj.weight") // head,
+        "vocabulary": ruler.size(0, "embed_tokens.weight"),
+    }
+
+
+def _shapes(sizes: Sizes) -> Shapes:
+    width, mlp, head = sizes["width"], sizes["mlp_width"], sizes["head"]
+    block = {
+        **weight("input_layernorm", width),
+        **weight("self_attn.q_proj", sizes["heads"] * head, width),
+        **weight("self_attn.k_proj", sizes["kv_heads"] * head, width),
+        **weight("self_attn.v_proj", sizes["kv_heads"] * head, width),
+        **weight("self_attn.o_proj", width, sizes["heads"] * head),
+        **weight("self_attn.q_norm", head),
+        **weight("self_attn.k_norm", head),
+        **weight("post_attention_layernorm", width),
+        **weight("mlp.gate_proj", mlp, width),
+        **weight("mlp.up_proj", mlp, width),
+        **weight("mlp.down_proj", width, mlp),
+    }
+    embedding = weight("embed_tokens", sizes["vocabulary"], width)
+    return {**embedding, **repeat("layers", sizes["depth"], block), **weight("norm", width)}
+
+
+def size_config(sizes: Sizes) -> dict[str, int]:
+    """The sizes under the names that transformers and ComfyUI share."""
+    return {
+        "vocab_size": sizes["vocabulary"],
+        "hidden_size": sizes["width"],
+        "intermediate_size": sizes["mlp_width"],
+        "num_hidden_layers": sizes["depth"],
+        "num_attention_heads": sizes["heads"],
+        "num_key_value_heads": sizes["kv_heads"],
+    }
+
+
+def transformers_config(sizes: Sizes) -> dict[str, Any]:
+    return {
+        "architectures": ["Qwen3Model"],
+        "model_type": "qwen3",
+        **size_config(sizes),
+        "head_dim": sizes["head"],
+        "max_position_embeddings": 40960 if sizes["width"] == 2560 else 32768,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000.0,
+        "tie_word_embeddings": True,
+    }
+
+
+def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+    return (Folder("text_encoder", transformers_config(checkpoint.sizes)),)
+
+
+_SHARED = {"head": 128, "kv_heads": 8, "vocabulary": 151936}
+
+QWEN3 = Family(
+    name="qwen3",
+    label="Qwen3",
+    kind="text_encoder",
+    anchors=("layers.0.self_attn.q_norm.weight", "layers.1.self_attn.k_norm.weight"),
+    accepts=lambda shapes: "layers.0.pre_feedforward_layernorm.weight" not in shapes,  # that is Gemma
+    measure=_measure,
+    shapes=_shapes,
+    published=(
+        {**_SHARED, "depth": 28, "width": 1024, "mlp_width": 3072, "heads": 16},
+        {**_SHARED, "depth": 36, "width": 2560, "mlp_width": 9728, "heads": 32},
+    ),
+    remedy="use Load Qwen3",
+    folders=_folders,
+    prefix="model.",
+    stack="layers",
+    groups={"embedders": ("embed_tokens.",)},
+    quantisable=r"layers\.\d+\.\w+\.\w+_proj\.weight",
+    unused=("lm_head.",),
+    goes_with=lambda sizes: {"model": SERVES[sizes["width"]]} if sizes["width"] in SERVES else {},
+)

@@ -1,0 +1,131 @@
+"""The T5-XXL and umt5-XXL encoders. umt5 has a position bias in every block, T5 in the first alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ..weights import Shape
+from .base import Family, Folder, Ruler, Shapes, Sizes, repeat, weight
+from .layout import Layout, rename
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+
+TOKENIZER = "spiece_model"
+TOKENIZER_FILES = ("spiece.model", "tokenizer/spiece.model", "google/umt5-xxl/spiece.model", "umt5-xxl/spiece.model")
+_ATTENTION = "layer.0.SelfAttention"
+_MLP = "layer.1.DenseReluDense"
+_BIAS = f"{_ATTENTION}.relative_attention_bias"
+
+_WAN = Layout(
+    "wan",
+    *(
+        rename(f"encoder.block.{{i}}.{ours}.weight", f"blocks.{{i}}.{theirs}.weight")
+        for ours, theirs in {
+            **{f"{_ATTENTION}.{part}": f"attn.{part}" for part in "qkvo"},
+            _BIAS: "pos_embedding.embedding",
+            "layer.0.layer_norm": "norm1",
+            "layer.1.layer_norm": "norm2",
+            f"{_MLP}.wi_0": "ffn.gate.0",
+            f"{_MLP}.wi_1": "ffn.fc1",
+            f"{_MLP}.wo": "ffn.fc2",
+        }.items()
+    ),
+    rename("encoder.final_layer_norm.weight", "norm.weight"),
+    rename("shared.weight", "token_embedding.weight"),
+)
+
+
+def _measure(ruler: Ruler) -> Sizes:
+    block = "encoder.block.*"
+    heads = ruler.size(1, f"{block}.{_BIAS}.weight")
+    return {
+        "depth": ruler.count("encoder.block"),
+        "width": ruler.size(0, f"{block}.layer.0.layer_norm.weight", f"{block}.layer.1.layer_norm.weight"),
+        "mlp_width": ruler.size(0, f"{block}.{_MLP}.wi_0.weight", f"{block}.{_MLP}.wi_1.weight"),
+        "heads": heads,
+        "head": ruler.size(0, f"{block}.{_ATTENTION}.q.weight", f"{block}.{_ATTENTION}.k.weight") // heads,
+        "vocabulary": ruler.size(0, "shared.weight"),
+    }
+
+
+def _shapes(sizes: Sizes, *, bias_everywhere: bool) -> Shapes:
+    width, mlp, inner = sizes["width"], sizes["mlp_width"], sizes["heads"] * sizes["head"]
+    block = {
+        **{f"{_ATTENTION}.{part}.weight": (inner, width) for part in "qkv"},
+        **weight(f"{_ATTENTION}.o", width, inner),
+        **weight("layer.0.layer_norm", width),
+        **weight(f"{_MLP}.wi_0", mlp, width),
+        **weight(f"{_MLP}.wi_1", mlp, width),
+        **weight(f"{_MLP}.wo", width, mlp),
+        **weight("layer.1.layer_norm", width),
+    }
+    return {
+        **weight("shared", sizes["vocabulary"], width),
+        **repeat("encoder.block", sizes["depth"] if bias_everywhere else 1, weight(_BIAS, 32, sizes["heads"])),
+        **repeat("encoder.block", sizes["depth"], block),
+        **weight("encoder.final_layer_norm", width),
+    }
+
+
+def _is_umt5(shapes: Mapping[str, Shape]) -> bool:
+    return sum(_BIAS in name for name in shapes) > 1
+
+
+def size_config(sizes: Sizes) -> dict[str, int]:
+    """The sizes under the names that transformers and ComfyUI share."""
+    return {
+        "d_model": sizes["width"],
+        "d_ff": sizes["mlp_width"],
+        "d_kv": sizes["head"],
+        "num_heads": sizes["heads"],
+        "num_layers": sizes["depth"],
+        "vocab_size": sizes["vocabulary"],
+    }
+
+
+def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+    model_type = checkpoint.known_family.name
+    config: dict[str, Any] = {
+        "architectures": [f"{model_type.upper()}EncoderModel"],
+        "model_type": model_type,
+        "feed_forward_proj": "gated-gelu",
+        **size_config(checkpoint.sizes),
+    }
+    return (Folder("text_encoder", config),)
+
+
+_XXL = {"depth": 24, "width": 4096, "mlp_width": 10240, "heads": 64, "head": 64}
+
+T5 = Family(
+    name="t5",
+    label="T5",
+    kind="text_encoder",
+    anchors=(f"encoder.block.0.{_ATTENTION}.q.weight", f"encoder.block.0.{_BIAS}.weight"),
+    accepts=lambda shapes: not _is_umt5(shapes),
+    measure=_measure,
+    shapes=partial(_shapes, bias_everywhere=False),
+    published=({**_XXL, "vocabulary": 32128},),
+    remedy="use Load T5",
+    folders=_folders,
+    stack="encoder.block",
+    groups={"embedders": ("shared.",)},
+    quantisable=r"encoder\.block\.\d+\.layer\.\d\.(SelfAttention\.[qkvo]|DenseReluDense\.\w+)\.weight",
+    unused=("decoder.", "lm_head."),
+    extras=(TOKENIZER,),
+    stand_ins={"encoder.embed_tokens.weight": "shared.weight"},
+)
+
+UMT5 = replace(
+    T5,
+    name="umt5",
+    label="umt5",
+    accepts=_is_umt5,
+    shapes=partial(_shapes, bias_everywhere=True),
+    published=({**_XXL, "vocabulary": 256384},),
+    layouts=(_WAN,),
+    goes_with=lambda sizes: {"model": "Wan"},
+)

@@ -1,0 +1,106 @@
+"""Wan-Animate-2 14B: the tensors of Wan 2.1 I2V, run by another forward pass."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, weight
+from .layout import Layout, rename
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+
+_HEAD = 128  # the norms span all heads, so no tensor shows this
+
+_OFFICIAL = Layout("official", rename("blocks.{i}.{rest}", "blocks.{i}.block.{rest}"))
+_DIFFUSERS = Layout(
+    "diffusers",
+    *(
+        rename(f"blocks.{{i}}.{{kind}}_attn.{ours}.{{param}}", f"blocks.{{i}}.{{kind}}_attn.{theirs}.{{param}}")
+        for ours, theirs in {
+            "q": "to_q",
+            "k": "to_k",
+            "v": "to_v",
+            "o": "to_out.0",
+            "k_img": "add_k_proj",
+            "v_img": "add_v_proj",
+            "norm_k_img": "norm_added_k",
+        }.items()
+    ),
+)
+
+
+def _measure(ruler: Ruler) -> Sizes:
+    return {
+        "depth": ruler.count("blocks"),
+        "width": ruler.size(1, "blocks.*.self_attn.q.weight", "blocks.*.self_attn.k.weight"),
+        "mlp_width": ruler.size(0, "blocks.*.ffn.0.weight"),
+        "channels": ruler.size(1, "patch_embedding.weight"),
+        "encoder_width": ruler.size(1, "text_embedding.0.weight"),
+        "time_width": ruler.size(1, "time_embedding.0.weight"),
+    }
+
+
+def _shapes(sizes: Sizes) -> Shapes:
+    width = sizes["width"]
+    block: Shapes = {"modulation": (1, 6, width), **biased("norm3", width)}
+    for module, extra in (("self_attn", ()), ("cross_attn", ("k_img", "v_img"))):
+        for name in ("q", "k", "v", "o", *extra):
+            block |= biased(f"{module}.{name}", width, width)
+        for name in ("q", "k", *extra[:1]):
+            block |= weight(f"{module}.norm_{name}", width)
+    block |= biased("ffn.0", sizes["mlp_width"], width) | biased("ffn.2", width, sizes["mlp_width"])
+    return {
+        **biased("patch_embedding", width, sizes["channels"], 1, 2, 2),
+        **biased("text_embedding.0", width, sizes["encoder_width"]),
+        **biased("text_embedding.2", width, width),
+        **biased("time_embedding.0", width, sizes["time_width"]),
+        **biased("time_embedding.2", width, width),
+        **biased("time_projection.1", 6 * width, width),
+        **biased("img_emb.proj.0", 1280),
+        **biased("img_emb.proj.1", 1280, 1280),
+        **biased("img_emb.proj.3", width, 1280),
+        **biased("img_emb.proj.4", width),
+        **repeat("blocks", sizes["depth"], block),
+        "head.modulation": (1, 2, width),
+        **biased("head.head", 64, width),
+    }
+
+
+def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+    sizes = checkpoint.sizes
+    config = {
+        "_class_name": "WanAnimate2Transformer3DModel",
+        "in_dim": sizes["channels"],
+        "dim": sizes["width"],
+        "ffn_dim": sizes["mlp_width"],
+        "freq_dim": sizes["time_width"],
+        "text_dim": sizes["encoder_width"],
+        "num_heads": max(1, sizes["width"] // _HEAD),
+        "num_layers": sizes["depth"],
+    }
+    return (Folder("transformer", config),)
+
+
+WAN_ANIMATE_2 = Family(
+    name="wan_animate_2",
+    label="Wan-Animate-2",
+    kind="model",
+    anchors=("blocks.0.cross_attn.k_img.weight", "blocks.0.cross_attn.norm_k_img.weight"),
+    measure=_measure,
+    shapes=_shapes,
+    published=(
+        {"depth": 40, "width": 5120, "mlp_width": 13824, "channels": 36, "encoder_width": 4096, "time_width": 256},
+    ),
+    remedy="convert it with Convert Model File, then use the stock Load Diffusion Model of ComfyUI 0.31 or newer",
+    folders=_folders,
+    layouts=(_OFFICIAL, _DIFFUSERS),
+    stack="blocks",
+    groups={
+        "embedders": ("patch_embedding.", "text_embedding.", "time_embedding.", "time_projection.", "img_emb."),
+        "final_layer": ("head.",),
+    },
+    quantisable=r"blocks\.\d+\.(\w+_attn\.[qkvo](_img)?|ffn\.\d)\.weight",
+    tags={"config": '{"transformer": {"model_type": "animate2"}}'},
+    goes_with=lambda sizes: {"text_encoder": "umt5-XXL", "vae": "Wan 2.1 VAE"},
+)

@@ -1,0 +1,153 @@
+"""Z-Image, and Ming-Image, which has the same tensors less two pad tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..weights import Shape
+from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, weight
+from .layout import Layout, rename, split
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+
+_PAD_TOKENS = ("x_pad_token", "cap_pad_token")
+
+ATTENTION_RULES = (
+    split("{block}.attention.qkv.weight", into=(f"{{block}}.attention.to_{part}.weight" for part in "qkv")),
+    rename("{block}.attention.out.weight", "{block}.attention.to_out.0.weight"),
+    rename("{block}.attention.q_norm.weight", "{block}.attention.norm_q.weight"),
+    rename("{block}.attention.k_norm.weight", "{block}.attention.norm_k.weight"),
+)
+
+DIFFUSERS = Layout(
+    "diffusers",
+    *ATTENTION_RULES,
+    rename("x_embedder.{param}", "all_x_embedder.2-1.{param}"),
+    rename("final_layer.{rest}", "all_final_layer.2-1.{rest}"),
+)
+
+
+def rope_axes(head: int) -> list[int]:
+    """How a head's width is shared between text position, height and width: 32, 48 and 48 of 128."""
+    spatial = head * 3 // 16 * 2
+    return [head - 2 * spatial, spatial, spatial]
+
+
+def measure_blocks(ruler: Ruler, *stacks: str) -> Sizes:
+    def size(axis: int, name: str) -> int:
+        return ruler.size(axis, *(f"{stack}.*.{name}.weight" for stack in stacks))
+
+    return {
+        "depth": ruler.count(stacks[0]),
+        "refiners": ruler.count(stacks[1]),
+        "width": size(1, "feed_forward.w1"),
+        "mlp_width": size(0, "feed_forward.w1"),
+        "head": size(0, "attention.q_norm"),
+    }
+
+
+def block_shapes(sizes: Sizes, *, modulated: bool = True) -> Shapes:
+    width, mlp = sizes["width"], sizes["mlp_width"]
+    return {
+        **weight("attention.qkv", 3 * width, width),
+        **weight("attention.out", width, width),
+        **weight("attention.q_norm", sizes["head"]),
+        **weight("attention.k_norm", sizes["head"]),
+        **weight("feed_forward.w1", mlp, width),
+        **weight("feed_forward.w2", width, mlp),
+        **weight("feed_forward.w3", mlp, width),
+        **{f"{part}_norm{number}.weight": (width,) for part in ("attention", "ffn") for number in (1, 2)},
+        **(biased("adaLN_modulation.0", 4 * width, min(width, 256)) if modulated else {}),
+    }
+
+
+def _measure(ruler: Ruler) -> Sizes:
+    return {
+        **measure_blocks(ruler, "layers", "noise_refiner", "context_refiner"),
+        "encoder_width": ruler.size(1, "cap_embedder.1.weight"),
+        "time_width": ruler.size(0, "t_embedder.mlp.0.weight"),
+    }
+
+
+def _shapes_without_pads(sizes: Sizes) -> Shapes:
+    width, time = sizes["width"], sizes["time_width"]
+    return {
+        **biased("x_embedder", width, 64),
+        **biased("t_embedder.mlp.0", time, 256),
+        **biased("t_embedder.mlp.2", min(width, 256), time),
+        **weight("cap_embedder.0", sizes["encoder_width"]),
+        **biased("cap_embedder.1", width, sizes["encoder_width"]),
+        **repeat("noise_refiner", sizes["refiners"], block_shapes(sizes)),
+        **repeat("context_refiner", sizes["refiners"], block_shapes(sizes, modulated=False)),
+        **repeat("layers", sizes["depth"], block_shapes(sizes)),
+        **biased("final_layer.adaLN_modulation.1", width, min(width, 256)),
+        **biased("final_layer.linear", 64, width),
+    }
+
+
+def _shapes(sizes: Sizes) -> Shapes:
+    return {**dict.fromkeys(_PAD_TOKENS, (1, sizes["width"])), **_shapes_without_pads(sizes)}
+
+
+def _has_pads(shapes: Mapping[str, Shape]) -> bool:
+    return any(name in shapes for name in _PAD_TOKENS)
+
+
+def diffusers_sizes(sizes: Sizes) -> dict[str, int]:
+    heads = sizes["width"] // sizes["head"]
+    return {"dim": sizes["width"], "n_refiner_layers": sizes["refiners"], "n_heads": heads, "n_kv_heads": heads}
+
+
+def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+    sizes = checkpoint.sizes
+    config = {
+        "_class_name": "ZImageTransformer2DModel",
+        **diffusers_sizes(sizes),
+        "n_layers": sizes["depth"],
+        "cap_feat_dim": sizes["encoder_width"],
+        "axes_dims": rope_axes(sizes["head"]),
+        "axes_lens": [1536, 512, 512],
+    }
+    return (Folder("transformer", config),)
+
+
+BLOCK_SIZES = {"refiners": 2, "width": 3840, "mlp_width": 10240, "head": 128}
+
+Z_IMAGE = Family(
+    name="z_image",
+    label="Z-Image",
+    kind="model",
+    anchors=("noise_refiner.0.adaLN_modulation.0.weight", "layers.0.adaLN_modulation.0.weight"),
+    accepts=_has_pads,
+    measure=_measure,
+    shapes=_shapes,
+    published=({**BLOCK_SIZES, "depth": 30, "encoder_width": 2560, "time_width": 1024},),
+    remedy="use Load Z-Image",
+    folders=_folders,
+    layouts=(DIFFUSERS,),
+    stack="layers",
+    groups={
+        "noise_refiner": ("noise_refiner.",),
+        "context_refiner": ("context_refiner.",),
+        "refiners": ("noise_refiner.", "context_refiner."),
+        "embedders": ("x_embedder.", "t_embedder.", "cap_embedder.", *_PAD_TOKENS),
+        "final_layer": ("final_layer.",),
+    },
+    quantisable=r"(layers|\w+_refiner)\.\d+\.(attention\.(qkv|out)|feed_forward\.w\d)\.weight",
+    goes_with=lambda sizes: {"text_encoder": "Qwen3-4B", "vae": "Flux VAE"},
+)
+
+MING_IMAGE = replace(
+    Z_IMAGE,
+    name="ming_image",
+    label="Ming-Image",
+    accepts=lambda shapes: not _has_pads(shapes),
+    shapes=_shapes_without_pads,
+    remedy="it has Z-Image's layers without the pad tokens, so use a ComfyUI that supports Ming-Image",
+    folders=None,
+    saved_layout=DIFFUSERS,
+    goes_with=lambda sizes: {},
+)

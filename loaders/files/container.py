@@ -1,0 +1,154 @@
+"""Open one file of tensors, or say what it is instead."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import dtypes
+from ..errors import WeightloomError, size_text
+from ..weights import Weight
+from .stored import FileWeight, SourceFile
+
+MAX_JSON_BYTES = 32 * 10**6
+MAX_TENSORS = 100_000
+MAX_DIMENSIONS = 8
+SUFFIXES = (".safetensors", ".sft", ".pth", ".pt", ".bin", ".ckpt")
+
+
+@dataclass(frozen=True)
+class Container:
+    file: SourceFile
+    weights: dict[str, Weight]
+    metadata: dict[str, str]
+    data_start: int = 0
+
+
+def open_container(path: Path) -> Container:
+    """The kind of file is judged by its first bytes, since downloads get renamed."""
+    file = SourceFile.at(path)
+    if not file.size:
+        raise WeightloomError(f"{file.name} is empty (0 bytes). Download it again.")
+    head = file.read_bytes(0, min(file.size, 512))
+    length = int.from_bytes(head[:8], "little")
+    if length < 1 << 32 and head[8:].lstrip()[:1] == b"{":
+        return _open_safetensors(file, length)
+    if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        from .pickles import open_pickle
+
+        return Container(file, open_pickle(file, zipped=head.startswith(b"PK")), {})
+    raise WeightloomError(f"{file.name} {_what_it_is(head)}")
+
+
+def _what_it_is(head: bytes) -> str:
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
+    if head.startswith(b"GGUF"):
+        return "is a GGUF file, which Weightloom does not read. Use ComfyUI-GGUF, or get the .safetensors version."
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
+    if text.startswith(b"<"):
+        return "is an HTML page saved under a model's name. Sign in if the site asks, and use its download link."
+    if len(head) < 10 or not any(head):
+        return "is incomplete: it has no header. Download it again."
+    if text.startswith((b"{", b"[")):
+        return "is JSON text (perhaps a site's error message), not a model. Download the model file again."
+    return "is not a safetensors or PyTorch file, or its header is damaged. Download it again."
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) != len(pairs):
+        raise ValueError("a name appears twice")
+    return result
+
+
+def parse_json(text: bytes | str) -> dict[str, Any]:
+    """A JSON object in any encoding that an editor saves. Raises ValueError for anything else."""
+    try:
+        value = json.loads(text, object_pairs_hook=_unique_keys)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ValueError("it is not a JSON object")
+    return value
+
+
+def read_json(file: SourceFile) -> dict[str, Any]:
+    if file.size > MAX_JSON_BYTES:
+        raise WeightloomError(
+            f"{file.name} is over the limit of {size_text(MAX_JSON_BYTES)} for a JSON file. Download it again."
+        )
+    try:
+        return parse_json(file.read_bytes(0, file.size))
+    except ValueError as error:
+        raise WeightloomError(f"{file.name} is not valid JSON ({error}). Correct it or download it again.") from None
+
+
+def check_tensor_count(name: str, count: int) -> None:
+    if count > MAX_TENSORS:
+        raise WeightloomError(
+            f"{name} lists {count:,} tensors, over the limit of {MAX_TENSORS:,}. Check that it is a model file."
+        )
+
+
+def _open_safetensors(file: SourceFile, length: int) -> Container:
+    if length > MAX_JSON_BYTES:
+        raise WeightloomError(
+            f"{file.name} has a header of {size_text(length)}, over the limit of {size_text(MAX_JSON_BYTES)}. "
+            "It is probably damaged; download it again."
+        )
+    start = 8 + length
+    if start > file.size:
+        raise WeightloomError(f"{file.name} is incomplete: it ends inside its header. Download it again.")
+    try:
+        header = parse_json(file.read_bytes(8, length))
+        metadata = _text_fields(header.pop("__metadata__", None) or {})
+        check_tensor_count(file.name, len(header))
+        weights = [_entry(file, key, entry, start) for key, entry in header.items()]
+        weights.sort(key=lambda weight: (weight.offset, weight.nbytes))
+        end = start
+        for weight in weights:
+            if weight.offset != end:
+                raise ValueError(f"{weight.key!r} does not start where the tensor before it ends")
+            end += weight.nbytes
+    except ValueError as error:
+        raise WeightloomError(f"{file.name} has a damaged header ({str(error)[:200]}). Download it again.") from None
+    if end > file.size:
+        has, lists = size_text(file.size), size_text(end)
+        if has == lists:
+            has, lists = f"{file.size:,}", f"{end:,} bytes"
+        raise WeightloomError(
+            f"{file.name} is incomplete: it has {has} of the {lists} that its header lists. Download it again."
+        )
+    if end < file.size:
+        raise WeightloomError(
+            f"{file.name} is damaged: it has {size_text(file.size - end)} more than its header lists. "
+            "Download it again."
+        )
+    return Container(file, {weight.key: weight for weight in weights}, metadata, start)
+
+
+def _text_fields(metadata: object) -> dict[str, str]:
+    if not isinstance(metadata, dict):
+        raise ValueError("its metadata is not a JSON object")
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
+
+
+def _are_sizes(values: object) -> bool:
+    return isinstance(values, list) and all(type(value) is int and 0 <= value < 1 << 48 for value in values)
+
+
+def _entry(file: SourceFile, key: str, entry: Any, start: int) -> FileWeight:
+    if not (isinstance(entry, dict) and _are_sizes(entry.get("shape")) and _are_sizes(entry.get("data_offsets"))):
+        raise ValueError(f"{key!r} has no valid shape and position")
+    dtype, shape, offsets = entry.get("dtype"), entry["shape"], entry["data_offsets"]
+    if not isinstance(dtype, str) or dtype not in dtypes.ITEM_SIZES:
+        raise ValueError(f"{key!r} has the unknown type {dtype!r}")
+    if len(shape) > MAX_DIMENSIONS or len(offsets) != 2:
+        raise ValueError(f"{key!r} has no valid shape and position")
+    if offsets[1] - offsets[0] != math.prod(shape) * dtypes.ITEM_SIZES[dtype]:
+        raise ValueError(f"the shape of {key!r} does not match its length")
+    return FileWeight(file, key, dtype, tuple(shape), start + offsets[0])

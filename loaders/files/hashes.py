@@ -1,0 +1,88 @@
+"""SHA-256 of source files, worked out beside the job and remembered while a file is unchanged."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+from .stored import SourceFile
+
+BLOCK_BYTES = 1 << 22
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("WEIGHTLOOM_CACHE"):
+        return Path(chosen)
+    base = os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base) / "weightloom"
+
+
+def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] = lambda done: None) -> str:
+    digest, buffer, done = hashlib.sha256(), memoryview(bytearray(BLOCK_BYTES)), 0
+    with file.opened() as stream:
+        stream.seek(start)
+        while count := stream.readinto(buffer):
+            digest.update(buffer[:count])
+            done += count
+            on_block(done)
+    return digest.hexdigest()
+
+
+def _remembered_at(file: SourceFile) -> Path:
+    with file.opened() as stream:
+        status = os.fstat(stream.fileno())
+    # A copy can restore a modification time, but not the inode's change time as well.
+    identity = ascii((os.path.realpath(file.path), file.size, file.modified, status.st_ino, status.st_ctime_ns))
+    return cache_folder() / "hashes" / hashlib.sha256(identity.encode()).hexdigest()
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class SourceHashes:
+    """A context manager that hashes files in the background and stops when it is left."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "weightloom-hash")
+        self._futures: dict[SourceFile, Future[str]] = {}
+        self._stopped = threading.Event()
+
+    def __enter__(self) -> SourceHashes:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopped.set()
+        self._pool.shutdown(cancel_futures=True)
+
+    def start(self, files: Iterable[SourceFile]) -> None:
+        for file in files:
+            if file not in self._futures:
+                self._futures[file] = self._pool.submit(self._hash, file)
+
+    def result(self, file: SourceFile, while_waiting: Callable[[], None] = lambda: None) -> str:
+        self.start([file])
+        while wait([self._futures[file]], timeout=0.2).not_done:
+            while_waiting()
+        return self._futures[file].result()
+
+    def _check_stopped(self, done: int) -> None:
+        if self._stopped.is_set():
+            raise _StoppedError
+
+    def _hash(self, file: SourceFile) -> str:
+        memo = _remembered_at(file)
+        with suppress(OSError, ValueError):
+            if re.fullmatch("[0-9a-f]{64}", digest := memo.read_text("ascii")):
+                return digest
+        digest = sha256_of(file, on_block=self._check_stopped)
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            memo.write_text(digest, "ascii")
+        return digest

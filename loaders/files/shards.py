@@ -1,0 +1,158 @@
+"""Sets of shards: any one shard, or the index, stands for the whole set."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from ..errors import WeightloomError, counted, some
+from ..weights import Weight
+from .container import check_tensor_count, open_container, read_json
+from .stored import SourceFile, display_name, unreadable
+
+MAX_SHARDS = 1000
+_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,9})-of-(?P<total>[0-9]{1,9})(?P<suffix>\..+)")
+_INDEX = re.compile(r".+\.index(\.\w+)?\.json")
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    """The files of one model. A single file is a set of one."""
+
+    shards: tuple[Path, ...]
+    index: Path | None = None
+    listed: frozenset[str] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return display_name(self.index or self.shards[0])
+
+
+@dataclass(frozen=True)
+class Tensors:
+    name: str
+    weights: dict[str, Weight]
+    metadata: dict[str, str]
+    shards: tuple[SourceFile, ...]
+    index: SourceFile | None = None
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return [*self.shards, *([self.index] if self.index else [])]
+
+
+def is_index(path: Path) -> bool:
+    return bool(_INDEX.fullmatch(path.name))
+
+
+def entries(folder: Path) -> list[Path]:
+    """What a folder holds, less hidden files such as macOS's ._ companions and our own temporaries."""
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise unreadable(folder, error) from error
+
+
+def indexed_sets(folder: Path) -> dict[Path, ShardSet]:
+    """The set of each shard that a sound index in this folder lists."""
+    sets: dict[Path, ShardSet] = {}
+    for index in filter(is_index, entries(folder)):
+        try:
+            shard_set = _from_index(index)
+        except WeightloomError:
+            continue  # another model's broken index must not stop this one from opening
+        sets.update(dict.fromkeys(shard_set.shards, shard_set))
+    return sets
+
+
+def find_set(path: Path, indexed: dict[Path, ShardSet] | None = None) -> ShardSet:
+    if is_index(path):
+        return _from_index(path)
+    numbered = _NUMBERED.fullmatch(path.name)
+    if numbered:
+        own_index = path.with_name(f"{numbered['stem']}{numbered['suffix']}.index.json")
+        if own_index.is_file() and path in (listed := _from_index(own_index)).shards:
+            return listed
+    if indexed is None:
+        indexed = indexed_sets(path.parent)
+    if path in indexed:
+        return indexed[path]
+    if not numbered:
+        return ShardSet((path,))
+    total, width = int(numbered["total"]), len(numbered["number"])
+    _check_shard_count(path, total)
+
+    def shard(number: int) -> Path:
+        return path.with_name(f"{numbered['stem']}-{number:0{width}}-of-{numbered['total']}{numbered['suffix']}")
+
+    # Some tools count from 0, up to the total or one short of it.
+    first = 0 if shard(0).exists() else 1
+    last = total if first or shard(total).exists() else total - 1
+    return ShardSet(tuple(shard(number) for number in range(first, last + 1)) or (path,))
+
+
+def _check_shard_count(path: Path, count: int) -> None:
+    if count > MAX_SHARDS:
+        raise WeightloomError(
+            f"{display_name(path)} names {count:,} shards, over the limit of {MAX_SHARDS:,}. "
+            "Save the model in larger shards."
+        )
+
+
+def _from_index(path: Path) -> ShardSet:
+    file = SourceFile.at(path)
+    weight_map = read_json(file).get("weight_map")
+    if not (isinstance(weight_map, dict) and weight_map and all(isinstance(v, str) for v in weight_map.values())):
+        raise WeightloomError(f"{file.name} has no valid weight_map, so it is not a shard index. Download it again.")
+    check_tensor_count(file.name, len(weight_map))
+    names = sorted(set(weight_map.values()))
+    _check_shard_count(path, len(names))
+    shards = []
+    for name in names:
+        # Judged by the text alone: in the Hugging Face cache every shard is a link to another folder.
+        relative = PureWindowsPath(name)
+        if relative.anchor or ".." in relative.parts or ":" in name or not relative.parts or not name.isprintable():
+            raise WeightloomError(
+                f"{file.name} points outside its folder, at {some([ascii(name)])}. Download the index again."
+            )
+        shards.append(path.parent.joinpath(*relative.parts))
+    return ShardSet(tuple(dict.fromkeys(shards)), path, frozenset(weight_map))
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # such as a name too long for the file system
+        return False
+
+
+def open_set(shard_set: ShardSet) -> Tensors:
+    name = shard_set.name
+    missing = [shard.name for shard in shard_set.shards if not _exists(shard)]
+    if missing and (shard_set.index or len(shard_set.shards) > 1):
+        raise WeightloomError(
+            f"{name} is missing {counted(len(missing), 'shard')}: {some(missing)}. Download the rest into its folder."
+        )
+    weights: dict[str, Weight] = {}
+    homes: dict[str, str] = {}
+    metadata: dict[str, str] = {}
+    files = []
+    for shard in shard_set.shards:
+        container = open_container(shard)
+        for key in container.weights:
+            if key in homes:
+                raise WeightloomError(
+                    f"{name} has {some([key])} in two shards, {homes[key]} and {shard.name}. "
+                    "They come from different saves; download the set again."
+                )
+            homes[key] = shard.name
+        weights.update(container.weights)
+        check_tensor_count(name, len(weights))
+        metadata = {**container.metadata, **metadata}
+        files.append(container.file)
+    if absent := sorted(shard_set.listed - weights.keys()):
+        raise WeightloomError(f"{name} lists {some(absent)}, which no shard holds. Download the set again.")
+    if not weights:
+        raise WeightloomError(f"{name} holds no tensors. Check that it is the model file, and download it again.")
+    return Tensors(name, weights, metadata, tuple(files), SourceFile.at(shard_set.index) if shard_set.index else None)

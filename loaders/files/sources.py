@@ -1,0 +1,85 @@
+"""Turn what a user points at (a file, a shard, an index, a folder, a repository id) into files."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from ..errors import WeightloomError, some
+from . import hub
+from .container import SUFFIXES
+from .shards import ShardSet, entries, find_set, indexed_sets, is_index
+from .stored import SourceFile
+
+Source = str | os.PathLike[str]
+_VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8\w*|ema|non_ema)[.-]")
+_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state\w*|random_states\w*)\.")
+_LIBRARY_STEMS = ("diffusion_pytorch_model", "pytorch_model", "adapter_model", "model")
+
+
+def locate(source: Source) -> Path:
+    """An absolute path. Links are not followed, because a cached file's siblings are beside its link."""
+    text = os.fspath(source)
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    if text and not os.path.exists(path) and (cached := hub.find(text)):
+        return cached
+    if not text or not os.path.exists(path):
+        also = " here or in the Hugging Face cache" if hub.looks_like_id(text) else ""
+        raise WeightloomError(f"{text or 'An empty path'} does not exist{also}. Check the name, or download it first.")
+    return path
+
+
+def sets_in(folder: Path) -> list[ShardSet]:
+    """The models directly in a folder, without second copies in other formats or precisions."""
+    indexed = indexed_sets(folder)
+    files = [
+        path
+        for path in entries(folder)
+        if path.suffix.lower() in SUFFIXES and not path.is_dir() and not _TRAINER_STATE.match(path.name)
+    ] or list(filter(is_index, entries(folder)))
+    safe = [path for path in files if path.suffix.lower() in (".safetensors", ".sft")]
+    files = [path for path in files if path in safe or not (safe and path.name.startswith(_LIBRARY_STEMS))]
+    files = [path for path in files if not _VARIANT.search(path.name)] or files
+    sets: list[ShardSet] = []
+    for path in files:
+        if not any(path in known.shards for known in sets):
+            sets.append(find_set(path, indexed))
+    return sets
+
+
+def components_of(path: Path) -> dict[str, Path]:
+    """What to open for a source: itself, or for a pipeline folder each subfolder that holds weights."""
+    if not path.is_dir() or (sets_in(path) and not (path / "model_index.json").exists()):
+        return {"": path}
+    subfolders = {
+        folder.name: folder
+        for folder in entries(path)
+        if folder.is_dir() and any(file.suffix.lower() in SUFFIXES or is_index(file) for file in entries(folder))
+    }
+    return subfolders or {"": path}
+
+
+def one_set(path: Path) -> ShardSet:
+    if not path.is_dir():
+        return find_set(path)
+    sets = sets_in(path)
+    if not sets:
+        raise WeightloomError(f"The folder {path.name} holds no model files. Choose the folder or file that does.")
+    if len(sets) > 1:
+        names = some(shard_set.shards[0].name for shard_set in sets)
+        raise WeightloomError(f"The folder {path.name} holds several models ({names}). Choose one of its files.")
+    return sets[0]
+
+
+def beside(path: Path, *names: str) -> Path | None:
+    """The first of these that exists in a source's folder or in the pipeline folder above it."""
+    folder = path if path.is_dir() else path.parent
+    candidates = (base / name for base in (folder, folder.parent) for name in names)
+    return next((candidate for candidate in candidates if candidate.exists()), None)
+
+
+def files_behind(path: Path) -> list[SourceFile]:
+    """Every weights file that opening this source reads, without opening any."""
+    sets = [one_set(component) for component in components_of(path).values()]
+    return [SourceFile.at(file) for found in sets for file in (*found.shards, *filter(None, [found.index]))]

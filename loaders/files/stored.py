@@ -1,0 +1,134 @@
+"""Files on disk and the tensors in them.
+
+A file is opened for each read and never mapped: nothing stays resident, Windows can replace or
+delete it at any time, and a change since the header was read is noticed.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from .. import dtypes
+from ..errors import WeightloomError
+from ..weights import Shape, Weight
+
+if TYPE_CHECKING:
+    import torch
+
+_GENERIC_STEMS = ("diffusion_pytorch_model", "pytorch_model", "adapter_model", "model.", "model-")
+
+
+def display_name(path: Path) -> str:
+    """The file's name, with its folder when every model's file has that name."""
+    return f"{path.parent.name}/{path.name}" if path.name.startswith(_GENERIC_STEMS) else path.name
+
+
+def unreadable(path: Path, error: OSError) -> WeightloomError:
+    if isinstance(error, FileNotFoundError):
+        return WeightloomError(f"{display_name(path)} does not exist. Check the name, or put the file back.")
+    return WeightloomError(
+        f"{display_name(path)} could not be read ({error.strerror or error}). "
+        "Check the drive and the file's permissions, then try again."
+    )
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A file as it was when we first looked at it."""
+
+    path: Path
+    size: int
+    modified: int
+
+    @classmethod
+    def at(cls, path: Path) -> SourceFile:
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise unreadable(path, error) from error
+        return cls(path, status.st_size, status.st_mtime_ns)
+
+    @property
+    def name(self) -> str:
+        return display_name(self.path)
+
+    def changed(self) -> bool:
+        try:
+            return SourceFile.at(self.path) != self
+        except WeightloomError:
+            return True
+
+    def _changed_error(self) -> WeightloomError:
+        return WeightloomError(f"{self.name} has changed on disk since it was opened. Run the job again.")
+
+    @contextmanager
+    def opened(self) -> Iterator[FileIO]:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                yield file
+                status = os.fstat(file.fileno())
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise self._changed_error()
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        with self.opened() as file:
+            file.seek(offset)
+            while len(buffer):
+                count = file.readinto(buffer)
+                if not count:
+                    raise self._changed_error()
+                buffer = buffer[count:]
+
+    def read_bytes(self, offset: int, length: int) -> bytes:
+        buffer = bytearray(length)
+        self.read_into(memoryview(buffer), offset)
+        return bytes(buffer)
+
+
+class Extent(NamedTuple):
+    file: SourceFile
+    offset: int
+    length: int
+
+
+class FileWeight(Weight):
+    def __init__(self, file: SourceFile, key: str, dtype: str, shape: Shape, offset: int) -> None:
+        self.file, self.key, self.dtype, self.shape, self.offset = file, key, dtype, shape, offset
+
+    def raw(self, start: int, stop: int) -> torch.Tensor:
+        import torch
+
+        out = torch.empty((stop - start, self.columns), dtype=dtypes.to_torch(self.dtype), device="cpu")
+        if out.numel():
+            row_bytes = self.columns * out.element_size()
+            self.file.read_into(bytes_of(out), self.offset + start * row_bytes)
+        return out
+
+    def read(self) -> torch.Tensor:
+        return self.raw(0, self.rows).reshape(self.shape)
+
+    def extents(self) -> list[Extent]:
+        return [Extent(self.file, self.offset, self.nbytes)]
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The tensor's own memory, when it is contiguous and on the CPU; otherwise a copy's."""
+    import torch
+
+    flat = tensor.cpu().contiguous().view(-1)
+    return memoryview(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())  # type: ignore[arg-type]
+
+
+def small_bytes(weight: Weight) -> bytes:
+    """The bytes of a marker or a tokenizer, without importing torch where that is possible."""
+    if isinstance(weight, FileWeight):
+        return weight.file.read_bytes(weight.offset, weight.nbytes)
+    return bytes(bytes_of(weight.read()))

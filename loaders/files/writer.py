@@ -1,0 +1,180 @@
+"""Write a safetensors file in constant memory, and prove that the disk holds what was meant.
+
+The caller's thread computes. A second thread hashes and writes, a third flushes what has been
+written and reads it back, and a fourth asks the system for the source data that comes next.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from io import FileIO
+from pathlib import Path
+
+from ..errors import WeightloomError, size_text
+from ..weights import Weight
+from .container import MAX_JSON_BYTES
+from .hashes import BLOCK_BYTES
+from .stored import Extent, bytes_of
+
+UNKNOWN_HASH = "0" * 64
+_QUEUE_BYTES = 48 << 20
+_FLUSH_BYTES = 128 << 20
+_READ_AHEAD_BYTES = 128 << 20
+
+Metadata = Callable[[str], Mapping[str, str]]
+"""Gives the metadata for a hash of the data. Its length must not depend on any hash's value."""
+
+
+def _header(tensors: Mapping[str, Weight], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
+    offset = 0
+    for name, tensor in tensors.items():
+        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, offset + tensor.nbytes)}
+        offset += tensor.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode("ascii")
+    text += b" " * (-(8 + len(text)) % 64)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_file(
+    path: Path, label: str, tensors: Mapping[str, Weight], metadata: Metadata, advance: Callable[[int], None]
+) -> str:
+    """Write, flush and check a new file. Returns the SHA-256 of its tensor data."""
+    # Odd sizes go last, so that every tensor is aligned for readers that map the file.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -math.gcd(item[1].nbytes, 16)))
+    length = len(_header(tensors, metadata(UNKNOWN_HASH)))
+    if length > MAX_JSON_BYTES:
+        raise WeightloomError(
+            f"{label} would have a header of {size_text(length)}, over the limit of {size_text(MAX_JSON_BYTES)}. "
+            "Save it without the workflow."
+        )
+    with ExitStack() as stack:
+        stream = _VerifiedStream(stack, path, length)
+        read_ahead = _ReadAhead(stack, list(tensors.values()))
+        for tensor in tensors.values():
+            read_ahead.next_tensor()
+            for chunk in tensor.chunks():
+                data = bytes_of(chunk)
+                stream.append(data)
+                advance(len(data))
+        digest = stream.end_data()
+        header = _header(tensors, metadata(digest))
+        assert len(header) == length, "the header must fit the room that was left for it"
+        assert stream.written == sum(tensor.nbytes for tensor in tensors.values())
+        if not stream.finish(header):
+            raise WeightloomError(
+                f"{label} was not saved: what was read back differs from what was written. "
+                "The drive may be failing; check it, or save to another."
+            )
+    return digest
+
+
+def _thread(stack: ExitStack, name: str) -> ThreadPoolExecutor:
+    pool = ThreadPoolExecutor(1, f"weightloom-{name}")
+    stack.callback(pool.shutdown, cancel_futures=True)
+    return pool
+
+
+def _write_all(file: FileIO, data: memoryview) -> None:
+    while len(data):
+        data = data[file.write(data) :]
+
+
+class _VerifiedStream:
+    """The header goes in last, so an unfinished file is never a readable model."""
+
+    def __init__(self, stack: ExitStack, path: Path, data_start: int) -> None:
+        self._out = stack.enter_context(open(path, "xb", buffering=0))  # noqa: SIM115
+        # Open for writing too, since Windows flushes only such handles.
+        self._back = stack.enter_context(open(path, "r+b", buffering=0))  # noqa: SIM115
+        self._checker, self._writer = _thread(stack, "verify"), _thread(stack, "write")
+        self._out.seek(data_start)
+        self._back.seek(data_start)
+        self._meant, self._found = hashlib.sha256(), hashlib.sha256()
+        self._buffer = memoryview(bytearray(BLOCK_BYTES))
+        self._writes: deque[tuple[Future[None], int]] = deque()
+        self._checks: list[Future[None]] = []
+        self._queued = self._sent_to_check = self.written = 0
+
+    def append(self, data: memoryview) -> None:
+        self._writes.append((self._writer.submit(self._write, data), len(data)))
+        self._queued += len(data)
+        while self._writes and (self._queued > _QUEUE_BYTES or self._writes[0][0].done()):
+            future, size = self._writes.popleft()
+            future.result()
+            self._queued -= size
+
+    def end_data(self) -> str:
+        for future, _ in self._writes:
+            future.result()
+        self._check_written()
+        return self._meant.hexdigest()
+
+    def finish(self, header: bytes) -> bool:
+        for check in self._checks:
+            check.result()
+        self._out.seek(0)
+        _write_all(self._out, memoryview(header))
+        self._flush(0, len(header))
+        self._back.seek(0)
+        return self._back.read(len(header)) == header and self._found.digest() == self._meant.digest()
+
+    def _write(self, data: memoryview) -> None:
+        self._meant.update(data)
+        _write_all(self._out, data)
+        self.written += len(data)
+        if self.written - self._sent_to_check >= _FLUSH_BYTES:
+            self._check_written()
+
+    def _check_written(self) -> None:
+        size, self._sent_to_check = self.written - self._sent_to_check, self.written
+        self._checks.append(self._checker.submit(self._read_back, size))
+
+    def _flush(self, offset: int, size: int) -> None:
+        os.fsync(self._back.fileno())
+        if hasattr(os, "posix_fadvise"):  # make the read come from the drive, not from the cache
+            os.posix_fadvise(self._back.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+
+    def _read_back(self, size: int) -> None:
+        self._flush(self._back.tell(), size)
+        while size and (count := self._back.readinto(self._buffer[: min(size, BLOCK_BYTES)])):
+            self._found.update(self._buffer[:count])
+            size -= count
+
+
+class _ReadAhead:
+    """Keeps the system's cache a little ahead of the tensor that is being computed."""
+
+    def __init__(self, stack: ExitStack, tensors: list[Weight]) -> None:
+        self._pool = _thread(stack, "read")
+        self._upcoming = deque(tensors)
+        self._ahead: deque[int] = deque()
+
+    def next_tensor(self) -> None:
+        if self._ahead:
+            self._ahead.popleft()
+        while self._upcoming and (len(self._ahead) < 2 or sum(self._ahead) < _READ_AHEAD_BYTES):
+            extents = self._upcoming.popleft().extents()
+            self._ahead.append(sum(extent.length for extent in extents))
+            if self._ahead[-1] >= BLOCK_BYTES // 8:
+                self._pool.submit(_warm, extents)
+
+
+def _warm(extents: list[Extent]) -> None:
+    with suppress(WeightloomError):  # the real read reports it
+        for file, offset, length in extents:
+            with file.opened() as stream:
+                for start in range(offset, offset + length, BLOCK_BYTES):
+                    size = min(BLOCK_BYTES, offset + length - start)
+                    if hasattr(os, "posix_fadvise"):
+                        os.posix_fadvise(stream.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+                    else:
+                        stream.seek(start)
+                        stream.read(size)

@@ -1,0 +1,1 @@
+"""The only code under loaders/ that touches ComfyUI, always through api.host()."""

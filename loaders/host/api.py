@@ -1,0 +1,129 @@
+"""Everything that Weightloom uses of ComfyUI, in one place.
+
+Names are looked up when they are used, so a ComfyUI that lacks one still registers the pack, and
+only the nodes that need it say so. tests/test_host_contract.py checks each entry.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from ..errors import WeightloomError
+
+_T5_OPTIONS = ("dtype_t5", "t5_quantization_metadata")
+_QWEN3_OPTIONS = ("dtype_llama", "llama_quantization_metadata")
+
+# module:name, and the arguments that we pass to it by keyword.
+FUNCTIONS: dict[str, tuple[str, ...]] = {
+    "comfy.cli_args:args": (),
+    "comfy.ldm.anima.model:LLMAdapter": (
+        *("source_dim", "target_dim", "model_dim", "num_layers", "num_heads"),
+        *("dtype", "operations"),
+    ),
+    "comfy.ldm.lumina.controlnet:ZImage_Control": (
+        *("dim", "n_heads", "n_kv_heads", "multiple_of", "ffn_dim_multiplier", "n_control_layers"),
+        *("additional_in_dim", "refiner_control", "broken", "device", "dtype", "operations"),
+    ),
+    "comfy.lora:calculate_weight": (),
+    "comfy.lora:model_lora_keys_clip": (),
+    "comfy.lora:model_lora_keys_unet": (),
+    "comfy.model_detection:detect_unet_config": (),
+    "comfy.model_management:archive_model_dtypes": (),
+    "comfy.model_management:get_torch_device": (),
+    "comfy.model_management:text_encoder_device": (),
+    "comfy.model_management:throw_exception_if_processing_interrupted": (),
+    "comfy.model_management:unet_dtype": ("model_params", "supported_dtypes", "weight_dtype"),
+    "comfy.model_management:unet_manual_cast": (),
+    "comfy.model_management:unet_offload_device": (),
+    "comfy.model_patcher:CoreModelPatcher": ("load_device", "offload_device"),
+    "comfy.model_patcher:ModelPatcher": ("load_device", "offload_device"),
+    "comfy.ops:manual_cast": (),
+    "comfy.ops:pick_operations": ("model_config",),
+    "comfy.quant_ops:QuantizedTensor": (),
+    "comfy.sd:CLIP": (
+        *("embedding_directory", "tokenizer_data", "parameters", "state_dict", "model_options"),
+        "disable_dynamic",
+    ),
+    "comfy.sd:VAE": ("sd",),
+    "comfy.supported_models:Anima": (),
+    "comfy.supported_models:ZImage": (),
+    "comfy.supported_models_base:ClipTarget": (),
+    "comfy.text_encoders.anima:AnimaTokenizer": (),
+    "comfy.text_encoders.anima:te": _QWEN3_OPTIONS,
+    "comfy.text_encoders.cogvideo:CogVideoXTokenizer": (),
+    "comfy.text_encoders.cogvideo:cogvideo_te": _T5_OPTIONS,
+    "comfy.text_encoders.genmo:MochiT5Tokenizer": (),
+    "comfy.text_encoders.genmo:mochi_te": _T5_OPTIONS,
+    "comfy.text_encoders.lt:LTXVT5Tokenizer": (),
+    "comfy.text_encoders.pixart_t5:PixArtTokenizer": (),
+    "comfy.text_encoders.pixart_t5:pixart_te": _T5_OPTIONS,
+    "comfy.text_encoders.sd3_clip:SD3Tokenizer": (),
+    "comfy.text_encoders.sd3_clip:sd3_clip": ("clip_l", "clip_g", *_T5_OPTIONS),
+    "comfy.text_encoders.wan:WanT5Tokenizer": (),
+    "comfy.text_encoders.wan:te": _T5_OPTIONS,
+    "comfy.text_encoders.z_image:ZImageTokenizer": (),
+    "comfy.text_encoders.z_image:te": _QWEN3_OPTIONS,
+    "comfy.utils:ProgressBar": (),
+    "comfy.utils:detect_layer_quantization": (),
+    "comfy.utils:get_attr": (),
+    "comfy.utils:load_torch_file": (),
+    "comfy.utils:weight_dtype": (),
+    "comfy.weight_adapter:BypassInjectionManager": (),
+    "comfy.weight_adapter:WeightAdapterBase": (),
+    "comfyui_version:__version__": (),
+    "folder_paths:get_filename_list": (),
+    "folder_paths:get_folder_paths": (),
+    "folder_paths:get_output_directory": (),
+    "folder_paths:get_save_image_path": (),
+    "folder_paths:recursive_search": (),
+    "server:PromptServer": (),
+}
+
+# What we use on the objects that those give us.
+MEMBERS: dict[str, tuple[str, ...]] = {
+    "ModelPatcher": (
+        *("add_patches", "add_weight_wrapper", "attachments", "backup", "cached_patcher_init", "callbacks", "clone"),
+        *("forced_hooks", "hook_backup", "hook_patches", "injections", "is_dynamic", "is_injected", "model"),
+        *("model_options", "object_patches", "patches", "set_attachments", "weight_wrapper_patches", "wrappers"),
+    ),
+    "model config": ("get_model", "quant_config", "set_inference_dtype", "supported_inference_dtypes"),
+    "BaseModel": ("diffusion_model", "load_model_weights"),
+    "CLIP": ("clone", "patcher", "tokenizer"),
+    "VAE": ("first_stage_model", "patcher"),
+    "ProgressBar": ("update_absolute",),
+    "BypassInjectionManager": ("adapters",),
+    "WeightAdapterBase": ("calculate_weight", "g", "h"),
+}
+
+
+def _lacks(name: str) -> WeightloomError:
+    return WeightloomError(f"This ComfyUI has no {name}, which this node needs. Update both ComfyUI and Weightloom.")
+
+
+def host(name: str) -> Any:
+    assert name in FUNCTIONS, f"add {name} to the list above"
+    module, _, attribute = name.partition(":")
+    try:
+        return reduce(getattr, attribute.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise _lacks(f"{module}.{attribute}") from error
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn a missing member of a host object, or a keyword that is no longer taken, into our own error."""
+    try:
+        yield
+    except AttributeError as error:
+        if not any(error.name in names for names in MEMBERS.values()) or error.obj is None:
+            raise
+        raise _lacks(f"{type(error.obj).__name__}.{error.name}") from error
+    except TypeError as error:
+        function, found, keyword = str(error).partition("() got an unexpected keyword argument ")
+        if not found or not any(keyword.split("'")[1] in keywords for keywords in FUNCTIONS.values()):
+            raise
+        raise _lacks(f"{function} that takes {keyword.split('.')[0]}") from error

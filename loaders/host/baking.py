@@ -1,0 +1,142 @@
+"""Turn whatever the graph built into a checkpoint, with each patch applied once and the model left alone."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..checkpoint import Checkpoint
+from ..errors import WeightloomError, counted, some
+from ..lora.merging import Adapted, record
+from ..lora.plan import LoraPlan
+from ..precision.meter import Meter
+from ..report import Report
+from ..weights import Derived, Fill, InMemory, Weight
+from .api import host
+from .live import Live, read_live, unpatched
+from .patches import LoraChange, MergedWeight, our_change
+
+Step = Callable[[torch.Tensor], torch.Tensor]
+_PROBE_COLUMNS = 1024
+
+
+class _Patched(Derived):
+    """Other code's changes need the whole weight. They run on the CPU, since the host hides a GPU's errors."""
+
+    def __init__(self, base: Weight, key: str, step: Step) -> None:
+        super().__init__(base.shape, [base])
+        self._key, self._step = key, step
+
+    def filler(self, device: torch.device) -> Fill:
+        result = self._step(self.sources[0].values(torch.device("cpu")))
+        if tuple(result.shape) != self.shape:
+            raise WeightloomError(f"A patch changes the shape of {self._key}, which cannot be saved. Remove its node.")
+        return InMemory(result).filler(device)
+
+
+def bake(patcher: Any, kind: str, report: Report) -> tuple[Checkpoint, Live]:
+    live = read_live(patcher, kind)
+    changes = (our_change(entries[0]) for entries in patcher.patches.values() if entries)
+    merged = next((change for change in changes if isinstance(change, MergedWeight)), None)
+    base = merged.checkpoint if merged else unpatched(patcher, live, report)
+    _refuse_other_weights(patcher, live)
+    bypassed = _bypass_adapters(patcher, live.label)
+    calculate_weight = host("comfy.lora:calculate_weight")
+    plans: dict[LoraPlan, LoraPlan] = {}
+    foreign: set[str] = set()
+
+    def with_change(weight: Weight, key: str, change: object, step: Step) -> Weight:
+        if isinstance(change, LoraChange):
+            plan = plans.setdefault(change.plan, replace(change.plan, change=Meter()))
+            return Adapted(weight, change.update, plan.change, change.factors)
+        if isinstance(change, MergedWeight):
+            return change.checkpoint.weights[key.removeprefix(live.prefix)]
+        foreign.add(key)
+        return _Patched(weight, key, step)
+
+    weights = {}
+    for name, weight in base.weights.items():
+        key = live.prefix + name
+        # In the order that sampling applies them.
+        for entry in patcher.patches.get(key, ()):
+            weight = with_change(weight, key, our_change(entry), partial(calculate_weight, [entry], key=key))
+        for wrapper in patcher.weight_wrapper_patches.get(key, ()):
+            weight = with_change(weight, key, wrapper, wrapper)
+        for adapter in bypassed.get(key, ()):
+            weight = with_change(weight, key, adapter, partial(_with_bypass, adapter))
+        weights[name] = weight
+    baked = record(replace(base, weights=weights), list(plans.values()))
+    if foreign:
+        report.note(f"Baked in other nodes' changes to {counted(len(foreign), 'weight')}.")
+        baked = replace(baked, recipe={**baked.recipe, "weights_patched_by_other_nodes": len(foreign)})
+    return baked, live
+
+
+def _bypass_adapters(patcher: Any, label: str) -> dict[str, list[Any]]:
+    """The stock bypass LoRA is not among the patches. It is reachable only through its injection's closure."""
+    found: dict[str, list[Any]] = {}
+    for name, injections in patcher.injections.items():
+        for injection in injections:
+            kind, base = (
+                host("comfy.weight_adapter:BypassInjectionManager"),
+                host("comfy.weight_adapter:WeightAdapterBase"),
+            )
+            closure = inspect.getclosurevars(injection.inject).nonlocals if inspect.isfunction(injection.inject) else {}
+            manager = next((value for value in closure.values() if isinstance(value, kind)), None)
+            adapters = {module: adapter for module, (adapter, _) in manager.adapters.items()} if manager else {}
+            if manager is None or any(type(a).g is not base.g or a.is_conv for a in adapters.values()):
+                raise WeightloomError(
+                    f"{label} has a change ({name}) that acts while the model runs and cannot be baked into its "
+                    "weights. Remove the node that adds it, or use an ordinary LoRA loader."
+                )
+            for module, adapter in adapters.items():
+                found.setdefault(f"{module}.weight", []).append(adapter)
+    return found
+
+
+def _with_bypass(adapter: Any, weight: torch.Tensor) -> torch.Tensor:
+    """Feed the adapter unit vectors, so that the file gets exactly what it adds while sampling."""
+    device = next(tensor.device for tensor in adapter.weights if isinstance(tensor, torch.Tensor))
+    for start in range(0, weight.shape[1], _PROBE_COLUMNS):
+        columns = weight[:, start : start + _PROBE_COLUMNS]
+        units = torch.zeros(columns.shape[1], weight.shape[1], device=device)
+        units.diagonal(start).fill_(1)
+        columns += adapter.h(units, torch.zeros(columns.T.shape, device=device)).T.cpu()
+    return weight
+
+
+def _refuse_other_weights(patcher: Any, live: Live) -> None:
+    if patcher.forced_hooks:
+        raise WeightloomError(
+            f"{live.label} has scheduled LoRA hooks, which a file cannot hold. Use a plain LoRA node."
+        )
+    for name, replacement in patcher.object_patches.items():
+        is_module = isinstance(replacement, torch.nn.Module) and not hasattr(
+            replacement, "_orig_mod"
+        )  # not just compiled
+        has_weights = isinstance(replacement, torch.Tensor) or (
+            is_module and any(True for _ in replacement.parameters())
+        )
+        if has_weights and f"{name}.".startswith(live.prefix):
+            raise WeightloomError(
+                f"{live.label} has {name} replaced by another node, which cannot be baked into its weights. "
+                "Use the model from before that node."
+            )
+
+
+def settings_of(patcher: Any) -> str:
+    """The names of what the graph added to a model besides weight changes."""
+    options = patcher.model_options
+    names = [*patcher.object_patches, *(name for name in options if name != "transformer_options")]
+    for name, value in options.get("transformer_options", {}).items():
+        names += list(value) if name.startswith("patches") and isinstance(value, dict) else [name]
+    names += [
+        name for table in (patcher.wrappers, patcher.callbacks) for name, added in table.items() if any(added.values())
+    ]
+    names += ["conditioning hooks"] * bool(patcher.hook_patches)
+    return some((str(name) for name in names if name != "manual_cast_dtype"), 8)  # every CLIP has that one

@@ -1,0 +1,134 @@
+"""Anima and Z-Image as the host's ModelPatcher, built at the sizes that the tensors have."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import dtypes
+from ..checkpoint import Checkpoint
+from ..families.anima import ANIMA, ANIMA_ADAPTER
+from ..families.base import Sizes
+from ..families.z_image import rope_axes
+from ..fidelity import report_fidelity
+from ..precision.choices import PLAIN
+from ..report import Report
+from .api import host
+from .handover import LoadJob, check_fits, new_patcher, state_dict
+
+
+def block_config(sizes: Sizes) -> dict[str, Any]:
+    """The sizes of Z-Image's blocks, which its ControlNet shares."""
+    heads = sizes["width"] // sizes["head"]
+    multiplier = (sizes["mlp_width"] + 0.5) / sizes["width"]  # the host truncates the product
+    return {
+        "dim": sizes["width"],
+        "n_heads": heads,
+        "n_kv_heads": heads,
+        "multiple_of": 1,
+        "ffn_dim_multiplier": multiplier,
+    }
+
+
+def _z_image_config(sizes: Sizes) -> dict[str, Any]:
+    return {
+        **block_config(sizes),
+        "n_layers": sizes["depth"],
+        "n_refiner_layers": sizes["refiners"],
+        "axes_dims": rope_axes(sizes["head"]),
+        "axes_lens": [1536, 512, 512],
+        "rope_theta": 256.0,
+        "z_image_modulation": True,
+        "time_scale": 1000.0,
+        "pad_tokens_multiple": 32,
+    }
+
+
+def _anima_config(sizes: Sizes) -> dict[str, Any]:
+    return {
+        "num_blocks": sizes["depth"],
+        "num_heads": sizes["width"] // sizes["head"],
+        "mlp_ratio": (sizes["mlp_width"] + 0.5) / sizes["width"],
+        "adaln_lora_dim": sizes["adaln_width"],
+        "crossattn_emb_channels": sizes["context_width"],
+    }
+
+
+def _outline(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """Enough for the host's detection: shapes, and the norms that it reads to judge fp16."""
+    return {
+        name: weight.read()
+        if name.endswith("ffn_norm1.weight") and weight.dtype not in dtypes.FP8
+        else torch.empty(weight.shape, dtype=dtypes.to_torch(weight.dtype), device="meta")
+        for name, weight in checkpoint.weights.items()
+    }
+
+
+def _model_config(checkpoint: Checkpoint, precision: str, device: torch.device) -> tuple[Any, torch.dtype, torch.dtype]:
+    """The host's config, the type that it holds weights in and the type that it computes in."""
+    outline = _outline(checkpoint)
+    detected = host("comfy.model_detection:detect_unet_config")(outline, "")
+    if checkpoint.family is ANIMA:
+        config = host("comfy.supported_models:Anima")({**detected, **_anima_config(checkpoint.sizes)})
+    else:
+        config = host("comfy.supported_models:ZImage")({**detected, **_z_image_config(checkpoint.sizes)})
+    config.quant_config = host("comfy.utils:detect_layer_quantization")(checkpoint.stored(), "")
+    supported = list(config.supported_inference_dtypes)
+    # A precision that the user chose is for storage. Only a file's own type may sway what the host computes in.
+    own = None if config.quant_config or precision in PLAIN else host("comfy.utils:weight_dtype")(outline)
+    storage = host("comfy.model_management:unet_dtype")(
+        model_params=checkpoint.parameters, supported_dtypes=supported, weight_dtype=own
+    )
+    cast = host("comfy.model_management:unet_manual_cast")(None if config.quant_config else storage, device, supported)
+    compute = cast or storage
+    if precision in PLAIN:
+        storage = dtypes.to_torch(PLAIN[precision])
+        cast = None if storage == compute else compute
+    config.set_inference_dtype(storage, cast)
+    return config, storage, compute
+
+
+def _resize_adapter(model: Any, config: Any, sizes: Sizes, storage: torch.dtype) -> None:
+    """The host's Anima always builds the published adapter."""
+    if all(sizes[name] == size for name, size in ANIMA_ADAPTER.published[0].items()):
+        return
+    model.diffusion_model.llm_adapter = (
+        host("comfy.ldm.anima.model:LLMAdapter")(
+            source_dim=sizes["encoder_width"],
+            target_dim=sizes["context_width"],
+            model_dim=sizes["adapter_width"],
+            num_layers=sizes["adapter_depth"],
+            num_heads=sizes["adapter_width"] // sizes["adapter_head"],
+            dtype=storage,
+            operations=host("comfy.ops:pick_operations")(storage, model.manual_cast_dtype, model_config=config),
+        )
+        .requires_grad_(False)
+        .eval()
+    )
+    host("comfy.model_management:archive_model_dtypes")(model.diffusion_model)
+
+
+def load_model(job: LoadJob, report: Report | None = None, disable_dynamic: bool = False) -> Any:
+    report = report or Report()
+    device = host("comfy.model_management:get_torch_device")()
+    source = job.open(report)
+    rounded = job.round(source, report, device)
+    checkpoint = rounded.checkpoint
+    config, storage, compute = _model_config(checkpoint, job.precision.name, device)
+    model = config.get_model({}, "")
+    if checkpoint.family is ANIMA:
+        _resize_adapter(model, config, checkpoint.sizes, storage)
+    check_fits(model.diffusion_model, checkpoint)
+    patcher = new_patcher(model, disable_dynamic)
+
+    # The plain patcher would copy every tensor. Read in its own types, they can be adopted instead.
+    held = {name: parameter.dtype for name, parameter in model.diffusion_model.named_parameters()}
+    unbuilt = compute if config.quant_config else storage
+    tensors = state_dict(checkpoint, cast=None if patcher.is_dynamic() else lambda name: held.get(name, unbuilt))
+    model.load_model_weights(tensors, "", assign=True)
+    if (offload_device := host("comfy.model_management:unet_offload_device")()).type != "cpu":
+        model.to(offload_device)
+    job.attach(patcher, source, load_model)
+    report_fidelity(report, source.family, source.loras, rounded.noise)
+    return patcher

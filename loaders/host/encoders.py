@@ -1,0 +1,106 @@
+"""Qwen3 and T5 as the host's CLIP."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import dtypes
+from ..checkpoint import Checkpoint
+from ..errors import WeightloomError
+from ..families import qwen3, t5
+from ..fidelity import report_fidelity
+from ..opening import missing_tokenizer
+from ..report import Report
+from .api import host
+from .handover import LoadJob, state_dict, unbuildable
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    factory: str
+    tokenizer: str
+    name: str = "t5xxl"
+    """What the host's options for its sizes are named after."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+_QWEN3_BY_WIDTH = {
+    1024: _Encoder("comfy.text_encoders.anima:te", "comfy.text_encoders.anima:AnimaTokenizer", "qwen3_06b"),
+    2560: _Encoder("comfy.text_encoders.z_image:te", "comfy.text_encoders.z_image:ZImageTokenizer", "qwen3_4b"),
+}
+_PIXART = _Encoder("comfy.text_encoders.pixart_t5:pixart_te", "comfy.text_encoders.pixart_t5:PixArtTokenizer")
+_T5_BY_TYPE = {
+    "wan": _Encoder("comfy.text_encoders.wan:te", "comfy.text_encoders.wan:WanT5Tokenizer", "umt5xxl"),
+    "sd3": _Encoder(
+        "comfy.text_encoders.sd3_clip:sd3_clip",
+        "comfy.text_encoders.sd3_clip:SD3Tokenizer",
+        options={"clip_l": False, "clip_g": False},
+    ),
+    "ltxv": _Encoder("comfy.text_encoders.genmo:mochi_te", "comfy.text_encoders.lt:LTXVT5Tokenizer"),
+    "mochi": _Encoder("comfy.text_encoders.genmo:mochi_te", "comfy.text_encoders.genmo:MochiT5Tokenizer"),
+    "pixart": _PIXART,
+    "chroma": _PIXART,
+    "cogvideox": _Encoder(
+        "comfy.text_encoders.cogvideo:cogvideo_te", "comfy.text_encoders.cogvideo:CogVideoXTokenizer"
+    ),
+}
+T5_TYPES = tuple(_T5_BY_TYPE)
+
+
+def _qwen3_encoder(checkpoint: Checkpoint) -> _Encoder:
+    sizes = checkpoint.sizes
+    if sizes["width"] not in _QWEN3_BY_WIDTH:
+        raise WeightloomError(
+            f"{checkpoint.name} is a {sizes['width']}-wide Qwen3, but Anima needs Qwen3-0.6B (1024 wide) and Z-Image "
+            "needs Qwen3-4B (2560 wide). Choose one of those, or use the stock Load CLIP."
+        )
+    if sizes["head"] != 128 or (sizes["width"] == 2560 and sizes["depth"] < 3):
+        raise unbuildable(checkpoint, "its heads must be 128 wide, and Z-Image needs at least 3 layers")
+    return _QWEN3_BY_WIDTH[sizes["width"]]
+
+
+def _t5_encoder(checkpoint: Checkpoint, t5_type: str) -> _Encoder:
+    if t5_type not in _T5_BY_TYPE:
+        raise WeightloomError(f"{t5_type!r} is not a T5 type. Choose one of {', '.join(T5_TYPES)}.")
+    if checkpoint.family is t5.UMT5 and t5_type != "wan":
+        raise WeightloomError(f"{checkpoint.name} is umt5, which only Wan uses, not {t5_type}. Set type to wan.")
+    if checkpoint.family is t5.T5 and t5_type == "wan":
+        raise WeightloomError(f"{checkpoint.name} is T5, but Wan needs umt5. Choose a umt5 file, or another type.")
+    if t5_type == "wan" and t5.TOKENIZER not in checkpoint:
+        raise WeightloomError(missing_tokenizer(checkpoint.name))
+    return _T5_BY_TYPE[t5_type]
+
+
+def load_encoder(job: LoadJob, t5_type: str, report: Report, disable_dynamic: bool = False) -> Any:
+    source = job.open(report)
+    is_qwen3 = source.family is qwen3.QWEN3
+    encoder = _qwen3_encoder(source) if is_qwen3 else _t5_encoder(source, t5_type)
+    rounded = job.round(source, report, host("comfy.model_management:text_encoder_device")())
+    tensors = state_dict(rounded.checkpoint, source.known_family.prefix)
+    quantisation = host("comfy.utils:detect_layer_quantization")(tensors, "")
+    # As in the stock loader, the last norm's type is the type that the encoder is held in.
+    dtype = tensors["model.norm.weight" if is_qwen3 else "encoder.final_layer_norm.weight"].dtype
+    if quantisation and dtypes.from_torch(dtype) in dtypes.FP8:
+        dtype = torch.bfloat16
+    kind = "llama" if is_qwen3 else "t5"
+    options = {f"dtype_{kind}": dtype, f"{kind}_quantization_metadata": quantisation, **encoder.options}
+    tokenizer = tensors.pop(t5.TOKENIZER, None)
+    clip = host("comfy.sd:CLIP")(
+        host("comfy.supported_models_base:ClipTarget")(host(encoder.tokenizer), host(encoder.factory)(**options)),
+        embedding_directory=host("folder_paths:get_folder_paths")("embeddings"),
+        tokenizer_data={} if tokenizer is None else {t5.TOKENIZER: tokenizer},
+        parameters=source.parameters,
+        state_dict=[tensors],
+        model_options={f"{encoder.name}_model_config": (qwen3 if is_qwen3 else t5).size_config(source.sizes)},
+        disable_dynamic=disable_dynamic,
+    )
+    job.attach(clip.patcher, source, _load_patcher, t5_type)
+    report_fidelity(report, source.family, source.loras, rounded.noise)
+    return clip
+
+
+def _load_patcher(job: LoadJob, t5_type: str, disable_dynamic: bool = False) -> Any:
+    return load_encoder(job, t5_type, Report(), disable_dynamic).patcher

@@ -1,0 +1,146 @@
+"""What every loader shares: the job that it can repeat, and tensors in the form that the host takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoint import Checkpoint
+from ..errors import WeightloomError, some
+from ..families.base import Family
+from ..files.stored import FileWeight, SourceFile
+from ..lora.merging import with_loras
+from ..lora.stack import Lora
+from ..opening import open_model
+from ..precision.choices import KEEP, Precision
+from ..precision.plan import Rounded, with_precision
+from ..recipe import files_in
+from ..report import Progress, Report
+from .api import host
+
+ORIGIN = "weightloom"
+
+
+@dataclass(frozen=True)
+class LoadJob:
+    """Enough to load the same thing again, for a deep clone or a save. It holds no file open."""
+
+    path: Path
+    families: tuple[Family, ...]
+    precision: Precision = KEEP
+    loras: tuple[Lora, ...] = ()
+    llm_adapter: Path | None = None
+
+    def open(self, report: Report) -> Checkpoint:
+        checkpoint = open_model(self.path, report, self.families, llm_adapter=self.llm_adapter)
+        return with_loras(checkpoint, self.loras, report)
+
+    def round(self, checkpoint: Checkpoint, report: Report, runs_on: torch.device) -> Rounded:
+        on_cpu = runs_on.type == "cpu"
+        rounded = with_precision(checkpoint, self.precision, report, device=compute_device(), row_scales=on_cpu)
+        report.summary = rounded.checkpoint.summary()
+        if checkpoint.loras:
+            report.summary += f" · {len(checkpoint.loras)} LoRA{'s' * (len(checkpoint.loras) > 1)}"
+        return rounded
+
+    def attach(self, patcher: Any, checkpoint: Checkpoint, factory: Callable[..., Any], *arguments: object) -> None:
+        patcher.cached_patcher_init = (factory, (self, *arguments))
+        patcher.set_attachments(ORIGIN, Origin(self, tuple(files_in(checkpoint.recipe)), dict(checkpoint.metadata)))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Travels with a model and its clones, so that a save can start from the unrounded source."""
+
+    job: LoadJob
+    files: tuple[SourceFile, ...]
+    metadata: Mapping[str, str]
+
+
+def compute_device() -> torch.device:
+    """The host's GPU, if it is of a kind that can convert to FP8."""
+    device: torch.device = host("comfy.model_management:get_torch_device")()
+    return device if device.type in ("cuda", "xpu") else torch.device("cpu")
+
+
+def progress_bar() -> Progress:
+    bar, shown = host("comfy.utils:ProgressBar")(1000), -1
+    stop_if_asked = host("comfy.model_management:throw_exception_if_processing_interrupted")
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        stop_if_asked()  # the bar itself looks only now and then
+        if (step := done * 1000 // max(total, 1)) != shown:
+            shown = step
+            bar.update_absolute(step)
+
+    return show
+
+
+def state_dict(
+    checkpoint: Checkpoint, prefix: str = "", cast: Callable[[str], torch.dtype] | None = None
+) -> dict[str, torch.Tensor]:
+    """Read a rounded checkpoint for the host.
+
+    An unchanged tensor is the host's own mapped one, which its offloader can stream from the file.
+    With `cast`, each is instead read into memory in the type that the model will hold it in.
+    """
+    mapped: dict[SourceFile, Mapping[str, torch.Tensor]] = {}
+    progress, done, total = progress_bar(), 0, sum(weight.numel for weight in checkpoint.weights.values())
+    tensors = {}
+    for name, weight in checkpoint.weights.items():
+        for key, part in weight.parts(name).items():
+            tensor = None
+            if cast is None and isinstance(part, FileWeight):
+                if part.file not in mapped:
+                    mapped[part.file] = _map(part.file)
+                tensor = mapped[part.file].get(part.key)
+            if tensor is None:
+                tensor = part.read()
+            tensors[prefix + key] = tensor.to(cast(key)) if cast and not weight.quant else tensor
+        done += weight.numel
+        progress(done, total)
+    return tensors
+
+
+def _map(file: SourceFile) -> Mapping[str, torch.Tensor]:
+    """Empty for a file that only our own reader takes, such as one under another extension."""
+    load = host("comfy.utils:load_torch_file")
+    if file.path.suffix.lower() not in (".safetensors", ".sft") or file.changed():
+        return {}
+    try:
+        tensors: Mapping[str, torch.Tensor] = load(str(file.path))
+    except Exception:
+        return {}
+    return tensors
+
+
+def check_fits(module: torch.nn.Module, checkpoint: Checkpoint) -> None:
+    """The host loads with strict=False, so we make sure that it built the model that we are holding."""
+    built = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    for name, layer in module.named_modules():
+        # The host's lazy and quantised linear layers have no weight until they are loaded.
+        if hasattr(layer, "in_features") and hasattr(layer, "out_features"):
+            built[f"{name}.weight"] = (layer.out_features, layer.in_features)
+            if getattr(layer, "comfy_need_lazy_init_bias", False):
+                built[f"{name}.bias"] = (layer.out_features,)
+    ours = {name: weight.shape for name, weight in checkpoint.weights.items()}
+    if different := [name for name in {**ours, **built} if ours.get(name) != built.get(name)]:
+        raise unbuildable(checkpoint, f"they differ at {some(different, 2)}")
+
+
+def unbuildable(checkpoint: Checkpoint, detail: str) -> WeightloomError:
+    return WeightloomError(
+        f"{checkpoint.name} has sizes that ComfyUI's {checkpoint.known_family.label} cannot take: {detail}. "
+        "Use a model of the published size."
+    )
+
+
+def new_patcher(model: torch.nn.Module, disable_dynamic: bool) -> Any:
+    kind = host("comfy.model_patcher:ModelPatcher") if disable_dynamic else host("comfy.model_patcher:CoreModelPatcher")
+    load_device = host("comfy.model_management:get_torch_device")()
+    return kind(model, load_device=load_device, offload_device=host("comfy.model_management:unet_offload_device")())

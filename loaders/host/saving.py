@@ -1,0 +1,106 @@
+"""Saves from a node: inside the output folder, under a new number, where the loaders will list them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from ..api import merged_with
+from ..checkpoint import Checkpoint
+from ..errors import WeightloomError
+from ..families.t5 import TOKENIZER, UMT5
+from ..files.hashes import SourceHashes
+from ..lora.stack import Lora
+from ..opening import open_model
+from ..report import Report
+from ..sinks.output import SUFFIX, Output
+from ..sinks.save import SaveOptions, save
+from ..weights import InMemory
+from .api import host
+from .baking import bake, settings_of
+from .handover import compute_device, progress_bar
+
+_FOLDERS = {"text_encoder": "clip", "vae": "vae", "control": "model_patches"}
+_SYNONYMS = {"unet": "diffusion_models", "text_encoders": "clip"}
+_NOT_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f]|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
+_MAX_NAME_BYTES = 200
+
+
+def workflow_metadata(prompt: Mapping[str, Any] | None, extra: Mapping[str, Any] | None) -> dict[str, str]:
+    if host("comfy.cli_args:args").disable_metadata:
+        return {}
+    fields = {key: json.dumps(value) for key, value in (extra or {}).items() if key == "workflow"}
+    if prompt:
+        # The host notes each node's file fingerprint in the prompt, which would make equal jobs differ.
+        nodes = {node: {k: v for k, v in entry.items() if k != "is_changed"} for node, entry in prompt.items()}
+        fields["prompt"] = json.dumps(nodes)
+    return fields
+
+
+def _output(filename_prefix: str, kind: str, layout: str) -> Output:
+    typed = PureWindowsPath(filename_prefix.strip().removesuffix(SUFFIX))
+    parts = [part.strip() for part in typed.parts]
+    if typed.anchor or ".." in parts:
+        raise WeightloomError(
+            f"The filename_prefix {filename_prefix[:80]!r} leads outside the output folder. Use a plain name."
+        )
+    if not parts or any(
+        _NOT_ON_WINDOWS.search(part) or part[:1] in ("", ".") or len(part.encode(errors="replace")) > _MAX_NAME_BYTES
+        for part in parts
+    ):
+        raise WeightloomError(
+            f"The filename_prefix {filename_prefix[:80]!r} is not a usable file name. "
+            'Use a short name that does not start with a dot, without < > : " | ? or *.'
+        )
+    folder = _FOLDERS.get(kind, "diffusion_models")
+    if len(parts) > 1 and _SYNONYMS.get(parts[0], parts[0]) == folder:
+        del parts[0]
+    locate, root = host("folder_paths:get_save_image_path"), host("folder_paths:get_output_directory")()
+    try:
+        parent, stem, counter, *_ = locate("/".join([folder, *parts]), root)
+    except Exception as error:  # the host raises a bare Exception for a link that leads elsewhere
+        raise WeightloomError(
+            f"The filename_prefix {filename_prefix[:80]!r} is no writable place in the output folder. Change it."
+        ) from error
+
+    def numbered(attempt: int) -> Path:
+        return Path(parent, f"{stem}_{counter + attempt:05}_{SUFFIX if layout == 'native' else ''}")
+
+    return Output(numbered(0), another=numbered)
+
+
+def _save(checkpoint: Checkpoint, filename_prefix: str, options: SaveOptions, report: Report) -> None:
+    output = _output(filename_prefix, checkpoint.known_family.kind, options.layout)
+    with SourceHashes() as hashes:
+        path = save(checkpoint, output, replace(options, device=compute_device()), report, hashes, progress_bar())
+    report.notes.insert(
+        0, f"In the output folder: {path.relative_to(host('folder_paths:get_output_directory')()).as_posix()}"
+    )
+
+
+def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions, report: Report) -> None:
+    """Save a MODEL, a CLIP or a VAE."""
+    patcher = value if kind == "model" else value.patcher
+    checkpoint, _ = bake(patcher, kind, report)
+    if settings := settings_of(patcher):
+        report.warn(f"These are not weights, so the file does not keep them: {settings}.")
+    if checkpoint.family is UMT5 and TOKENIZER not in checkpoint:
+        tokenizer = InMemory(value.tokenizer.state_dict()[TOKENIZER])
+        checkpoint = replace(checkpoint, weights={**checkpoint.weights, TOKENIZER: tokenizer})
+    _save(checkpoint, filename_prefix, options, report)
+
+
+def convert_file(
+    path: Path,
+    llm_adapter: Path | None,
+    loras: tuple[Lora, ...],
+    filename_prefix: str,
+    options: SaveOptions,
+    report: Report,
+) -> None:
+    checkpoint = merged_with(open_model(path, report, llm_adapter=llm_adapter), loras, report)
+    _save(checkpoint, filename_prefix, options, report)

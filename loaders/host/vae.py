@@ -1,0 +1,58 @@
+"""The Wan and Flux VAEs as the host's VAE."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+
+from ..checkpoint import Checkpoint
+from ..errors import WeightloomError
+from ..families.flux_vae import FLUX_VAE
+from ..families.wan_vae import WAN_21_VAE
+from ..report import Report
+from .api import host
+from .handover import LoadJob, state_dict, unbuildable
+
+
+class _NoEncoder(torch.nn.Module):
+    """Takes the place of an encoder that would otherwise run on uninitialised weights."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self.source = source
+
+    def forward(self, *args: object, **kwargs: object) -> NoReturn:
+        raise WeightloomError(f"{self.source} holds only a decoder, so it cannot encode. Load the whole VAE for that.")
+
+
+def _check_sizes(checkpoint: Checkpoint) -> None:
+    """The host reads some widths from the file and has the others built in."""
+    family, sizes = checkpoint.known_family, checkpoint.sizes
+    needed = dict(family.published[0])
+    if family is WAN_21_VAE:
+        needed |= {"width": sizes["width"], "encoder": sizes["width"], "out_channels": sizes["out_channels"]}
+    elif family is FLUX_VAE:
+        needed["width"] = sizes["width"]
+    for name, size in needed.items():
+        if sizes[name] not in (0, size):
+            raise unbuildable(checkpoint, f"its {name} size is {sizes[name]}, not {size}")
+
+
+def load_vae(job: LoadJob, report: Report) -> Any:
+    source = job.open(report)
+    _check_sizes(source)
+    tensors = state_dict(job.round(source, report, torch.device("cpu")).checkpoint)
+    decoder_only = not source.sizes["encoder"]
+    if decoder_only and source.family is WAN_21_VAE:  # the host counts the image's channels on this one
+        tensors["encoder.conv1.weight"] = torch.zeros(source.sizes["width"], 3, 3, 3, 3)
+    vae = host("comfy.sd:VAE")(sd=tensors)
+    if decoder_only:
+        vae.first_stage_model.encoder = _NoEncoder(source.name)
+        report.note("This file can decode, but not encode.")
+    job.attach(vae.patcher, source, _load_patcher)
+    return vae
+
+
+def _load_patcher(job: LoadJob, disable_dynamic: bool = False) -> Any:
+    return load_vae(job, Report()).patcher  # the host's VAE has no such choice, and its own factory ignores it too

@@ -1,0 +1,1 @@
+"""LoRAs: reading them, finding their weights, and their arithmetic."""

@@ -1,0 +1,56 @@
+"""Move a LoRA between Anima's depths. By name, a 28-block LoRA matches a 40-block model, on the wrong blocks."""
+
+from __future__ import annotations
+
+import re
+
+from ..errors import WeightloomError
+from ..families.anima import COMMUNITY_MAP, DEPTHS, block_map
+from ..report import Report
+from .names import flatten, recognise
+
+_MAIN_BLOCK = re.compile(r"((?:transformer_)?blocks_)([0-9]+)(_.+)")
+
+
+def _split(name: str) -> tuple[str, int, str] | None:
+    """What comes before a main block's number, the number, and what comes after."""
+    ending = recognise(name)[0]
+    match = _MAIN_BLOCK.fullmatch(ending)
+    return (flatten(name).removesuffix(ending) + match[1], int(match[2]), match[3]) if match else None
+
+
+def guess_depth(blocks: set[int], model_depth: int) -> int:
+    depth = next((depth for depth in DEPTHS if max(blocks) < depth), model_depth)
+    # A LoRA of early blocks that was remapped already has holes exactly where the new blocks are.
+    span = set(range(min(blocks), max(blocks) + 1))
+    for deeper in (other for other in DEPTHS if depth < other <= model_depth):
+        for shallower in (other for other in DEPTHS if other < deeper):
+            inserted = set(range(deeper)) - set((block_map(shallower, deeper) or {}).values())
+            if len(span - blocks) >= 2 and span - blocks == span & inserted:
+                return deeper
+    return depth
+
+
+def remap(source: str, names: list[str], stated: int | None, model_depth: int, report: Report) -> dict[str, str | None]:
+    """The new name of each module that moves, or None if the model has no such block."""
+    parts = {name: found for name in names if (found := _split(name))}
+    if not parts or (stated is None and model_depth not in DEPTHS):
+        return {}
+    blocks = {block for _, block, _ in parts.values()}
+    depth = stated or guess_depth(blocks, model_depth)
+    places = block_map(depth, model_depth)
+    if places is None or (stated and max(blocks) >= depth):
+        cause = f"it uses block {max(blocks)}" if places else f"no block map leads from there to {model_depth}"
+        raise WeightloomError(f"{source} cannot be taken for {depth} blocks: {cause}. Set its depth to auto.")
+    how = "as you set" if stated else "judged by the blocks that it uses; set its depth if that is wrong"
+    if depth == model_depth:
+        if depth != DEPTHS[0]:
+            report.note(f"{source} is already for {depth} blocks ({how}), so it was not remapped.")
+        return {}
+    report.note(f"{source} is for {depth} blocks ({how}) and was remapped onto this model's {model_depth}.")
+    if DEPTHS[-1] in (depth, model_depth):
+        report.note(COMMUNITY_MAP)
+    return {
+        name: f"{before}{places[block]}{after}" if block in places else None
+        for name, (before, block, after) in parts.items()
+    }

@@ -1,0 +1,75 @@
+"""Merge LoRAs into a checkpoint: lazily, in float32, before anything is rounded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..checkpoint import Checkpoint
+from ..precision.meter import Meter, sample
+from ..recipe import inherited
+from ..report import Report
+from ..weights import Derived, Fill, Weight
+from .maths import Factors, prepare, read_factors
+from .names import Target
+from .plan import LoraPlan, Update, plan_lora
+from .stack import Lora
+
+
+class Adapted(Derived):
+    """A weight with one update on top. Its factors are read when it is, unless they are given."""
+
+    def __init__(self, base: Weight, update: Update, change: Meter, factors: Factors | None = None) -> None:
+        super().__init__(base.shape, [base])
+        self._update, self._change, self._factors = update, change, factors
+
+    def filler(self, device: torch.device) -> Fill:
+        slot, before = self._update.slot, self.sources[0].filler(device)
+        apply = prepare(self._update, self._factors or read_factors(self._update), before, device)
+        size = (slot.stop - slot.start) * self.columns
+
+        def fill(out: torch.Tensor, start: int) -> None:
+            before(out, start)
+            low, high = max(start, slot.start), min(start + len(out), slot.stop)
+            if low < high:
+                rows = out[low - start : high - start]
+                original = sample(self, rows).clone()
+                apply(rows, low - slot.start)
+                self._change.add(slot.weight, size, original, sample(self, rows) - original, slot.start)
+
+        return fill
+
+
+def target_of(checkpoint: Checkpoint) -> Target:
+    family = checkpoint.family
+    shapes = {name: weight.shape for name, weight in checkpoint.weights.items()}
+    text = family is not None and family.kind == "text_encoder"
+    return Target(checkpoint.name, shapes, family, text)
+
+
+def adapt(weights: Mapping[str, Weight], plans: Iterable[LoraPlan]) -> dict[str, Weight]:
+    """Put each update on its weight, where that weight is among these."""
+    adapted = dict(weights)
+    for plan in plans:
+        for update in plan.updates:
+            if (name := update.slot.weight) in adapted:
+                adapted[name] = Adapted(adapted[name], update, plan.change)
+    return adapted
+
+
+def record(checkpoint: Checkpoint, plans: Sequence[LoraPlan]) -> Checkpoint:
+    """Add LoRAs to a checkpoint's recipe and licences."""
+    if not plans:
+        return checkpoint
+    licences = inherited([checkpoint.metadata], licences_from=[plan.metadata for plan in plans])
+    recipe = {**checkpoint.recipe, "loras": [*checkpoint.recipe.get("loras", []), *(plan.recipe for plan in plans)]}
+    metadata = {**checkpoint.metadata, **licences}
+    return replace(checkpoint, metadata=metadata, recipe=recipe, loras=(*checkpoint.loras, *plans))
+
+
+def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], report: Report, *, alone: bool = False) -> Checkpoint:
+    target = target_of(checkpoint)
+    plans = [plan for lora in loras if (plan := plan_lora(lora, target, report, alone=alone))]
+    return record(replace(checkpoint, weights=adapt(checkpoint.weights, plans)), plans)

@@ -1,0 +1,1 @@
+"""Quantised formats, and the one place where values are rounded."""

@@ -1,0 +1,1 @@
+"""Where a checkpoint ends up outside ComfyUI: a file, a torch module or MLX arrays."""

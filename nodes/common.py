@@ -1,0 +1,145 @@
+"""What the nodes share: their base class and the inputs that several of them have."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from comfy_api.latest import io
+
+from ..loaders.errors import WeightloomError
+from ..loaders.families.base import Family
+from ..loaders.host import catalog
+from ..loaders.host.api import explained
+from ..loaders.precision.choices import PRECISIONS, Precision
+from ..loaders.report import Report
+
+LoraStack = io.Custom("LORA_STACK")
+FROM_THE_MODEL = "from the model file"
+
+
+class Node(io.ComfyNode):  # type: ignore[misc]
+    """A subclass gives `inputs` and `run`, and is named after its node id."""
+
+    TITLE: ClassVar[str]
+    ABOUT: ClassVar[str]
+    ALIASES: ClassVar[tuple[str, ...]]
+    OUTPUTS: ClassVar[tuple[Any, ...]] = ()
+    FILES: ClassVar[dict[str, str]] = {}
+    """The shelf of the catalog that each file input chooses from."""
+    LOADS: ClassVar[tuple[Family, ...]] = ()
+    ALWAYS_RUNS: ClassVar[bool] = False
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id=cls.__name__.removesuffix("Clone"),  # the host runs a renamed copy of the class
+            display_name=f"{cls.TITLE} (Weightloom)",
+            category="weightloom",
+            description=cls.ABOUT,
+            search_aliases=list(cls.ALIASES),
+            inputs=cls.inputs(),
+            outputs=[kind.Output() for kind in cls.OUTPUTS],
+            is_output_node=cls.ALWAYS_RUNS,
+            has_intermediate_output=not cls.ALWAYS_RUNS,  # so that a cached run still sends the report
+        )
+
+    @classmethod
+    def execute(cls, **inputs: Any) -> Any:
+        report = Report()
+        with explained():
+            outputs = cls.run(report, **inputs)
+        for warning in report.warnings:
+            logging.getLogger("weightloom").warning(warning)
+        return io.NodeOutput(*outputs, ui={"weightloom": [report.as_dict()], "text": [str(report)]})
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        chosen = ((shelf, inputs.get(name, "")) for name, shelf in cls.FILES.items())
+        return ",".join(catalog.fingerprint(shelf, value) for shelf, value in chosen if is_chosen(value))
+
+    @classmethod
+    def file_input(cls, name: str, tooltip: str) -> Any:
+        return io.Combo.Input(name, options=catalog.names_on(cls.FILES[name]), tooltip=tooltip)
+
+    @classmethod
+    def path(cls, name: str, inputs: dict[str, Any]) -> Path:
+        return catalog.resolve(cls.FILES[name], inputs[name])
+
+    @classmethod
+    def adapter_path(cls, inputs: dict[str, Any]) -> Path | None:
+        return cls.path("llm_adapter_name", inputs) if is_chosen(inputs.get("llm_adapter_name")) else None
+
+    @classmethod
+    def check_files(cls, **names: object) -> bool | str:
+        """Stands in for the host's check, which would refuse a folder, an index or another shard."""
+        try:
+            for name in filter(lambda name: is_chosen(names[name]), names):
+                cls.path(name, names)
+        except WeightloomError as error:
+            return str(error)
+        return True
+
+
+def is_chosen(value: object) -> bool:
+    return isinstance(value, str) and value not in (FROM_THE_MODEL, "None", "none", "")
+
+
+def precision_input(tooltip: str = "") -> Any:
+    about = (
+        "keep is as the source stores it. fp8_scaled and int8 are about half the size of bf16; int8 is the more exact."
+    )
+    return io.Combo.Input("precision", options=list(PRECISIONS), default="keep", tooltip=f"{about} {tooltip}".strip())
+
+
+def lora_stack_input() -> Any:
+    return LoraStack.Input("lora_stack", optional=True, tooltip="LoRAs to merge in float32, before any rounding.")
+
+
+def adapter_input(*, advanced: bool = False) -> Any:
+    return io.Combo.Input(
+        "llm_adapter_name",
+        options=[FROM_THE_MODEL, *catalog.names_on("adapter")],
+        default=FROM_THE_MODEL,
+        advanced=advanced,
+        optional=True,
+        tooltip="Take Anima's LLM adapter from this file instead. Any complete Anima file will do.",
+    )
+
+
+def allow_unmatched_input() -> Any:
+    tooltip = "Go on, with a warning, when some modules of a LoRA have no place in the model."
+    return io.Boolean.Input("allow_unmatched", default=False, optional=True, advanced=True, tooltip=tooltip)
+
+
+def quantising_inputs() -> list[Any]:
+    return [
+        io.String.Input(
+            "keep_layers",
+            default="",
+            optional=True,
+            advanced=True,
+            tooltip="More layers to leave unquantised: blocks, ranges or parts of names, such as 0, 26-27, cross_attn.",
+        ),
+        io.Boolean.Input(
+            "convrot",
+            default=False,
+            optional=True,
+            advanced=True,
+            tooltip="With int8, rotate the weights before rounding. Less error, and a little slower to make.",
+        ),
+    ]
+
+
+def chosen_precision(inputs: dict[str, Any]) -> Precision:
+    return Precision(inputs.get("precision", "keep"), inputs.get("keep_layers", ""), inputs.get("convrot", False))

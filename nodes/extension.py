@@ -1,0 +1,38 @@
+"""What ComfyUI registers."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from comfy_api.latest import ComfyExtension
+
+from ..loaders.errors import WeightloomError
+from ..loaders.host.api import host
+from . import inspecting, loading, loras, merging, saving
+from .common import Node
+
+NODES: list[type[Node]] = [
+    loading.WeightloomAnimaLoader,
+    loading.WeightloomZImageLoader,
+    loading.WeightloomZImageControlLoader,
+    loading.WeightloomQwen3Loader,
+    loading.WeightloomT5Loader,
+    loading.WeightloomVAELoader,
+    loras.WeightloomLoraStack,
+    loras.WeightloomApplyLoras,
+    merging.WeightloomMerge,
+    saving.WeightloomSaveModel,
+    saving.WeightloomSaveTextEncoder,
+    saving.WeightloomSaveVAE,
+    saving.WeightloomConvert,
+    inspecting.WeightloomInspect,
+]
+
+
+class WeightloomExtension(ComfyExtension):  # type: ignore[misc]
+    async def on_load(self) -> None:
+        with suppress(WeightloomError, AttributeError):  # with no server the nodes still work
+            inspecting.add_route(host("server:PromptServer").instance.routes, NODES)
+
+    async def get_node_list(self) -> list[type[Node]]:
+        return list(NODES)

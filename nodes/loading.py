@@ -1,0 +1,172 @@
+"""The loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders.families import FAMILIES
+from ..loaders.families.anima import ANIMA
+from ..loaders.families.qwen3 import QWEN3
+from ..loaders.families.t5 import T5, UMT5
+from ..loaders.families.z_image import Z_IMAGE
+from ..loaders.families.z_image_control import Z_IMAGE_CONTROL
+from ..loaders.host.control import load_control
+from ..loaders.host.diffusion import load_model
+from ..loaders.host.encoders import T5_TYPES, load_encoder
+from ..loaders.host.handover import LoadJob
+from ..loaders.host.stacks import loras_in
+from ..loaders.host.vae import load_vae
+from ..loaders.report import Report
+from .common import (
+    Node,
+    adapter_input,
+    allow_unmatched_input,
+    chosen_precision,
+    lora_stack_input,
+    precision_input,
+    quantising_inputs,
+)
+
+_ANY_SHARD = "One entry stands for a whole set of shards."
+
+
+class _Loader(Node):
+    @classmethod
+    def job(cls, inputs: dict[str, Any]) -> LoadJob:
+        loras = loras_in(inputs.get("lora_stack"), allow_unmatched=inputs.get("allow_unmatched", False))
+        path = cls.path(next(iter(cls.FILES)), inputs)
+        return LoadJob(path, cls.LOADS, chosen_precision(inputs), loras, cls.adapter_path(inputs))
+
+
+def _merging_inputs() -> list[Any]:
+    return [lora_stack_input(), *quantising_inputs(), allow_unmatched_input()]
+
+
+class WeightloomZImageLoader(_Loader):
+    TITLE = "Load Z-Image"
+    ABOUT = "Load Z-Image in any layout, merge LoRAs into it and round the result once."
+    ALIASES = ("z-image", "zimage", "z image turbo", "unet loader", "load diffusion model", "fp8")
+    OUTPUTS = (io.Model,)
+    FILES = {"model_name": "model"}
+    LOADS = (Z_IMAGE,)
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [cls.file_input("model_name", f"The Z-Image file. {_ANY_SHARD}"), precision_input(), *_merging_inputs()]
+
+    @classmethod
+    def validate_inputs(cls, model_name: object) -> bool | str:
+        return cls.check_files(model_name=model_name)
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        return [load_model(cls.job(inputs), report)]
+
+
+class WeightloomAnimaLoader(_Loader):
+    TITLE = "Load Anima"
+    ABOUT = "Load Anima at any depth and in any layout, merge LoRAs into it and round the result once."
+    ALIASES = ("anima", "cosmos", "unet loader", "load diffusion model", "fp8")
+    OUTPUTS = (io.Model,)
+    FILES = {"model_name": "model", "llm_adapter_name": "adapter"}
+    LOADS = (ANIMA,)
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        model = cls.file_input("model_name", f"The Anima file. {_ANY_SHARD}")
+        return [model, precision_input(), adapter_input(), *_merging_inputs()]
+
+    @classmethod
+    def validate_inputs(cls, model_name: object, llm_adapter_name: object = None) -> bool | str:
+        return cls.check_files(model_name=model_name, llm_adapter_name=llm_adapter_name)
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        return [load_model(cls.job(inputs), report)]
+
+
+class WeightloomZImageControlLoader(_Loader):
+    TITLE = "Load Z-Image ControlNet"
+    ABOUT = "Load a Z-Image Fun ControlNet, for the stock node that applies one."
+    ALIASES = ("controlnet", "fun controlnet", "model patch", "z-image control")
+    OUTPUTS = (io.Custom("MODEL_PATCH"),)
+    FILES = {"patch_name": "control"}
+    LOADS = (Z_IMAGE_CONTROL,)
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [cls.file_input("patch_name", "The ControlNet file. It may hold the base model too.")]
+
+    @classmethod
+    def validate_inputs(cls, patch_name: object) -> bool | str:
+        return cls.check_files(patch_name=patch_name)
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        return [load_control(cls.job(inputs), report)]
+
+
+class _EncoderLoader(_Loader):
+    OUTPUTS = (io.Clip,)
+    FILES = {"encoder_name": "text_encoder"}
+
+    @classmethod
+    def validate_inputs(cls, encoder_name: object) -> bool | str:
+        return cls.check_files(encoder_name=encoder_name)
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        return [load_encoder(cls.job(inputs), inputs.get("type", ""), report)]
+
+
+class WeightloomQwen3Loader(_EncoderLoader):
+    TITLE = "Load Qwen3"
+    ABOUT = "Load Qwen3-0.6B for Anima or Qwen3-4B for Z-Image. The file shows which it is."
+    ALIASES = ("qwen", "qwen3", "text encoder", "clip loader", "load clip")
+    LOADS = (QWEN3,)
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [cls.file_input("encoder_name", f"The Qwen3 file. {_ANY_SHARD}"), precision_input(), *_merging_inputs()]
+
+
+class WeightloomT5Loader(_EncoderLoader):
+    TITLE = "Load T5"
+    ABOUT = "Load the T5-XXL or umt5-XXL encoder, in transformers', ComfyUI's or Wan's layout."
+    ALIASES = ("t5", "umt5", "t5xxl", "text encoder", "clip loader", "load clip")
+    LOADS = (T5, UMT5)
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            cls.file_input("encoder_name", f"The T5 or umt5 file. {_ANY_SHARD}"),
+            io.Combo.Input(
+                "type", options=list(T5_TYPES), tooltip="The model that it is for. wan takes umt5; the rest take T5."
+            ),
+            precision_input(),
+            *_merging_inputs(),
+        ]
+
+
+class WeightloomVAELoader(_Loader):
+    TITLE = "Load VAE"
+    ABOUT = "Load the Qwen-Image, Wan 2.1, Wan 2.2 or Flux VAE, in any layout."
+    ALIASES = ("vae", "wan vae", "qwen image vae", "flux vae", "vae loader")
+    OUTPUTS = (io.Vae,)
+    FILES = {"vae_name": "vae"}
+    LOADS = tuple(family for family in FAMILIES if family.kind == "vae")
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [cls.file_input("vae_name", "The VAE file, or a checkpoint that holds one.")]
+
+    @classmethod
+    def validate_inputs(cls, vae_name: object) -> bool | str:
+        return cls.check_files(vae_name=vae_name)
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        return [load_vae(cls.job(inputs), report)]

@@ -1,0 +1,102 @@
+"""The LoRA nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders.blocks import parse_weights
+from ..loaders.families.anima import DEPTHS
+from ..loaders.host.applying import ON_QUANTISED, apply_loras
+from ..loaders.host.stacks import LoraName, loras_in
+from ..loaders.inspection import inspect
+from ..loaders.report import Report
+from .common import LoraStack, Node, allow_unmatched_input
+
+
+def _strength(name: str, part: str) -> Any:
+    tooltip = f"How strongly to change the {part}. 1 is as trained; it may be negative."
+    return io.Float.Input(name, default=1.0, min=-100.0, max=100.0, step=0.01, tooltip=tooltip)
+
+
+class WeightloomLoraStack(Node):
+    TITLE = "LoRA Stack"
+    ABOUT = "Add a LoRA to a stack. Chain these, and give the last to a loader, to Apply LoRAs or to Convert."
+    ALIASES = ("lora", "load lora", "lora loader", "lycoris", "lokr", "loha", "dora", "block weights")
+    OUTPUTS = (LoraStack,)
+    FILES = {"lora_name": "lora"}
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            cls.file_input("lora_name", "A LoRA, LoHa, LoKr, DoRA or diff, from any trainer."),
+            _strength("strength_model", "diffusion model"),
+            _strength("strength_clip", "text encoder"),
+            LoraStack.Input(
+                "lora_stack", optional=True, tooltip="The LoRAs before this one, from this or another pack."
+            ),
+            io.String.Input(
+                "block_weights",
+                default="",
+                optional=True,
+                tooltip="Multipliers by block of the model, such as 0-9=0.5, 20-27=0, llm_adapter=0.",
+            ),
+            io.Combo.Input(
+                "depth",
+                options=["auto", *map(str, DEPTHS)],
+                default="auto",
+                optional=True,
+                advanced=True,
+                tooltip="How many blocks the Anima that it was trained on had. auto goes by its highest block.",
+            ),
+            allow_unmatched_input(),
+        ]
+
+    @classmethod
+    def validate_inputs(cls, lora_name: object) -> bool | str:
+        return cls.check_files(lora_name=lora_name)
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        found = inspect(cls.path("lora_name", inputs))
+        name = LoraName(inputs["lora_name"])
+        name.block_weights, name.allow_unmatched = inputs.get("block_weights", ""), inputs.get("allow_unmatched", False)
+        name.depth = None if inputs.get("depth", "auto") == "auto" else int(inputs["depth"])
+        parse_weights(name.block_weights, f"block weights of {found.name}")
+        stack = [*(inputs.get("lora_stack") or ()), (name, inputs["strength_model"], inputs["strength_clip"])]
+        report.summary, report.warnings = f"{found.summary} · number {len(stack)} in the stack", found.problems
+        if found.lora and found.lora["trigger_words"]:
+            report.note(f"Trigger words: {found.lora['trigger_words']}")
+        return [stack]
+
+
+class WeightloomApplyLoras(Node):
+    TITLE = "Apply LoRAs"
+    ABOUT = "Apply a stack to any MODEL and CLIP. Changing a strength reloads nothing."
+    ALIASES = ("lora", "apply lora stack", "lora loader", "bypass lora")
+    OUTPUTS = (io.Model, io.Clip)
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            io.Model.Input("model", tooltip="From any loader."),
+            LoraStack.Input("lora_stack", tooltip="The LoRAs to apply, in order."),
+            io.Clip.Input("clip", optional=True, tooltip="For LoRAs that change the text encoder too."),
+            io.Combo.Input(
+                "on_quantised",
+                options=list(ON_QUANTISED),
+                default=ON_QUANTISED[0],
+                optional=True,
+                tooltip="For FP8 and int8 layers. keep_beside is accurate. merge samples faster, but rounds again.",
+            ),
+            allow_unmatched_input(),
+        ]
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        loras = loras_in(inputs["lora_stack"], allow_unmatched=inputs.get("allow_unmatched", False))
+        return apply_loras(
+            inputs["model"], inputs.get("clip"), loras, inputs.get("on_quantised", ON_QUANTISED[0]), report
+        )

@@ -1,0 +1,134 @@
+"""The nodes that write files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from comfy_api.latest import io
+
+from ..loaders.host.saving import convert_file, save_live, workflow_metadata
+from ..loaders.host.stacks import loras_in
+from ..loaders.report import Report
+from ..loaders.sinks.save import LAYOUTS, SaveOptions
+from .common import (
+    Node,
+    adapter_input,
+    allow_unmatched_input,
+    chosen_precision,
+    lora_stack_input,
+    precision_input,
+    quantising_inputs,
+)
+
+
+class _Writer(Node):
+    ALWAYS_RUNS = True
+
+    @classmethod
+    def file_inputs(cls, default_prefix: str) -> list[Any]:
+        return [
+            io.String.Input(
+                "filename_prefix",
+                default=default_prefix,
+                tooltip="A name or folder/name in the output folder. A number is added, so nothing is overwritten.",
+            ),
+            precision_input(),
+            io.Combo.Input(
+                "layout",
+                options=list(LAYOUTS),
+                tooltip="native is one file, as published. diffusers is a folder that from_pretrained loads.",
+            ),
+        ]
+
+    @classmethod
+    def advanced_inputs(cls) -> list[Any]:
+        return [
+            io.Boolean.Input(
+                "embed_workflow",
+                default=True,
+                optional=True,
+                tooltip="Store this workflow, prompts included, in the file's metadata.",
+            ),
+            io.String.Input(
+                "key_prefix",
+                default="",
+                optional=True,
+                advanced=True,
+                tooltip="What goes before every tensor's name. Empty is as published, and none is no prefix.",
+            ),
+            *quantising_inputs(),
+        ]
+
+    @classmethod
+    def options(cls, inputs: dict[str, Any]) -> SaveOptions:
+        embeds = inputs.get("embed_workflow", True) and cls.hidden is not None
+        metadata = workflow_metadata(cls.hidden.prompt, cls.hidden.extra_pnginfo) if embeds else {}
+        prefix = inputs.get("key_prefix", "").strip() or None
+        return SaveOptions(chosen_precision(inputs), inputs["layout"], prefix, metadata=metadata)
+
+
+class _LiveWriter(_Writer):
+    SAVES: ClassVar[tuple[str, Any, str, str]]
+    """The input's name and type, the kind of model, and its folder."""
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        name, kind, _, folder = cls.SAVES
+        source = kind.Input(name, tooltip="From any loader, with whatever LoRAs and merges the graph added.")
+        return [source, *cls.file_inputs(f"{folder}/weightloom"), *cls.advanced_inputs()]
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        save_live(inputs[cls.SAVES[0]], cls.SAVES[2], inputs["filename_prefix"], cls.options(inputs), report)
+        return []
+
+
+class WeightloomSaveModel(_LiveWriter):
+    TITLE = "Save Model"
+    ABOUT = "Save a diffusion model with its LoRAs and merges baked in, rounded once and verified."
+    ALIASES = ("save model", "export", "save checkpoint", "quantize", "quantise", "fp8", "bake lora")
+    SAVES = ("model", io.Model, "model", "diffusion_models")
+
+
+class WeightloomSaveTextEncoder(_LiveWriter):
+    TITLE = "Save Text Encoder"
+    ABOUT = "Save a Qwen3 or T5 encoder with its LoRAs baked in, in a form that the stock loader reads back."
+    ALIASES = ("save clip", "export text encoder", "save qwen", "save t5")
+    SAVES = ("clip", io.Clip, "text_encoder", "clip")
+
+
+class WeightloomSaveVAE(_LiveWriter):
+    TITLE = "Save VAE"
+    ABOUT = "Save a Wan, Qwen-Image or Flux VAE. A VAE is never quantised."
+    ALIASES = ("save vae", "export vae")
+    SAVES = ("vae", io.Vae, "vae", "vae")
+
+
+class WeightloomConvert(_Writer):
+    TITLE = "Convert Model File"
+    ABOUT = "Merge LoRAs into a file and change its precision or layout, without loading it as a model."
+    ALIASES = ("convert", "quantize", "quantise", "fp8", "int8", "diffusers", "bake lora")
+    FILES = {"file_name": "any_model", "llm_adapter_name": "adapter"}
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            cls.file_input("file_name", "A diffusion model, ControlNet, text encoder or VAE."),
+            *cls.file_inputs("converted"),
+            lora_stack_input(),
+            *cls.advanced_inputs(),
+            allow_unmatched_input(),
+            adapter_input(advanced=True),
+        ]
+
+    @classmethod
+    def validate_inputs(cls, file_name: object, llm_adapter_name: object = None) -> bool | str:
+        return cls.check_files(file_name=file_name, llm_adapter_name=llm_adapter_name)
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        loras = loras_in(inputs.get("lora_stack"), allow_unmatched=inputs.get("allow_unmatched", False))
+        path, adapter = cls.path("file_name", inputs), cls.adapter_path(inputs)
+        convert_file(path, adapter, loras, inputs["filename_prefix"], cls.options(inputs), report)
+        return []

@@ -1,0 +1,96 @@
+"""Run nodes, ours and the stock ones, in this process."""
+
+import gc
+import re
+import shutil
+
+import comfy.model_management
+import nodes
+import torch
+from random_models import write
+
+from weightloom.nodes.extension import NODES
+
+OURS = {node.__name__.removeprefix("Weightloom"): node for node in NODES}
+_SAVE_DEFAULTS = {"filename_prefix": "scratch/saved", "precision": "keep", "layout": "native"}
+
+
+class Host:
+    def __init__(self, base):
+        self.base, self.report = base, None
+
+    def reset(self):
+        comfy.model_management.unload_all_models()
+        for folder in [*self.base.glob("models/*/scratch"), *self.base.glob("output/*/scratch")]:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def put(self, folder, name, tensors, prefix="", metadata=None):
+        """Write a model for this test alone, and give its name in the drop-down."""
+        write(self.base / "models" / folder / "scratch" / f"{name}.safetensors", tensors, prefix, metadata)
+        return f"scratch/{name}.safetensors"
+
+    def ours(self, node, **inputs):
+        output = OURS[node].execute(**inputs)
+        self.report = output.ui["weightloom"][0] | {"text": output.ui["text"][0]}
+        return output.args[0] if len(output.args) == 1 else output.args
+
+    def stock(self, node, **inputs):
+        kind = nodes.NODE_CLASS_MAPPINGS[node]
+        outputs = getattr(kind(), kind.FUNCTION)(**inputs)
+        outputs = getattr(outputs, "args", outputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def model(self, name, precision="keep", **inputs):
+        loader = "ZImageLoader" if "z_image" in name else "AnimaLoader"
+        return self.ours(loader, model_name=name, precision=precision, **inputs)
+
+    def stock_model(self, name, weight_dtype="default"):
+        return self.stock("UNETLoader", unet_name=name, weight_dtype=weight_dtype)
+
+    def stack(self, name, strength=1.0, **inputs):
+        return self.ours("LoraStack", lora_name=name, strength_model=strength, strength_clip=strength, **inputs)
+
+    def save(self, node="SaveModel", **inputs):
+        """The saved file's path, and its name in the drop-downs."""
+        self.ours(node, **_SAVE_DEFAULTS | inputs)
+        relative = re.search("In the output folder: (.*)", self.report["text"])[1]
+        return self.base / "output" / relative, relative.partition("/")[2]
+
+    def denoise(self, model, *, memory=None):
+        """One step of the denoiser on fixed inputs. With `memory`, only that many bytes stay resident."""
+        if memory is None:
+            comfy.model_management.load_models_gpu([model])
+        else:
+            comfy.model_management.unload_all_models()
+            model.patch_model(model.load_device, lowvram_model_memory=memory)
+            assert model.model.model_lowvram
+        generator, inner = torch.Generator().manual_seed(5), model.model.diffusion_model
+        sigma = torch.tensor([0.6])
+        if hasattr(inner, "llm_adapter"):
+            latent, states = (
+                torch.randn(1, 16, 1, 8, 8, generator=generator),
+                torch.randn(1, 6, 1024, generator=generator),
+            )
+            output = model.model.apply_model(
+                latent, sigma, c_crossattn=states, t5xxl_ids=torch.tensor([[5, 60, 700, 1]])
+            )
+        else:
+            latent, states = torch.randn(1, 16, 8, 8, generator=generator), torch.randn(1, 6, 2560, generator=generator)
+            output = model.model.apply_model(latent, sigma, c_crossattn=states, num_tokens=6)
+        if memory is not None:
+            model.unpatch_model(model.offload_device)
+        assert output.isfinite().all()
+        return output - latent
+
+    def weights(self, patcher):
+        """What the host computes with, once it has applied the patches."""
+        comfy.model_management.load_models_gpu([patcher], force_patch_weights=True)
+        found = {name.removeprefix("diffusion_model."): weight for name, weight in patcher.model.named_parameters()}
+        return {name: (w.dequantize() if hasattr(w, "_qdata") else w).float().clone() for name, w in found.items()}
+
+    def encode(self, clip, text="a (red:1.3) fox"):
+        return self.stock("CLIPTextEncode", clip=clip, text=text)[0]
+
+    def free(self):
+        comfy.model_management.unload_all_models()
+        gc.collect()
