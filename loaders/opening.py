@@ -69,7 +69,8 @@ def survey(source: Source) -> Contents:
     for path in components_of(contents.path).values():
         try:
             tensors = open_set(one_set(path))
-            components, outside = find_components(attach_scales(tensors.name, tensors.weights, tensors.metadata))
+            weights = attach_scales(tensors.name, tensors.weights, tensors.metadata)
+            components, outside = find_components(weights, tensors.metadata)
         except WeightloomError as error:
             contents.errors.append(error)
             continue

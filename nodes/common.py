@@ -21,8 +21,9 @@ FROM_THE_MODEL = "from the model file"
 
 
 class Node(io.ComfyNode):  # type: ignore[misc]
-    """A subclass gives `inputs` and `run`, and is named after its node id."""
+    """A subclass gives `inputs` and `run`."""
 
+    ID: ClassVar[str]
     TITLE: ClassVar[str]
     ABOUT: ClassVar[str]
     ALIASES: ClassVar[tuple[str, ...]]
@@ -43,7 +44,7 @@ class Node(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> Any:
         return io.Schema(
-            node_id=cls.__name__.removesuffix("Clone"),  # the host runs a renamed copy of the class
+            node_id=cls.ID,
             display_name=f"{cls.TITLE} (Weightloom)",
             category="weightloom",
             description=cls.ABOUT,

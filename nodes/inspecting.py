@@ -22,6 +22,7 @@ ROUTE = "/weightloom/describe"
 
 
 class WeightloomInspect(Node):
+    ID = "WeightloomInspect"
     TITLE = "Inspect Model File"
     ABOUT = "Say what a model or LoRA is, what goes with it and what is wrong with it, from its header alone."
     ALIASES = ("inspect", "model info", "lora info", "metadata", "what is this file", "trigger words")
@@ -62,7 +63,7 @@ def _describe(node: type[Node], query: Mapping[str, str]) -> dict[str, Any]:
 
 
 def add_route(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
-    by_id = {node.__name__: node for node in nodes if node.FILES}
+    by_id = {node.ID: node for node in nodes if node.FILES}
 
     @routes.get(ROUTE)
     async def describe(request: web.Request) -> web.Response:

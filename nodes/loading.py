@@ -46,6 +46,7 @@ def _merging_inputs() -> list[Any]:
 
 
 class WeightloomZImageLoader(_Loader):
+    ID = "WeightloomZImageLoader"
     TITLE = "Load Z-Image"
     ABOUT = "Load Z-Image in any layout, merge LoRAs into it and round the result once."
     ALIASES = ("z-image", "zimage", "z image turbo", "unet loader", "load diffusion model", "fp8")
@@ -67,6 +68,7 @@ class WeightloomZImageLoader(_Loader):
 
 
 class WeightloomAnimaLoader(_Loader):
+    ID = "WeightloomAnimaLoader"
     TITLE = "Load Anima"
     ABOUT = "Load Anima at any depth and in any layout, merge LoRAs into it and round the result once."
     ALIASES = ("anima", "cosmos", "unet loader", "load diffusion model", "fp8")
@@ -89,6 +91,7 @@ class WeightloomAnimaLoader(_Loader):
 
 
 class WeightloomZImageControlLoader(_Loader):
+    ID = "WeightloomZImageControlLoader"
     TITLE = "Load Z-Image ControlNet"
     ABOUT = "Load a Z-Image Fun ControlNet, for the stock node that applies one."
     ALIASES = ("controlnet", "fun controlnet", "model patch", "z-image control")
@@ -123,6 +126,7 @@ class _EncoderLoader(_Loader):
 
 
 class WeightloomQwen3Loader(_EncoderLoader):
+    ID = "WeightloomQwen3Loader"
     TITLE = "Load Qwen3"
     ABOUT = "Load Qwen3-0.6B for Anima or Qwen3-4B for Z-Image. The file shows which it is."
     ALIASES = ("qwen", "qwen3", "text encoder", "clip loader", "load clip")
@@ -134,6 +138,7 @@ class WeightloomQwen3Loader(_EncoderLoader):
 
 
 class WeightloomT5Loader(_EncoderLoader):
+    ID = "WeightloomT5Loader"
     TITLE = "Load T5"
     ABOUT = "Load the T5-XXL or umt5-XXL encoder, in transformers', ComfyUI's or Wan's layout."
     ALIASES = ("t5", "umt5", "t5xxl", "text encoder", "clip loader", "load clip")
@@ -152,6 +157,7 @@ class WeightloomT5Loader(_EncoderLoader):
 
 
 class WeightloomVAELoader(_Loader):
+    ID = "WeightloomVAELoader"
     TITLE = "Load VAE"
     ABOUT = "Load the Qwen-Image, Wan 2.1, Wan 2.2 or Flux VAE, in any layout."
     ALIASES = ("vae", "wan vae", "qwen image vae", "flux vae", "vae loader")

@@ -22,6 +22,7 @@ def _strength(name: str, part: str) -> Any:
 
 
 class WeightloomLoraStack(Node):
+    ID = "WeightloomLoraStack"
     TITLE = "LoRA Stack"
     ABOUT = "Add a LoRA to a stack. Chain these, and give the last to a loader, to Apply LoRAs or to Convert."
     ALIASES = ("lora", "load lora", "lora loader", "lycoris", "lokr", "loha", "dora", "block weights")
@@ -73,6 +74,7 @@ class WeightloomLoraStack(Node):
 
 
 class WeightloomApplyLoras(Node):
+    ID = "WeightloomApplyLoras"
     TITLE = "Apply LoRAs"
     ABOUT = "Apply a stack to any MODEL and CLIP. Changing a strength reloads nothing."
     ALIASES = ("lora", "apply lora stack", "lora loader", "bypass lora")

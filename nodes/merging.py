@@ -14,6 +14,7 @@ from .common import Node
 
 
 class WeightloomMerge(Node):
+    ID = "WeightloomMerge"
     TITLE = "Merge Models"
     ABOUT = "Merge models of one family in float32, whatever their precisions, layouts and depths."
     ALIASES = ("merge", "model merge", "blend", "add difference", "block merge", "mix")

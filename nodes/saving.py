@@ -85,6 +85,7 @@ class _LiveWriter(_Writer):
 
 
 class WeightloomSaveModel(_LiveWriter):
+    ID = "WeightloomSaveModel"
     TITLE = "Save Model"
     ABOUT = "Save a diffusion model with its LoRAs and merges baked in, rounded once and verified."
     ALIASES = ("save model", "export", "save checkpoint", "quantize", "quantise", "fp8", "bake lora")
@@ -92,6 +93,7 @@ class WeightloomSaveModel(_LiveWriter):
 
 
 class WeightloomSaveTextEncoder(_LiveWriter):
+    ID = "WeightloomSaveTextEncoder"
     TITLE = "Save Text Encoder"
     ABOUT = "Save a Qwen3 or T5 encoder with its LoRAs baked in, in a form that the stock loader reads back."
     ALIASES = ("save clip", "export text encoder", "save qwen", "save t5")
@@ -99,6 +101,7 @@ class WeightloomSaveTextEncoder(_LiveWriter):
 
 
 class WeightloomSaveVAE(_LiveWriter):
+    ID = "WeightloomSaveVAE"
     TITLE = "Save VAE"
     ABOUT = "Save a Wan, Qwen-Image or Flux VAE. A VAE is never quantised."
     ALIASES = ("save vae", "export vae")
@@ -106,6 +109,7 @@ class WeightloomSaveVAE(_LiveWriter):
 
 
 class WeightloomConvert(_Writer):
+    ID = "WeightloomConvert"
     TITLE = "Convert Model File"
     ABOUT = "Merge LoRAs into a file and change its precision or layout, without loading it as a model."
     ALIASES = ("convert", "quantize", "quantise", "fp8", "int8", "diffusers", "bake lora")

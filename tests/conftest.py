@@ -53,8 +53,9 @@ def _host(base):
 
     for folder in ("diffusion_models", "clip", "vae"):  # as main.py does
         folder_paths.add_model_folder_path(folder, str(base / "output" / folder))
-    import nodes
     from support.graph import Host
+
+    import nodes
 
     for extra in ("model_merging", "model_patch", "lora_debug", "model_advanced", "hooks"):
         assert asyncio.run(nodes.load_custom_node(str(comfyui_path() / "comfy_extras" / f"nodes_{extra}.py")))

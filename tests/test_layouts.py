@@ -138,6 +138,17 @@ def test_plain_wan_is_not_relabelled_as_wan_animate(tmp_path):
     assert "Wan 2.1 I2V" in report.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("tensors", "metadata"),
+    [({"__ming_image__": torch.zeros(0)}, None), ({}, {"config": '{"transformer": {"image_model": "ming_image"}}'})],
+)
+def test_ming_image_with_pad_tokens_is_known_by_its_mark(tensors, metadata, tmp_path):
+    path = write(tmp_path / "a.safetensors", random_model("z_image") | tensors, metadata=metadata)
+    assert (weightloom.inspect(path).family, weightloom.inspect(path).problems) == ("ming_image", [])
+    with pytest.raises(weightloom.WeightloomError, match="repack"):
+        weightloom.convert(path, tmp_path / "out.safetensors")
+
+
 def test_unpublished_depth_at_a_published_width_loads_with_a_warning(tmp_path):
     layout = {key: value for key, value in published_layouts()["anima_native"].items() if ".blocks.27." not in key}
     found = weightloom.inspect(write_hollow(tmp_path / "pruned.safetensors", layout))

@@ -67,7 +67,7 @@ def test_control_and_base_model_in_one_file_with_fused_keys(tmp_path):
 @pytest.mark.parametrize("prefix", ["", "model."])
 def test_qwen3_with_lm_head(prefix, tmp_path):
     path = write(tmp_path / "q.safetensors", under(prefix, QWEN3) | {"lm_head.weight": torch.ones(16, 1024)})
-    assert weightloom.convert(path, tmp_path / "out.safetensors").warnings == []
+    assert "Left out lm_head" in weightloom.convert(path, tmp_path / "out.safetensors").notes[0]
     assert_same(read(tmp_path / "out.safetensors", "model."), QWEN3)
 
 

@@ -105,8 +105,11 @@ class Family:
     remedy: str
     """What to do with such a file, for someone who gave it to the wrong node."""
     folders: Callable[[Checkpoint], tuple[Folder, ...]] | None = None
+    """None for a family that is recognised but never saved."""
     accepts: Callable[[Mapping[str, Shape]], bool] = lambda shapes: True
     """Tells it from a family with the same anchors."""
+    declared_by: Callable[[Mapping[str, str]], bool] = lambda metadata: False
+    """Whether a header says that it is this family, which outranks `accepts`."""
     layouts: tuple[Layout, ...] = ()
     saved_layout: Layout = NATIVE
     prefix: str = ""

@@ -15,10 +15,11 @@ from . import FAMILIES
 from .base import Family, Ruler, Sizes, template
 from .layout import NATIVE
 
-# Buffers that tools save by accident. Z-Image's norm_final is junk that may hold NaN.
+# Buffers that tools save by accident. Z-Image's norm_final is junk that may hold NaN, and
+# comfy_attention.config is a newer ComfyUI's hint at an attention backend.
 _STRAY = re.compile(
     r"(?:.*\.)?(?:model_sampling\.\w+|pos_embedder\.(?:seq|dim_\w+_range)|inv_freq|norm_final\.weight"
-    r"|logit_scale|_extra_state|accum_\w+)",
+    r"|logit_scale|_extra_state|accum_\w+|comfy_attention\.config)",
     re.DOTALL,
 )
 _MAX_PREFIXES = 16
@@ -56,7 +57,9 @@ def _prefixes(family: Family, weights: Mapping[str, Weight]) -> list[str]:
     return sorted(prefixes)[:_MAX_PREFIXES]
 
 
-def find_components(weights: Mapping[str, Weight]) -> tuple[list[Component], list[str]]:
+def find_components(
+    weights: Mapping[str, Weight], metadata: Mapping[str, str] | None = None
+) -> tuple[list[Component], list[str]]:
     """The models, and the names that belong to none. Prefixes come from the names, not from a list."""
     weights = {name: weight for name, weight in weights.items() if not is_stray(name)}
     claims: list[tuple[Component, set[str]]] = []
@@ -67,7 +70,9 @@ def find_components(weights: Mapping[str, Weight]) -> tuple[list[Component], lis
             # A few names in common do not make a family; even half a VAE has more than this.
             enough = len({template(natives[name]) for name in known}) >= len(family.templates) / 4
             if enough and family.accepts({native: weights[name].shape for name, native in natives.items()}):
-                claims.append((Component(family, prefix), known))
+                twins = (other for other in FAMILIES if other.anchors == family.anchors)
+                declared = next((other for other in twins if other.declared_by(metadata or {})), family)
+                claims.append((Component(declared, prefix), known))
     outside = []
     innermost_first = sorted(claims, key=lambda claim: -len(claim[0].prefix))
     for name, weight in weights.items():

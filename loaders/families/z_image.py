@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ..checkpoint import Checkpoint
 
 _PAD_TOKENS = ("x_pad_token", "cap_pad_token")
+_MING_MARKER = "__ming_image__"  # for the variant that does have pad tokens
 
 ATTENTION_RULES = (
     split("{block}.attention.qkv.weight", into=(f"{{block}}.attention.to_{part}.weight" for part in "qkv")),
@@ -92,8 +93,8 @@ def _shapes(sizes: Sizes) -> Shapes:
     return {**dict.fromkeys(_PAD_TOKENS, (1, sizes["width"])), **_shapes_without_pads(sizes)}
 
 
-def _has_pads(shapes: Mapping[str, Shape]) -> bool:
-    return any(name in shapes for name in _PAD_TOKENS)
+def _is_z_image(shapes: Mapping[str, Shape]) -> bool:
+    return any(name in shapes for name in _PAD_TOKENS) and _MING_MARKER not in shapes
 
 
 def diffusers_sizes(sizes: Sizes) -> dict[str, int]:
@@ -121,7 +122,7 @@ Z_IMAGE = Family(
     label="Z-Image",
     kind="model",
     anchors=("noise_refiner.0.adaLN_modulation.0.weight", "layers.0.adaLN_modulation.0.weight"),
-    accepts=_has_pads,
+    accepts=_is_z_image,
     measure=_measure,
     shapes=_shapes,
     published=({**BLOCK_SIZES, "depth": 30, "encoder_width": 2560, "time_width": 1024},),
@@ -144,10 +145,11 @@ MING_IMAGE = replace(
     Z_IMAGE,
     name="ming_image",
     label="Ming-Image",
-    accepts=lambda shapes: not _has_pads(shapes),
+    accepts=lambda shapes: not _is_z_image(shapes),
     shapes=_shapes_without_pads,
-    remedy="it has Z-Image's layers without the pad tokens, so use a ComfyUI that supports Ming-Image",
+    remedy="it has Z-Image's layers but no pad tokens, or is marked as such, so use a ComfyUI that supports Ming-Image",
     folders=None,
-    saved_layout=DIFFUSERS,
+    declared_by=lambda metadata: '"ming_image"' in metadata.get("config", ""),
+    extras=(*_PAD_TOKENS, _MING_MARKER),
     goes_with=lambda sizes: {},
 )

@@ -100,12 +100,16 @@ MEMBERS: dict[str, tuple[str, ...]] = {
 }
 
 
+# Used where a ComfyUI newer than the oldest supported one has them.
+OPTIONAL = ("comfy.storage:model_fast_disk",)
+
+
 def _lacks(name: str) -> WeightloomError:
     return WeightloomError(f"This ComfyUI has no {name}, which this node needs. Update both ComfyUI and Weightloom.")
 
 
 def host(name: str) -> Any:
-    assert name in FUNCTIONS, f"add {name} to the list above"
+    assert name in FUNCTIONS or name in OPTIONAL, f"add {name} to the list above"
     module, _, attribute = name.partition(":")
     try:
         return reduce(getattr, attribute.split("."), importlib.import_module(module))

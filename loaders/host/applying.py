@@ -17,9 +17,9 @@ from ..lora.stack import Lora
 from ..precision.meter import Meter
 from ..precision.quantised import PACKED_FORMATS
 from ..report import Report
-from ..weights import InMemory, Weight
+from ..weights import Weight
 from .api import host
-from .live import Live, outline
+from .live import Live, Unreadable, outline
 from .patches import LoraChange, as_patch
 
 ON_QUANTISED = ("keep_beside", "merge")
@@ -85,9 +85,7 @@ def _add(patcher: Any, live: Live, plan: LoraPlan, *, beside: bool) -> int:
 
 def _measure(weight: Weight, change: LoraChange) -> None:
     """The size of the change, from a few rows: merging every one would make each new strength slow."""
-    if (weight.quant and weight.quant.format in PACKED_FORMATS) or (
-        isinstance(weight, InMemory) and weight.tensor.is_meta
-    ):
+    if isinstance(weight, Unreadable) or (weight.quant and weight.quant.format in PACKED_FORMATS):
         return
     slot = change.update.slot
     rows = torch.empty(min(_MEASURED_ROWS, slot.stop - slot.start), weight.columns, dtype=torch.float32)

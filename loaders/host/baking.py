@@ -81,21 +81,21 @@ def _bypass_adapters(patcher: Any, label: str) -> dict[str, list[Any]]:
     """The stock bypass LoRA is not among the patches. It is reachable only through its injection's closure."""
     found: dict[str, list[Any]] = {}
     for name, injections in patcher.injections.items():
-        for injection in injections:
-            kind, base = (
-                host("comfy.weight_adapter:BypassInjectionManager"),
-                host("comfy.weight_adapter:WeightAdapterBase"),
-            )
-            closure = inspect.getclosurevars(injection.inject).nonlocals if inspect.isfunction(injection.inject) else {}
-            manager = next((value for value in closure.values() if isinstance(value, kind)), None)
-            adapters = {module: adapter for module, (adapter, _) in manager.adapters.items()} if manager else {}
-            if manager is None or any(type(a).g is not base.g or a.is_conv for a in adapters.values()):
-                raise WeightloomError(
-                    f"{label} has a change ({name}) that acts while the model runs and cannot be baked into its "
-                    "weights. Remove the node that adds it, or use an ordinary LoRA loader."
-                )
-            for module, adapter in adapters.items():
-                found.setdefault(f"{module}.weight", []).append(adapter)
+        refusal = WeightloomError(
+            f"{label} has a change ({name}) that acts while the model runs and cannot be baked into its weights. "
+            "Remove the node that adds it, or use an ordinary LoRA loader."
+        )
+        kind, base = host("comfy.weight_adapter:BypassInjectionManager"), host("comfy.weight_adapter:WeightAdapterBase")
+        for inject in (injection.inject for injection in injections):
+            closure = inspect.getclosurevars(inject).nonlocals if inspect.isfunction(inject) else {}
+            if (manager := next((value for value in closure.values() if isinstance(value, kind)), None)) is None:
+                raise refusal
+            for module, entries in manager.adapters.items():
+                # A newer host may keep several for a module, some of them for only part of its output.
+                for adapter, _, *offset in entries if isinstance(entries, list) else [entries]:
+                    if any(offset) or type(adapter).g is not base.g or adapter.is_conv:
+                        raise refusal
+                    found.setdefault(f"{module}.weight", []).append(adapter)
     return found
 
 

@@ -27,7 +27,7 @@ def load_control(job: LoadJob, report: Report | None = None, disable_dynamic: bo
         operations=host("comfy.ops:manual_cast"),
     )
     check_fits(model, checkpoint)
-    patcher = new_patcher(model, disable_dynamic)
+    patcher = new_patcher(model, source, disable_dynamic)
     model.load_state_dict(tensors, assign=patcher.is_dynamic())
     job.attach(patcher, source, load_control)
     return patcher

@@ -120,7 +120,7 @@ def load_model(job: LoadJob, report: Report | None = None, disable_dynamic: bool
     if checkpoint.family is ANIMA:
         _resize_adapter(model, config, checkpoint.sizes, storage)
     check_fits(model.diffusion_model, checkpoint)
-    patcher = new_patcher(model, disable_dynamic)
+    patcher = new_patcher(model, source, disable_dynamic)
 
     # The plain patcher would copy every tensor. Read in its own types, they can be adopted instead.
     held = {name: parameter.dtype for name, parameter in model.diffusion_model.named_parameters()}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -140,7 +142,14 @@ def unbuildable(checkpoint: Checkpoint, detail: str) -> WeightloomError:
     )
 
 
-def new_patcher(model: torch.nn.Module, disable_dynamic: bool) -> Any:
-    kind = host("comfy.model_patcher:ModelPatcher") if disable_dynamic else host("comfy.model_patcher:CoreModelPatcher")
-    load_device = host("comfy.model_management:get_torch_device")()
-    return kind(model, load_device=load_device, offload_device=host("comfy.model_management:unet_offload_device")())
+def new_patcher(model: torch.nn.Module, source: Checkpoint, disable_dynamic: bool) -> Any:
+    kind = host("comfy.model_patcher:ModelPatcher" if disable_dynamic else "comfy.model_patcher:CoreModelPatcher")
+    options = {
+        "load_device": host("comfy.model_management:get_torch_device")(),
+        "offload_device": host("comfy.model_management:unet_offload_device")(),
+    }
+    if "fast_disk" in inspect.signature(kind).parameters:
+        with suppress(WeightloomError, TypeError):  # only a hint about streaming from the file
+            paths = [str(file.path) for file in files_in(source.recipe)]
+            options["fast_disk"] = host("comfy.storage:model_fast_disk")(paths)
+    return kind(model, **options)

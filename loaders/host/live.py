@@ -16,7 +16,7 @@ from ..families.base import Family
 from ..families.identify import check, find_components, is_stray
 from ..opening import open_model
 from ..precision.formats import attach_scales
-from ..precision.quantised import PACKED_FORMATS
+from ..precision.quantised import PACKED_FORMATS, Quant
 from ..report import Report
 from ..weights import Derived, Fill, InMemory, Weight
 from .api import host
@@ -101,14 +101,21 @@ def _identified(tensors: dict[str, Weight], kind: str) -> Live:
     return Live(label, found.family if found else None, prefix, weights, elsewhere)
 
 
+class Unreadable(Weight):
+    """A weight in a format that we cannot read, of which a LoRA needs only the shape."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape, self.dtype = tuple(getattr(tensor, "tensor_shape", tensor.shape)), "F32"
+        if isinstance(tensor, host("comfy.quant_ops:QuantizedTensor")):
+            self.quant = Quant("unknown")
+
+
 def outline(patcher: Any, kind: str) -> Live:
-    """Like read_live, for a caller that needs only shapes and so can serve any pack's tensors."""
+    """Like read_live, for a caller that can do with shapes and so can serve any pack's tensors."""
     try:
         return read_live(patcher, kind)
     except WeightloomError:
-        shapes = {key: getattr(t, "tensor_shape", t.shape) for key, t in patcher.model.state_dict().items()}
-    blanks: dict[str, Weight] = {key: InMemory(torch.empty(shape, device="meta")) for key, shape in shapes.items()}
-    return _identified(blanks, kind)
+        return _identified({key: Unreadable(tensor) for key, tensor in patcher.model.named_parameters()}, kind)
 
 
 def unpatched(patcher: Any, live: Live, report: Report) -> Checkpoint:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ..files import hub
 from ..files.container import open_container, parse_json
 from ..files.hashes import SourceHashes
 from ..files.shards import open_set
-from ..files.sources import Source, components_of, locate, one_set
+from ..files.sources import Source, components_of, files_behind, locate, one_set
 from ..files.staging import staged
 from ..files.stored import SourceFile, bytes_of
 from ..precision.choices import PLAIN
@@ -172,8 +173,9 @@ def _already_repacked(
             files = [SourceFile.at(file) for file in paths if file.exists()]
             if any((file.path.name, hashes.result(file)) not in known or file.path.samefile(out) for file in files):
                 return None
-            if path.is_dir() and not files and any(path.glob("**/*.safetensors")):
-                return None  # another model has been put in the folder since
+            with suppress(WeightloomError):  # a set that is partly deleted no longer opens
+                if not set(files_behind(path)) <= set(files):
+                    return None
             left += files
         verify(out, progress=progress)
     except (WeightloomError, KeyError, TypeError, ValueError):

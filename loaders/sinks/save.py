@@ -104,6 +104,8 @@ def save(
     from ..precision.rounding import Finite
 
     family, as_folder = checkpoint.known_family, options.layout == "diffusers"
+    if family.folders is None:
+        raise WeightloomError(f"{checkpoint.name} is {family.label}, which is not converted. Use `weightloom repack`.")
     if as_folder:
         _check_folder(checkpoint, options.precision)
     # Renaming comes first where it may split weights, since rounding has to be the last step.
@@ -141,10 +143,8 @@ def save(
 
 
 def _check_folder(checkpoint: Checkpoint, precision: Precision) -> None:
-    family = checkpoint.known_family
-    if family.folders is None or checkpoint.sizes.get("encoder") == 0:
-        what = family.label if family.folders is None else "a decoder-only VAE"
-        raise WeightloomError(f"{checkpoint.name} is {what}, which diffusers has no class for. Use layout native.")
+    if checkpoint.sizes.get("encoder") == 0:
+        raise WeightloomError(f"{checkpoint.name} is only a decoder, which diffusers cannot load. Use layout native.")
     if precision.name == "keep":
         precision = checkpoint.loaded_as or precision
     narrow = any(weight.narrow for weight in checkpoint.weights.values())

@@ -5,13 +5,13 @@ import re
 import shutil
 
 import comfy.model_management
-import nodes
 import torch
 from random_models import write
 
+import nodes
 from weightloom.nodes.extension import NODES
 
-OURS = {node.__name__.removeprefix("Weightloom"): node for node in NODES}
+OURS = {node.ID.removeprefix("Weightloom"): node for node in NODES}
 _SAVE_DEFAULTS = {"filename_prefix": "scratch/saved", "precision": "keep", "layout": "native"}
 
 
@@ -76,7 +76,13 @@ class Host:
             )
         else:
             latent, states = torch.randn(1, 16, 8, 8, generator=generator), torch.randn(1, 6, 2560, generator=generator)
-            output = model.model.apply_model(latent, sigma, c_crossattn=states, num_tokens=6)
+            output = model.model.apply_model(
+                latent,
+                sigma,
+                c_crossattn=states,
+                num_tokens=6,
+                transformer_options=model.model_options["transformer_options"].copy(),
+            )
         if memory is not None:
             model.unpatch_model(model.offload_device)
         assert output.isfinite().all()

@@ -1,0 +1,50 @@
+"""Write the benchmark's real-size random-weight files, one tensor at a time."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+
+import torch
+from random_models import BY_NAME, main_layers, random_lora, random_tensor, write
+
+from weightloom.loaders.files.writer import write_file
+from weightloom.loaders.weights import Weight
+
+NARROW = {"width": 512, "mlp_width": 2048}
+MODELS = {
+    "anima": ("anima", {}),
+    "z_image": ("z_image", {}),
+    "z_image_b": ("z_image", {}),
+    **{f"narrow_{depth}": ("anima", {**NARROW, "depth": depth}) for depth in (28, 70, 140, 280)},
+}
+
+
+class _Random(Weight):
+    def __init__(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> None:
+        self.name, self.shape, self.dtype, self.generator = name, shape, "BF16", generator
+
+    def chunks(self):
+        yield random_tensor(self.name, self.shape, self.generator, torch.bfloat16)
+
+
+def main(models: Path, name: str) -> None:
+    family, changes = MODELS[name]
+    sizes = {**BY_NAME[family].published[0], **changes}
+    for number in range(3 if name == "z_image" else 1):
+        lora = random_lora(main_layers(family, **sizes), rank=32, size=0.05, seed=number)
+        write(models / "loras" / f"{name}_{number}.safetensors", lora)
+    generator = torch.Generator().manual_seed(list(MODELS).index(name))
+    shapes = BY_NAME[family].shapes(sizes)
+    tensors = {BY_NAME[family].prefix + key: _Random(key, shape, generator) for key, shape in shapes.items()}
+    temporary = models / "diffusion_models" / f"{name}.part"
+    temporary.parent.mkdir(parents=True, exist_ok=True)
+    temporary.unlink(missing_ok=True)
+    write_file(temporary, name, tensors, lambda digest: {}, lambda size: None)
+    temporary.replace(temporary.with_suffix(".safetensors"))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,146 @@
+"""One benchmark job in a process of its own. The last line printed is JSON about the part that counts."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import shutil
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+
+from environment import ROOT, comfyui_path, import_pack
+
+BASE = Path(sys.argv[1])
+MODELS = BASE / "models/diffusion_models"
+RESULT: dict[str, float] = {}
+
+
+@contextmanager
+def measured():
+    """The time of a stretch, and how far the resident memory rises above where it began."""
+    import psutil
+
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    yield
+    RESULT["part_seconds"] = time.perf_counter() - start
+    done.set()
+    RESULT["rise"] = max(*samples, process.memory_info().rss) - samples[0]
+
+
+def start_host():
+    sys.path.insert(0, str(comfyui_path()))
+    from comfy.cli_args import args
+
+    args.cpu, args.base_directory = True, str(BASE)
+    import torch
+
+    import nodes
+
+    torch.set_grad_enabled(False)
+    return nodes
+
+
+def our_nodes():
+    start_host()
+    import_pack()
+    from weightloom.nodes.extension import NODES
+
+    by_id = {node.ID.removeprefix("Weightloom"): node for node in NODES}
+    return lambda node, **inputs: next(iter(by_id[node].execute(**inputs).args), None)
+
+
+def copy(name: str) -> None:
+    target = shutil.copyfile(MODELS / name, BASE / "output/copy")
+    with open(target, "r+b") as file:
+        os.fsync(file.fileno())
+
+
+def stock_convert(weight_dtype: str) -> None:
+    nodes = start_host()
+    from comfy_extras.nodes_model_merging import ModelSave
+
+    (model,) = nodes.UNETLoader().load_unet("anima.safetensors", weight_dtype)
+    (model,) = nodes.LoraLoaderModelOnly().load_lora_model_only(model, "anima_0.safetensors", 1.0)
+    assert len(model.patches) == 280
+    ModelSave().save(model, "stock")
+
+
+def stock_load() -> None:
+    nodes = start_host()
+    with measured():
+        nodes.UNETLoader().load_unet("anima.safetensors", "default")
+
+
+def load(precision: str) -> None:
+    run = our_nodes()
+    with measured():
+        model = run("AnimaLoader", model_name="anima.safetensors", precision=precision)
+    RESULT["result"] = sum(tensor.nbytes for tensor in model.model.state_dict().values())
+
+
+def whole_graph() -> None:
+    """Load with a LoRA as FP8, run the denoiser once, save."""
+    run = our_nodes()
+    import comfy.model_management
+    import torch
+
+    with measured():
+        stack = run("LoraStack", lora_name="anima_0.safetensors", strength_model=1.0, strength_clip=1.0)
+        model = run("AnimaLoader", model_name="anima.safetensors", precision="fp8_scaled", lora_stack=stack)
+        comfy.model_management.load_models_gpu([model])
+        inputs = {"c_crossattn": torch.randn(1, 8, 1024), "t5xxl_ids": torch.tensor([[5, 1]])}
+        assert model.model.apply_model(torch.randn(1, 16, 1, 8, 8), torch.tensor([0.5]), **inputs).isfinite().all()
+        run("SaveModel", model=model, filename_prefix="graph", precision="keep", layout="native")
+
+
+def merge_and_save() -> None:
+    run = our_nodes()
+    a, b = (
+        run("ZImageLoader", model_name=f"{name}.safetensors", precision="fp8_scaled")
+        for name in ("z_image", "z_image_b")
+    )
+    with measured():
+        merged = run("Merge", model_a=a, model_b=b, method="blend", ratio=0.5)
+        run("SaveModel", model=merged, filename_prefix="merged", precision="keep", layout="native")
+
+
+def load_into(precision: str) -> None:
+    from accelerate import init_empty_weights
+    from diffusers import ZImageTransformer2DModel
+
+    fill = import_pack().load_into
+    with init_empty_weights():
+        module = ZImageTransformer2DModel()
+    with measured():
+        fill(module, MODELS / "z_image.safetensors", precision=precision)
+    RESULT["result"] = sum(tensor.nbytes for tensor in module.state_dict().values())
+
+
+def register() -> None:
+    nodes = start_host()
+    import server
+
+    loop = asyncio.new_event_loop()
+    server.PromptServer(loop)
+    loop.run_until_complete(nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False))
+    with measured():
+        assert loop.run_until_complete(nodes.load_custom_node(str(ROOT)))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[2]](*sys.argv[3:])
+    print("\n" + json.dumps(RESULT))
