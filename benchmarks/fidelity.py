@@ -64,7 +64,7 @@ def main() -> None:
             weightloom.convert(source, out := Path(folder, "out.safetensors"), force=True, **options)
             show(label, dict(weightloom.open_checkpoint(out)))
     cast = {name: tensor.to(torch.float8_e4m3fn).float() for name, tensor in original.items()}
-    # e4m3 stops at 448, and ComfyUI keeps the embedding table out of FP8 for that reason.
+    # Norms are cast too. The embedding table is spared, which favours the cast.
     show("the stock fp8_e4m3fn cast", cast | {"shared.weight": original["shared.weight"]})
 
 

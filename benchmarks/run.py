@@ -75,6 +75,7 @@ class Bench:
         if hasattr(os, "sync"):
             os.sync()
         environment = os.environ | {"WEIGHTLOOM_CACHE": str(self.folder / "cache")}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # users do not compile every module at every start
         with tempfile.TemporaryFile() as log:
             start = time.perf_counter()
             process = subprocess.Popen(

@@ -22,7 +22,7 @@ Shape = tuple[int, ...]
 Fill = Callable[["torch.Tensor", int], None]
 """fill(out, start) writes the rows from `start` into `out`, a contiguous float32 matrix."""
 
-CHUNK_ELEMENTS = 1 << 19  # 2 MB of float32, which stays in the CPU's cache between steps
+CHUNK_ELEMENTS = 1 << 20  # 4 MB of float32, which stays in the CPU's cache between steps
 GPU_CHUNK_ELEMENTS = 1 << 24
 
 
@@ -57,7 +57,9 @@ class Weight:
         """Quantised, or cast to FP8 with no scales."""
         return bool(self.quant) or self.dtype in dtypes.FP8
 
-    def spans(self, elements: int = CHUNK_ELEMENTS) -> Iterator[tuple[int, int]]:
+    def spans(self, device: torch.device | None = None) -> Iterator[tuple[int, int]]:
+        """The first and last row of each chunk."""
+        elements = CHUNK_ELEMENTS if device is None or device.type == "cpu" else GPU_CHUNK_ELEMENTS
         step = max(1, elements // max(1, self.columns))
         for start in range(0, self.rows if self.numel else 0, step):
             yield start, min(start + step, self.rows)
@@ -95,7 +97,7 @@ class Weight:
 
         out = torch.empty((self.rows, self.columns), dtype=torch.float32, device=device)
         fill = self.filler(device)
-        for start, stop in self.spans(chunk_elements(device)):
+        for start, stop in self.spans(device):
             fill(out[start:stop], start)
         return out.reshape(self.shape)
 
@@ -109,10 +111,6 @@ class Weight:
 
     def slice(self, start: int, stop: int) -> Weight:
         return _Slice(self, start, stop)
-
-
-def chunk_elements(device: torch.device) -> int:
-    return CHUNK_ELEMENTS if device.type == "cpu" else GPU_CHUNK_ELEMENTS
 
 
 class InMemory(Weight):

@@ -70,8 +70,10 @@ class Node(io.ComfyNode):  # type: ignore[misc]
         return ",".join(catalog.fingerprint(shelf, value) for shelf, value in chosen if is_chosen(value))
 
     @classmethod
-    def file_input(cls, name: str, tooltip: str) -> Any:
-        return io.Combo.Input(name, options=catalog.names_on(cls.FILES[name]), tooltip=tooltip)
+    def file_input(cls, name: str, tooltip: str, first: str | None = None) -> Any:
+        return io.Combo.Input(
+            name, options=[*filter(None, [first]), *catalog.names_on(cls.FILES[name])], tooltip=tooltip
+        )
 
     @classmethod
     def path(cls, name: str, inputs: dict[str, Any]) -> Path:

@@ -13,7 +13,7 @@ from ..loaders.host.applying import ON_QUANTISED, apply_loras
 from ..loaders.host.stacks import LoraName, loras_in
 from ..loaders.inspection import inspect
 from ..loaders.report import Report
-from .common import LoraStack, Node, allow_unmatched_input
+from .common import LoraStack, Node, allow_unmatched_input, is_chosen
 
 
 def _strength(name: str, part: str) -> Any:
@@ -32,7 +32,7 @@ class WeightloomLoraStack(Node):
     @classmethod
     def inputs(cls) -> list[Any]:
         return [
-            cls.file_input("lora_name", "A LoRA, LoHa, LoKr, DoRA or diff, from any trainer."),
+            cls.file_input("lora_name", "A LoRA, LoHa, LoKr, DoRA or diff, from any trainer.", first="None"),
             _strength("strength_model", "diffusion model"),
             _strength("strength_clip", "text encoder"),
             LoraStack.Input(
@@ -61,6 +61,9 @@ class WeightloomLoraStack(Node):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        if not is_chosen(inputs["lora_name"]):
+            report.summary = "No LoRA chosen"
+            return [list(inputs.get("lora_stack") or ())]
         found = inspect(cls.path("lora_name", inputs))
         name = LoraName(inputs["lora_name"])
         name.block_weights, name.allow_unmatched = inputs.get("block_weights", ""), inputs.get("allow_unmatched", False)

@@ -19,6 +19,9 @@ from types import ModuleType
 
 ROOT = Path(__file__).resolve().parent.parent
 PACK_FILES = (
+    "LICENSE",
+    "README.md",
+    "py.typed",
     "__init__.py",
     "__main__.py",
     "pyproject.toml",

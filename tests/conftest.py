@@ -32,6 +32,12 @@ def _free_the_disk(request):
     shutil.rmtree(folder, ignore_errors=True)
 
 
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Make small weights take several chunks, with edges that fall anywhere, as real ones do."""
+    monkeypatch.setattr("weightloom.loaders.weights.CHUNK_ELEMENTS", 25_000)
+
+
 @pytest.fixture(scope="session")
 def base():
     """A ComfyUI base folder with the small models that many tests share."""

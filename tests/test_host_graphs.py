@@ -23,6 +23,8 @@ import weightloom
 from weightloom import WeightloomError
 from weightloom.loaders.host import catalog
 
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
 MLP = "blocks.0.mlp.layer1.weight"
 ANIMA, ANIMA_B = random_model("anima"), random_model("anima", seed=2)
 

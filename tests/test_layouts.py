@@ -77,14 +77,6 @@ def test_one_published_layout_becomes_the_other(source, native, tmp_path):
     assert shapes == {name: shape for name, (_, shape) in published_layouts()[native].items()}
 
 
-def _official(native):
-    def rename(name):
-        parts = name.split(".")
-        return ".".join([*parts[:2], "block", *parts[2:]]) if parts[0] == "blocks" else name
-
-    return {rename(name): tensor for name, tensor in native.items()}
-
-
 def _anima(native):
     transformer, adapter = oracles.anima_in_diffusers(native)
     return transformer | {f"text_conditioner.{name}": tensor for name, tensor in adapter.items()}
@@ -96,7 +88,9 @@ CONVERTERS = {
     "z_image": oracles.z_image_in_diffusers,
     "wan2.1_vae": converters.convert_wan_vae_to_diffusers,
     "flux_vae": lambda native: converters.convert_ldm_vae_checkpoint(native, _FLUX_CONFIG),
-    "wan_animate_2": lambda native: converters.convert_wan_animate_2_transformer_to_diffusers(_official(native)),
+    "wan_animate_2": lambda native: converters.convert_wan_animate_2_transformer_to_diffusers(
+        oracles.wan_animate_official(native)
+    ),
 }
 
 
@@ -121,7 +115,7 @@ def test_native_to_any_layout_and_back_is_the_identity(family, depth, seed):
 
 def test_wan_animate_is_saved_with_the_keys_and_metadata_that_comfyui_needs(tmp_path):
     native = random_model("wan_animate_2")
-    source = write(tmp_path / "official.safetensors", _official(native))
+    source = write(tmp_path / "official.safetensors", oracles.wan_animate_official(native))
     weightloom.convert(source, tmp_path / "out.safetensors")
     assert_same(read(tmp_path / "out.safetensors"), native)
     weightloom.convert(tmp_path / "out.safetensors", tmp_path / "fp8.safetensors", precision="fp8_scaled")

@@ -10,6 +10,8 @@ from support.merging import merged
 
 from weightloom import Lora, WeightloomError, inspect
 
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
 MODELS = {
     "anima": random_model("anima", vocabulary=16),
     "z_image": random_model("z_image"),

@@ -10,6 +10,8 @@ from support import oracles
 from support.files import assert_same
 from support.merging import merged
 
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
 Z_IMAGE = random_model("z_image", dtype=torch.float32, time_width=1024, depth=1)
 ANIMA = random_model("anima", dtype=torch.float32)
 PATTERNS = {

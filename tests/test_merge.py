@@ -9,6 +9,8 @@ from support.quantised import FP8_SOURCES
 import weightloom
 from weightloom import WeightloomError
 
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
 OLD_IN_40 = [block for block in range(40) if block not in (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36)]
 
 

@@ -18,7 +18,9 @@ from weightloom.loaders.precision.quantised import FP8
 from weightloom.loaders.precision.rounding import Rounder
 from weightloom.loaders.weights import InMemory
 
-SIZES = {"width": 256, "mlp_width": 2560, "vocabulary": 16}  # the MLP takes two chunks
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
+SIZES = {"width": 256, "mlp_width": 2560, "vocabulary": 16}
 MODEL = random_model("anima", **SIZES)
 LAYERS = main_layers("anima", **SIZES)
 MLP = "blocks.0.mlp.layer1.weight"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import mmap
 import os
 import re
 import threading
@@ -13,7 +14,12 @@ from pathlib import Path
 
 from .stored import SourceFile
 
-BLOCK_BYTES = 1 << 22
+BLOCK_BYTES = 1 << 20
+
+
+def block_buffer() -> memoryview:
+    """Page-aligned. A bytearray starts just past a page, where AMD processors copy five times slower."""
+    return memoryview(mmap.mmap(-1, BLOCK_BYTES))
 
 
 def cache_folder() -> Path:
@@ -24,7 +30,7 @@ def cache_folder() -> Path:
 
 
 def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] = lambda done: None) -> str:
-    digest, buffer, done = hashlib.sha256(), memoryview(bytearray(BLOCK_BYTES)), 0
+    digest, buffer, done = hashlib.sha256(), block_buffer(), 0
     with file.opened() as stream:
         stream.seek(start)
         while count := stream.readinto(buffer):

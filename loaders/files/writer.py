@@ -20,12 +20,12 @@ from pathlib import Path
 from ..errors import WeightloomError, size_text
 from ..weights import Weight
 from .container import MAX_JSON_BYTES
-from .hashes import BLOCK_BYTES
+from .hashes import BLOCK_BYTES, block_buffer
 from .stored import Extent, bytes_of
 
 UNKNOWN_HASH = "0" * 64
 _QUEUE_BYTES = 48 << 20
-_FLUSH_BYTES = 128 << 20
+_FLUSH_BYTES = 64 << 20
 _READ_AHEAD_BYTES = 128 << 20
 
 Metadata = Callable[[str], Mapping[str, str]]
@@ -98,7 +98,7 @@ class _VerifiedStream:
         self._out.seek(data_start)
         self._back.seek(data_start)
         self._meant, self._found = hashlib.sha256(), hashlib.sha256()
-        self._buffer = memoryview(bytearray(BLOCK_BYTES))
+        self._buffer = block_buffer()
         self._writes: deque[tuple[Future[None], int]] = deque()
         self._checks: list[Future[None]] = []
         self._queued = self._sent_to_check = self.written = 0
@@ -163,7 +163,7 @@ class _ReadAhead:
         while self._upcoming and (len(self._ahead) < 2 or sum(self._ahead) < _READ_AHEAD_BYTES):
             extents = self._upcoming.popleft().extents()
             self._ahead.append(sum(extent.length for extent in extents))
-            if self._ahead[-1] >= BLOCK_BYTES // 8:
+            if self._ahead[-1] >= BLOCK_BYTES:
                 self._pool.submit(_warm, extents)
 
 

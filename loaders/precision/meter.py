@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from ..weights import Weight
 
 _SAMPLED_ABOVE = 1 << 20
-_STRIDE = 16
+_STRIDE = 32
 
 
 def sample(weight: Weight, rows: torch.Tensor) -> torch.Tensor:
-    """The rows to measure: all of a small weight's, every 16th of a large one's."""
+    """The rows to measure: all of a small weight's, every 32nd of a large one's."""
     return rows[::_STRIDE] if weight.numel > _SAMPLED_ABOVE else rows
 
 

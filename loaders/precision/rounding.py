@@ -11,7 +11,7 @@ import torch
 from .. import dtypes
 from ..errors import WeightloomError
 from ..report import Report
-from ..weights import Shape, Weight, chunk_elements
+from ..weights import Shape, Weight
 from .kernels import E4M3_MAX, largest, rotate, widen
 from .meter import Meter, sample
 from .quantised import SCALE, Quant, Quantised
@@ -111,7 +111,7 @@ class _Rounded(Weight):
         """Each chunk in float32, with its largest magnitude; kept in `whole` if that is given."""
         device = self._rounder.device
         fill = self._weight.filler(device)
-        for start, stop in self.spans(chunk_elements(device)):
+        for start, stop in self.spans(device):
             values = self._rounder.buffer(stop - start, self.columns) if whole is None else whole[start:stop]
             fill(values, start)
             if not math.isfinite(peak := largest(values)):
@@ -153,13 +153,14 @@ class _Fp8(_QuantisedData):
         peak = max(peak for _, peak in self._values(whole))
         self.scale = torch.tensor(max(peak / E4M3_MAX, _SMALLEST_SCALE) if peak else 1.0, dtype=torch.float32)
         scale = float(self.scale)
-        for start, stop in self.spans(chunk_elements(whole.device)):
-            values = whole[start:stop]
-            original = sample(self, values).clone()
+        scaled = None
+        for start, stop in self.spans(whole.device):
+            # Scaled into a small buffer, so that the large one is only read.
+            scaled = torch.mul(whole[start:stop], 1 / scale, out=None if scaled is None else scaled[: stop - start])
             # No clamp: anything under 464 rounds to 448, far more room than the product's error needs.
-            rounded = values.mul_(1 / scale).to(torch.float8_e4m3fn)
-            self._measure(original, sample(self, rounded), scale)
-            yield rounded
+            yield scaled.to(torch.float8_e4m3fn)
+        original = sample(self, whole).contiguous()
+        self._measure(original, (original * (1 / scale)).to(torch.float8_e4m3fn), scale)
 
 
 class _Int8(_QuantisedData):

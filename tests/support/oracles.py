@@ -17,6 +17,20 @@ def z_image_in_diffusers(native):
     }
 
 
+def wan_animate_official(native):
+    def rename(name):
+        parts = name.split(".")
+        return ".".join([*parts[:2], "block", *parts[2:]]) if parts[0] == "blocks" else name
+
+    return {rename(name): tensor for name, tensor in native.items()}
+
+
+def control_in_diffusers(native):
+    """diffusers' converter knows the blocks, and would corrupt the embedder's name, which is the same in both."""
+    embedder = {name: tensor for name, tensor in native.items() if "embedder" in name}
+    return z_image_in_diffusers({name: tensor for name, tensor in native.items() if name not in embedder}) | embedder
+
+
 def anima_transformer(depth=2):
     return diffusers.CosmosTransformer3DModel(
         num_attention_heads=2,

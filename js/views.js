@@ -1,0 +1,57 @@
+// Everything here is built from elements and text nodes, so nothing in a file can become markup.
+
+const MAX_LABELS = 6;
+
+export function element(tag, className, ...children) {
+  const result = document.createElement(tag);
+  result.className = className;
+  result.append(...children);
+  return result;
+}
+
+const percent = (value) => `${(100 * value).toFixed(value < 0.1 ? 2 : 1)}%`;
+const warningView = (text) => element("p", "weightloom-warning", text);
+
+export function fileView({ summary, problems, warnings }) {
+  if (problems.length) return problems.map((text) => element("p", "weightloom-problem", text));
+  return [element("p", "weightloom-summary", summary), ...warnings.map(warningView)];
+}
+
+export function reportView({ summary, warnings, notes, charts }, open) {
+  const body = [...notes.map((text) => element("p", "", text)), ...charts.map(chartView)];
+  if (!body.length) return [element("p", "weightloom-summary", summary), ...warnings.map(warningView)];
+  const details = element("details", "", element("summary", "weightloom-summary", summary));
+  details.append(element("div", "weightloom-body", ...body));
+  details.open = open;
+  // Warnings stay outside the fold, where they cannot be missed.
+  return [details, ...warnings.map(warningView)];
+}
+
+function chartView(chart) {
+  const series = ["change", "noise"].filter((name) => chart[name].length);
+  const top = Math.max(1e-9, ...chart.change, ...chart.noise);
+  const step = Math.ceil(chart.blocks.length / MAX_LABELS);
+  const columns = chart.blocks.map((block, index) => {
+    const bars = series.map((name) => {
+      const bar = element("i", `weightloom-${name}`);
+      bar.style.height = `${(100 * chart[name][index]) / top}%`;
+      return bar;
+    });
+    const column = element("div", "weightloom-column", ...bars);
+    column.title = `${block}: ${series.map((name) => `${name} ${percent(chart[name][index])}`).join(", ")}`;
+    const numbered = /^\d+$/.test(block);
+    if (!numbered || index % step === 0) column.append(element("span", "", numbered ? block : initials(block)));
+    return column;
+  });
+  const legend = series.map((name) => element("span", "", element("i", `weightloom-${name}`), name));
+  return element(
+    "figure",
+    "weightloom-chart",
+    element("figcaption", "", `${chart.title}, by block`),
+    element("div", "weightloom-bars", ...columns),
+    element("div", "weightloom-legend", ...legend, element("span", "", `tallest ${percent(top)}`)),
+  );
+}
+
+/** A group's name is too long for one column; the whole of it is in the tooltip. */
+const initials = (group) => group.split("_").map((word) => word[0].toUpperCase()).join("");

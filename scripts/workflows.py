@@ -1,0 +1,44 @@
+"""Read the example workflows, which are saved as the browser saves them, and make API prompts of them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from environment import ROOT
+
+EXAMPLES = ROOT / "example_workflows"
+Json = dict[str, Any]
+
+
+def _widget_names(schema: Json) -> Iterator[str]:
+    """In the order of a node's widgets_values."""
+    for section in ("required", "optional"):
+        for name in schema["input_order"].get(section, []):
+            kind, *options = schema["input"][section][name]
+            if isinstance(kind, list) or kind in ("COMBO", "INT", "FLOAT", "STRING", "BOOLEAN"):
+                yield name
+                if options and options[0].get("control_after_generate"):
+                    yield "control_after_generate"
+
+
+def example(name: str, schemas: Json, changes: Mapping[str, Any]) -> Json:
+    """An example with some widgets set, each named `input` or `Node title.input`."""
+    workflow: Json = json.loads((EXAMPLES / f"{name}.json").read_text("utf-8"))
+    for node in workflow["nodes"]:
+        for index, widget in enumerate(_widget_names(schemas[node["type"]]) if node["type"] in schemas else ()):
+            for key in filter(changes.__contains__, (widget, f"{node.get('title')}.{widget}")):
+                node["widgets_values"][index] = changes[key]
+    return workflow
+
+
+def as_prompt(workflow: Json, schemas: Json) -> Json:
+    sources = {link[0]: [str(link[1]), link[2]] for link in workflow["links"]}
+    prompt = {}
+    for node in (node for node in workflow["nodes"] if node["type"] in schemas):
+        inputs = dict(zip(_widget_names(schemas[node["type"]]), node.get("widgets_values") or (), strict=False))
+        inputs.pop("control_after_generate", None)
+        inputs |= {slot["name"]: sources[slot["link"]] for slot in node["inputs"] if slot.get("link") is not None}
+        prompt[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
+    return prompt

@@ -1,0 +1,252 @@
+"""Whole graphs through a real ComfyUI server's HTTP API."""
+
+import json
+import os
+import subprocess
+import sys
+import urllib.error
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+import torch
+from comfy_server import PromptError, serve
+from environment import ROOT
+from random_models import random_model, write
+from support.files import metadata_of, read, relative_error
+
+DATA = Path(__file__).parent / "data"
+SAVE = {"filename_prefix": "served/model", "precision": "keep", "layout": "native"}
+
+
+def node(kind, **inputs):
+    return {"class_type": kind, "inputs": inputs}
+
+
+def sampling(family, clip=None):
+    """Samples whatever node "model" gives."""
+    encoder = "qwen3_4b" if family == "z_image" else "qwen3"
+    settings = {"seed": 1, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    return {
+        "clip": clip or node("WeightloomQwen3Loader", encoder_name=f"{encoder}.safetensors", precision="keep"),
+        "text": node("CLIPTextEncode", clip=["clip", 0], text="a (red:1.2) fox"),
+        "latent": node("EmptySD3LatentImage", width=64, height=64, batch_size=1),
+        "sampler": node(
+            "KSampler",
+            model=["model", 0],
+            positive=["text", 0],
+            negative=["text", 0],
+            latent_image=["latent", 0],
+            **settings,
+        ),
+        "samples": node("SaveLatent", samples=["sampler", 0], filename_prefix="served/latent"),
+    }
+
+
+def samples(server, outputs):
+    (entry,) = outputs["samples"]["latents"]
+    return read(server.base / "output" / entry["subfolder"] / entry["filename"])["latent_tensor"]
+
+
+def saved_name(outputs):
+    return outputs["save"]["weightloom"][0]["notes"][0].split("diffusion_models/")[1]
+
+
+def loader(family, name=None, precision="keep", **inputs):
+    kind = "WeightloomZImageLoader" if family == "z_image" else "WeightloomAnimaLoader"
+    return node(kind, model_name=name or f"{family}.safetensors", precision=precision, **inputs)
+
+
+def stack(name, **inputs):
+    return node("WeightloomLoraStack", lora_name=f"{name}.safetensors", strength_model=0.8, strength_clip=0.5, **inputs)
+
+
+def test_the_main_job_and_a_comfyui_without_the_pack_reloads_it(server, tmp_path):
+    graph = sampling("anima") | {
+        "first": stack("anima_stock"),
+        "second": stack("anima_stock", lora_stack=["first", 0], block_weights="0-4=-0.5"),
+        "model": loader("anima_stock", precision="fp8_scaled", lora_stack=["second", 0]),
+        "vae": node("WeightloomVAELoader", vae_name="wan.safetensors"),
+        "decode": node("VAEDecode", samples=["sampler", 0], vae=["vae", 0]),
+        "picture": node("SaveImage", images=["decode", 0], filename_prefix="served/picture"),
+        "save": node("WeightloomSaveModel", model=["model", 0], **SAVE),
+    }
+    outputs = server.run(graph, {"nodes": ["as the browser sent it"]})
+    assert len(outputs["picture"]["images"]) == 1
+    assert outputs["model"]["weightloom"][0]["summary"].startswith("Anima · 10 blocks · fp8_scaled")
+    name = saved_name(outputs)
+    path = server.base / "output/diffusion_models" / name
+    metadata = metadata_of(path)
+    assert json.loads(metadata["workflow"]) == {"nodes": ["as the browser sent it"]}
+    assert (json.loads(metadata["prompt"]), metadata["format"]) == (graph, "pt")
+    listed = server.request("/object_info/WeightloomAnimaLoader")["WeightloomAnimaLoader"]["input"]["required"][
+        "model_name"
+    ]
+    assert str(Path(name)) in listed[1]["options"]
+
+    again = server.run(
+        sampling("anima") | {"model": node("UNETLoader", unet_name=str(Path(name)), weight_dtype="default")}
+    )
+    assert torch.equal(samples(server, again), samples(server, outputs))
+
+    (tmp_path / "models/diffusion_models").mkdir(parents=True)
+    os.link(path, tmp_path / "models/diffusion_models/saved.safetensors")
+    with serve(tmp_path) as stock:
+        assert "WeightloomAnimaLoader" not in stock.request("/object_info")
+        resave = node("ModelSave", model=["model", 0], filename_prefix="stock")
+        stock.run({"model": node("UNETLoader", unet_name="saved.safetensors", weight_dtype="default"), "save": resave})
+    ours, theirs = read(path, "net."), read(next(tmp_path.glob("output/stock*")), "model.diffusion_model.")
+    assert all(
+        torch.equal(theirs[key].float(), tensor.float()) for key, tensor in ours.items() if "comfy_quant" not in key
+    )
+
+
+def builds(family):
+    lora = {"model": ["base", 0], "lora_name": f"{family}.safetensors", "strength_model": 0.8}
+    return {
+        "loader": loader(family, precision="int8", lora_stack=["stack", 0]),
+        "apply": node("WeightloomApplyLoras", model=["base", 0], lora_stack=["stack", 0]),
+        "stock lora": node("LoraLoaderModelOnly", **lora),
+        "bypass": node("LoraLoaderBypassModelOnly", **lora),
+        "stock merge": node("ModelMergeSimple", model1=["base", 0], model2=["other", 0], ratio=0.7),
+        "merge": node("WeightloomMerge", model_a=["base", 0], model_b=["other", 0], method="blend", ratio=0.3),
+    }
+
+
+@pytest.mark.parametrize("build", builds(""))
+@pytest.mark.parametrize("family", ["anima", "z_image"])
+def test_the_saved_file_gives_the_live_models_output(family, build, server):
+    inputs = {
+        "base": loader(family, precision="fp32"),
+        "other": loader(family, f"{family}_b.safetensors"),
+        "stack": stack(family),
+    }
+    save = node("WeightloomSaveModel", model=["model", 0], embed_workflow=False, **SAVE)
+    outputs = server.run(sampling(family) | inputs | {"model": builds(family)[build], "save": save})
+    assert "prompt" not in metadata_of(server.base / "output/diffusion_models" / saved_name(outputs))
+    precision = "keep" if build == "loader" else "fp32"
+    reloaded = server.run(sampling(family) | {"model": loader(family, saved_name(outputs), precision)})
+    plain = server.run(sampling(family) | {"model": inputs["base"]})
+    assert relative_error(samples(server, reloaded), samples(server, outputs)) < 1e-5
+    assert relative_error(samples(server, plain), samples(server, outputs)) > 1e-3
+
+
+def test_z_image_with_controlnet(server):
+    control = {
+        "model": ["base", 0],
+        "model_patch": ["patch", 0],
+        "vae": ["vae", 0],
+        "image": ["image", 0],
+        "strength": 1.0,
+    }
+    graph = sampling("z_image") | {
+        "base": loader("z_image"),
+        "patch": node("WeightloomZImageControlLoader", patch_name="control.safetensors"),
+        "vae": node("WeightloomVAELoader", vae_name="flux.safetensors"),
+        "image": node("EmptyImage", width=64, height=64, batch_size=1, color=0x336699),
+        "model": node("ZImageFunControlnet", **control),
+        "decode": node("VAEDecode", samples=["sampler", 0], vae=["vae", 0]),
+        "picture": node("SaveImage", images=["decode", 0], filename_prefix="served/picture"),
+    }
+    outputs = server.run(graph)
+    assert len(outputs["picture"]["images"]) == 1
+    plain = server.run(sampling("z_image") | {"model": loader("z_image")})
+    assert relative_error(samples(server, outputs), samples(server, plain)) > 0.01
+
+
+def test_extra_model_paths_and_a_file_that_changes_reloads(server):
+    path = server.base.parent / "elsewhere/models/moving.safetensors"
+    graph, results = sampling("anima") | {"model": loader("anima", "moving.safetensors")}, []
+    for seed in (0, 1):
+        write(path, random_model("anima", seed=seed))
+        results.append(samples(server, server.run(graph)))
+    assert relative_error(*results) > 0.1
+
+
+def test_a_refusal_reaches_the_user(server):
+    with pytest.raises(PromptError, match=r"z_image\.safetensors is a Z-Image model, not an Anima model"):
+        server.run(sampling("anima") | {"model": loader("anima", "z_image.safetensors")})
+    with pytest.raises(PromptError, match="is not in models/diffusion_models"):
+        server.run(sampling("anima") | {"model": loader("anima", "../loras/anima.safetensors")})
+
+
+def describe(server, kind, **names):
+    return server.request("/weightloom/describe?" + urlencode({"node": f"Weightloom{kind}", **names}))
+
+
+def test_the_route_describes_a_file_as_its_node_would(server):
+    assert (
+        describe(server, "AnimaLoader", model_name="anima.safetensors")["summary"] == "Anima · 2 blocks · bf16 · 2.7 MB"
+    )
+    assert "use Load Z-Image" in describe(server, "AnimaLoader", model_name="z_image.safetensors")["problems"][0]
+    assert describe(server, "LoraStack", lora_name="z_image.safetensors")["summary"].startswith("Z-Image LoRA · rank 4")
+
+
+def test_the_route_serves_only_the_model_folders(server):
+    outside = write(server.base / "outside.safetensors", random_model("wan2.1_vae"))
+    for name in (
+        str(outside),
+        "../../outside.safetensors",
+        "..\\..\\outside.safetensors",
+        "vae/../../outside.safetensors",
+        "",
+        ".",
+    ):
+        with pytest.raises(urllib.error.HTTPError) as caught:
+            describe(server, "Inspect", file_name=name)
+        assert caught.value.code == 404
+
+
+WORKFLOWS = json.loads((DATA / "node_workflows.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("kind", WORKFLOWS)
+def test_a_stored_workflow_for_each_node_still_runs(kind, server):
+    assert WORKFLOWS[kind]["it"]["class_type"] == kind
+    assert server.run(WORKFLOWS[kind])["it"]["weightloom"][0]["summary"]
+
+
+def schema_of(info):
+    """What a saved workflow depends on."""
+    inputs = []
+    for section in ("required", "optional"):
+        for name in info["input_order"].get(section, []):
+            kind, options = info["input"][section][name]
+            entry = {"name": name, "type": kind, "required": section == "required"}
+            if "default" in options:
+                entry["default"] = options["default"]
+            if kind == "COMBO" and not name.endswith("_name"):
+                entry["options"] = options["options"]
+            inputs.append(entry)
+    return {"inputs": inputs, "outputs": info["output"]}
+
+
+def test_no_schema_change_breaks_a_saved_workflow(server):
+    released = json.loads((DATA / "node_schemas.json").read_text("utf-8"))
+    infos = {kind: info for kind, info in server.request("/object_info").items() if kind.startswith("Weightloom")}
+    assert infos.keys() == released.keys() == WORKFLOWS.keys()
+    for kind, info in infos.items():
+        now, then = schema_of(info), released[kind]
+        assert now["outputs"][: len(then["outputs"])] == then["outputs"]
+        assert not any(added["required"] for added in now["inputs"][len(then["inputs"]) :])
+        for current, old in zip(now["inputs"][: len(then["inputs"])], then["inputs"], strict=True):
+            assert set(old.pop("options", ())) <= set(current.pop("options", ()))
+            assert current == old
+        assert (info["category"], bool(info["search_aliases"])) == ("weightloom", True)
+        page = (ROOT / f"js/docs/{kind}.md").read_text("utf-8")
+        for name, (_, options) in (info["input"]["required"] | info["input"].get("optional", {})).items():
+            assert options["tooltip"]
+            assert f"`{name}`" in page, f"the help page of {kind} does not mention {name}"
+
+
+def test_the_demo_leaves_a_picture_and_an_fp8_model(tmp_path):
+    command = [sys.executable, ROOT / "scripts/demo.py", "--folder", tmp_path / "demo é"]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"WEIGHTLOOM_PREPARED": "1"}, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    assert "The picture will be noise" in result.stdout
+    assert len(list(tmp_path.glob("*/output/*.png"))) == 1
+    (model,) = tmp_path.glob("*/output/diffusion_models/*.safetensors")
+    recipe = json.loads(metadata_of(model)["weightloom.recipe"])
+    assert (recipe["precision"], len(recipe["model"]["loras"])) == ("fp8_scaled", 2)
