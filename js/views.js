@@ -18,7 +18,7 @@ export function fileView({ summary, problems, warnings }) {
 }
 
 export function reportView({ summary, warnings, notes, charts }, open) {
-  const body = [...notes.map((text) => element("p", "", text)), ...charts.map(chartView)];
+  const body = [...charts.map(chartView), ...notes.map((text) => element("p", "", text))];
   if (!body.length) return [element("p", "weightloom-summary", summary), ...warnings.map(warningView)];
   const details = element("details", "", element("summary", "weightloom-summary", summary));
   details.append(element("div", "weightloom-body", ...body));

@@ -53,6 +53,7 @@ def mixed_stack(host):
         "x_embedder.diff_b": noise(256),
         "layers.0.ffn_norm1.diff": noise(256),
     }
+    tensors["x_pad_token.diff"] = noise(1, 256)  # which the host's own patching passes over
     first = host.stack("z_image.safetensors", 0.7, block_weights="1=0.5, refiners=0")
     return host.stack(host.put("loras", "mixed", tensors), -0.6, lora_stack=first)
 
@@ -86,11 +87,9 @@ def test_a_small_lora_on_a_quantised_model_is_kept_beside_it(precision, host):
 
     def effect(base, **options):
         before = host.denoise(base)
-        # The host rounds an int8 layer's inputs too, except where something is beside the weight.
-        without = host.denoise(host.ours("ApplyLoras", model=base, lora_stack=host.stack(stack[0][0], 1e-12))[0])
         after = host.denoise(host.ours("ApplyLoras", model=base, lora_stack=stack, **options)[0])
         assert torch.equal(host.denoise(base), before)
-        return after - without
+        return after - before
 
     true, quantised = effect(host.model("anima.safetensors", "fp32")), host.model("anima.safetensors", precision)
     assert relative_error(effect(quantised), true) < 0.08
@@ -261,6 +260,15 @@ def test_loading_as_fp8_and_saving_as_bf16_loses_nothing(host):
     assert torch.equal(host.denoise(host.model(name)), host.denoise(model))
     patched = dequantised(read(host.save(model=stock_lora(host, model))[0], "net."))
     assert relative_error(patched[MLP], with_kohya_lora(ANIMA, lora_file(host), 1.5)[MLP]) < 0.028
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp8_scaled", "int8"])
+def test_rows_that_rounding_wipes_out_are_not_taken_for_edits(precision, host):
+    faint = ANIMA[MLP].clone()
+    faint[:100] *= 1e-6
+    model = host.model(host.put("diffusion_models", "faint", ANIMA | {MLP: faint}), precision)
+    assert_same(read(host.save(model=model, precision="bf16")[0], "net."), ANIMA | {MLP: faint})
+    assert host.report["warnings"] == []
 
 
 def test_a_source_that_changed_on_disk_is_reported(host):

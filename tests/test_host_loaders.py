@@ -9,7 +9,7 @@ from support.files import assert_same, read, relative_error, with_kohya_lora
 from support.quantised import FP8_SOURCES, in_kitchen_format
 from support.shared_models import QWEN3_4B, as_tensor, spiece_model
 
-from weightloom import WeightloomError
+from weightloom import WeightloomError, open_checkpoint
 
 MLP = "blocks.0.mlp.layer1.weight"
 
@@ -157,6 +157,30 @@ def test_offloaded_cloned_and_deep_cloned_give_the_same_output(precision, host):
     for deep in (model.deepclone_multigpu(), model.clone(force_deepcopy=True)):
         assert deep.model is not model.model
         assert torch.equal(host.denoise(deep), expected)
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp8_scaled"])
+@pytest.mark.parametrize("name", ["anima.safetensors", "z_image.safetensors"])
+def test_with_the_lazy_layers_that_the_host_builds_for_dynamic_vram(name, precision, host, monkeypatch):
+    """Its dynamic patcher needs a GPU, but its layers, which have no weights until they are loaded, do not."""
+    expected = host.denoise(host.model(name, precision))
+    with monkeypatch.context() as patch:
+        patch.setattr("comfy.memory_management.aimdo_enabled", True)
+        model = host.model(name, precision)
+        control = host.ours("ZImageControlLoader", patch_name="control.safetensors")
+    assert torch.equal(host.denoise(model), expected)
+    assert_same(control.model.state_dict(), random_model("z_image_control"))
+
+
+def test_unchanged_tensors_are_the_hosts_own_mapped_ones(host, monkeypatch):
+    import comfy.utils
+
+    from weightloom.loaders.host.handover import state_dict
+
+    path = host.base / "models/diffusion_models/anima.safetensors"
+    mapped = comfy.utils.load_torch_file(str(path))
+    monkeypatch.setattr(comfy.utils, "load_torch_file", lambda name: mapped)
+    assert all(tensor is mapped[f"net.{name}"] for name, tensor in state_dict(open_checkpoint(path)).items())
 
 
 def test_clip_vae_and_control_can_be_deep_cloned(host):

@@ -53,7 +53,8 @@ def test_quantised_merge_is_rounded_once(precision, dtype, limit, convert):
         scale = saved[f"{name}_scale"]
         assert (scale.dtype, scale.shape) == (torch.float32, () if precision == "fp8_scaled" else (len(saved[name]), 1))
     fields = json.loads(saved[MLP.replace("weight", "comfy_quant")].numpy().tobytes())
-    assert fields == {"format": "float8_e4m3fn" if precision == "fp8_scaled" else "int8_tensorwise"}
+    name = "float8_e4m3fn" if precision == "fp8_scaled" else "int8_tensorwise"
+    assert fields == {"format": name, "full_precision_matrix_mult": True}
     assert all(torch.equal(saved[name], MODEL[name]) for name in MODEL.keys() - quantised)
 
     def overall(found, reference):

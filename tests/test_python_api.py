@@ -119,8 +119,10 @@ def one_at_a_time(shards):
         shard.unlink()
 
 
-@pytest.mark.parametrize("streamed", [False, True], ids=["file", "shards"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "streamed"),
+    [(case, streamed) for case in CASES for streamed in (False, True)[: 1 + (case != "conditioner")]],
+)
 def test_the_output_equals_an_ordinary_load(case, streamed, tmp_path):
     family, sizes, build, convert, run = CASES[case]
     native = random_model(family, dtype=torch.float32, **sizes)
@@ -199,6 +201,12 @@ def test_split_pieces_in_different_shards(tmp_path):
     split = oracles.z_image_in_diffusers(random_model("z_image", **Z_SIZES))
     load_into(module := empty(oracles.z_image_transformer), one_at_a_time(write_shards(tmp_path, split)))
     assert_same(module.state_dict(), split)
+
+
+def test_the_conditioner_streams_from_its_own_shards(tmp_path):
+    adapter = random_model("anima_llm_adapter")
+    load_into(module := empty(oracles.anima_conditioner), one_at_a_time(write_shards(tmp_path, adapter)))
+    assert_same(module.state_dict(), adapter)
 
 
 def test_controlnet_2_0_without_its_idle_refiner(tmp_path):

@@ -87,6 +87,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
 MEMBERS: dict[str, tuple[str, ...]] = {
     "ModelPatcher": (
         *("add_patches", "add_weight_wrapper", "attachments", "backup", "cached_patcher_init", "callbacks", "clone"),
+        *("add_object_patch", "get_model_object", "object_patches_backup"),
         *("forced_hooks", "hook_backup", "hook_patches", "injections", "is_dynamic", "is_injected", "model"),
         *("model_options", "object_patches", "patches", "set_attachments", "weight_wrapper_patches", "wrappers"),
     ),

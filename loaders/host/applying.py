@@ -20,7 +20,7 @@ from ..report import Report
 from ..weights import Weight
 from .api import host
 from .live import Live, Unreadable, outline
-from .patches import LoraChange, as_patch
+from .patches import LoraChange, add_changes
 
 ON_QUANTISED = ("keep_beside", "merge")
 _MEASURED_ROWS = 256
@@ -67,7 +67,7 @@ def _target(patcher: Any, live: Live, *, text: bool) -> Target:
 def _add(patcher: Any, live: Live, plan: LoraPlan, *, beside: bool) -> int:
     """Returns how many of the changes are to quantised weights."""
     narrow = 0
-    batches: dict[int, dict[str, Any]] = {}  # one call takes a key once, and q, k and v share theirs
+    batches: dict[int, dict[str, LoraChange]] = {}  # one call takes a key once, and q, k and v share theirs
     for update in plan.updates:
         weight, key = live.weights[update.slot.weight], live.prefix + update.slot.weight
         change = LoraChange(plan, update, read_factors(update))
@@ -77,9 +77,9 @@ def _add(patcher: Any, live: Live, plan: LoraPlan, *, beside: bool) -> int:
         if is_narrow and beside:
             patcher.add_weight_wrapper(key, change)
         else:
-            batches.setdefault(update.slot.start, {})[key] = as_patch(change)
+            batches.setdefault(update.slot.start, {})[key] = change
     for batch in batches.values():
-        patcher.add_patches(batch)
+        add_changes(patcher, batch)
     return narrow
 
 

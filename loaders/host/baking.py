@@ -19,7 +19,7 @@ from ..report import Report
 from ..weights import Derived, Fill, InMemory, Weight
 from .api import host
 from .live import Live, read_live, unpatched
-from .patches import LoraChange, MergedWeight, our_change
+from .patches import LoraChange, MergedWeight, host_patches, others_objects, our_change
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 _PROBE_COLUMNS = 1024
@@ -56,6 +56,9 @@ def bake(patcher: Any, kind: str, report: Report) -> tuple[Checkpoint, Live]:
             return Adapted(weight, change.update, plan.change, change.factors)
         if isinstance(change, MergedWeight):
             return change.checkpoint.weights[key.removeprefix(live.prefix)]
+        if not host_patches(patcher, key):
+            report.note(f"ComfyUI does not apply other nodes' patches to {key}, so the file does not have them either.")
+            return weight
         foreign.add(key)
         return _Patched(weight, key, step)
 
@@ -115,7 +118,7 @@ def _refuse_other_weights(patcher: Any, live: Live) -> None:
         raise WeightloomError(
             f"{live.label} has scheduled LoRA hooks, which a file cannot hold. Use a plain LoRA node."
         )
-    for name, replacement in patcher.object_patches.items():
+    for name, replacement in others_objects(patcher).items():
         is_module = isinstance(replacement, torch.nn.Module) and not hasattr(
             replacement, "_orig_mod"
         )  # not just compiled
@@ -132,7 +135,7 @@ def _refuse_other_weights(patcher: Any, live: Live) -> None:
 def settings_of(patcher: Any) -> str:
     """The names of what the graph added to a model besides weight changes."""
     options = patcher.model_options
-    names = [*patcher.object_patches, *(name for name in options if name != "transformer_options")]
+    names = [*others_objects(patcher), *(name for name in options if name != "transformer_options")]
     for name, value in options.get("transformer_options", {}).items():
         names += list(value) if name.startswith("patches") and isinstance(value, dict) else [name]
     names += [

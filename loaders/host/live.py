@@ -16,7 +16,7 @@ from ..families.base import Family
 from ..families.identify import check, find_components, is_stray
 from ..opening import open_model
 from ..precision.formats import attach_scales
-from ..precision.quantised import PACKED_FORMATS, Quant
+from ..precision.quantised import PACKED_FORMATS, SCALE, Quant, Quantised
 from ..report import Report
 from ..weights import Derived, Fill, InMemory, Weight
 from .api import host
@@ -32,6 +32,8 @@ def _original(patcher: Any, key: str) -> Any:
         return patcher.backup[key].weight
     if key in patcher.hook_backup:
         return patcher.hook_backup[key][0]
+    if key in patcher.object_patches_backup:
+        return patcher.object_patches_backup[key]
     return host("comfy.utils:get_attr")(patcher.model, key)
 
 
@@ -158,8 +160,12 @@ def _agrees(held: Weight, source: Weight | None) -> bool:
     ours, theirs = torch.empty(2, rows, held.columns, dtype=torch.float32)
     held.filler(_CPU)(ours, 0)
     source.filler(_CPU)(theirs, 0)
-    tolerance = 0.2 if held.quant else 0.006
-    return not bool((ours - theirs).norm() > tolerance * theirs.norm() + 1e-5)
+    peak = float(theirs.abs().max())
+    if isinstance(held, Quantised):  # a faint row may be below the smallest step of its whole tensor
+        tolerance = torch.full_like(theirs, peak / 8 + float(held.scales[SCALE].read().max()) / 256)
+    else:
+        tolerance = theirs.abs() / 128 + peak * 1e-4 + 1e-7
+    return not bool(((ours - theirs).abs() > tolerance).any())
 
 
 class _AsInFile(Derived):

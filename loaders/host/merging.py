@@ -10,7 +10,7 @@ from ..precision.plan import with_precision
 from ..report import Report
 from .baking import bake, settings_of
 from .handover import compute_device
-from .patches import MergedWeight, as_patch
+from .patches import MergedWeight, add_changes
 
 
 def merge_models(a: Any, b: Any, c: Any, method: str, ratio: float, block_ratios: str, report: Report) -> Any:
@@ -31,8 +31,6 @@ def merge_models(a: Any, b: Any, c: Any, method: str, ratio: float, block_ratios
     # The carrier's own weight changes are inside the merge now, so they must not run again.
     result = carrier.clone()
     result.patches, result.weight_wrapper_patches, result.injections, result.is_injected = {}, {}, {}, False
-    result.add_patches(
-        {live.prefix + name: as_patch(MergedWeight(merged, weight)) for name, weight in rounded.weights.items()}
-    )
+    add_changes(result, {live.prefix + name: MergedWeight(merged, weight) for name, weight in rounded.weights.items()})
     report.summary = f"{method} at {ratio:g} · {rounded.summary()}"
     return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,6 +15,8 @@ from ..lora.plan import LoraPlan, Update
 from ..precision.quantised import in_memory
 from ..weights import Weight
 from .api import host
+
+_SWAPPED = "weightloom_swapped"
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +85,25 @@ def _patch_class() -> type:
     return WeightloomPatch
 
 
-def as_patch(change: Change) -> Any:
-    return _patch_class()(set(), (change,))
+def host_patches(patcher: Any, key: str) -> bool:
+    """The host ignores patches on the parameters of a module that has layers too, such as Z-Image's pad tokens."""
+    owner = host("comfy.utils:get_attr")(patcher.model, key.rpartition(".")[0]) if "." in key else patcher.model
+    return not any(True for child in owner.children() for _ in child.parameters())
+
+
+def add_changes(patcher: Any, changes: Mapping[str, Change]) -> None:
+    patcher.add_patches({key: _patch_class()(set(), (change,)) for key, change in changes.items()})
+    for key, change in changes.items():
+        if not host_patches(patcher, key):  # they are small, so they are swapped whole instead
+            current = patcher.get_model_object(key)
+            swapped = torch.nn.Parameter(change.changed(current).to(current.dtype), requires_grad=False)
+            setattr(swapped, _SWAPPED, True)
+            patcher.add_object_patch(key, swapped)
+
+
+def others_objects(patcher: Any) -> dict[str, Any]:
+    """The object patches that add_changes did not make."""
+    return {name: value for name, value in patcher.object_patches.items() if not hasattr(value, _SWAPPED)}
 
 
 def our_change(entry: tuple[Any, ...]) -> Change | None:

@@ -15,7 +15,7 @@ from ..report import Report
 from ..weights import InMemory, Weight
 from .choices import PLAIN, Precision
 from .meter import Meter
-from .quantised import FP8, FP8_FORMATS, INT8_FORMAT, PACKED_FORMATS, SCALE, Quant, Quantised, with_one_scale
+from .quantised import FP8, FP8_FORMATS, INT8, INT8_FORMAT, PACKED_FORMATS, SCALE, Quant, Quantised, with_one_scale
 from .rounding import Rounder
 
 CONVROT_GROUP = 256
@@ -74,7 +74,7 @@ class _Planner:
         is_matrix = len(weight.shape) == 2 and weight.numel > 0
         if self._precision.quantises and quantisable and is_matrix and not kept:
             rotates = self._precision.convrot and weight.columns % CONVROT_GROUP == 0
-            int8 = Quant(INT8_FORMAT, CONVROT_GROUP if rotates else 0)
+            int8 = replace(INT8, rotation=CONVROT_GROUP if rotates else 0)
             return self._quantised(name, weight, int8 if self._precision.name == "int8" else FP8)
         if not weight.narrow:
             return self.rounder.cast(name, weight, weight.dtype)
@@ -97,7 +97,7 @@ class _Planner:
                 return weight
         elif weight.exact and weight.dtype in dtypes.FP8 and quant.is_fp8:
             one = InMemory(torch.ones((), dtype=torch.float32, device="cpu"))
-            return Quantised(weight, {SCALE: one}, Quant(FP8_FORMATS[weight.dtype]), self.rounder.source)
+            return Quantised(weight, {SCALE: one}, replace(FP8, format=FP8_FORMATS[weight.dtype]), self.rounder.source)
         if weight.narrow:
             self.warnings[
                 "{name} had {layers} already quantised, now rounded a second time. "

@@ -47,7 +47,9 @@ class Quant:
         return json.dumps(fields).encode()
 
 
-FP8 = Quant(FP8_FORMATS["F8_E4M3"])
+# What we write. Without full_precision the host would round each layer's inputs as well, uncalibrated.
+FP8 = Quant(FP8_FORMATS["F8_E4M3"], full_precision=True)
+INT8 = Quant(INT8_FORMAT, full_precision=True)
 
 
 class Quantised(Weight):

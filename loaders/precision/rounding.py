@@ -40,6 +40,8 @@ class Rounder:
 
     def buffer(self, rows: int, columns: int) -> torch.Tensor:
         """Fresh memory costs more than the arithmetic done in it, so one buffer serves every weight."""
+        if self.device.type != "cpu":  # its allocator reuses memory anyway, and a merge must not hold on to any
+            return torch.empty((rows, columns), dtype=torch.float32, device=self.device)
         if self._buffer is None or len(self._buffer) < rows * columns:
             self._buffer = None
             self._buffer = torch.empty(rows * columns, dtype=torch.float32, device=self.device)
@@ -58,7 +60,7 @@ class Rounder:
         else:
             return
         self.report.note(f"{self.device} ran out of memory, so the rest was computed on the CPU.")
-        self.device, self._buffer = torch.device("cpu"), None
+        self.device = torch.device("cpu")
         for chunk in chunks():
             if done < len(chunk):
                 yield chunk[done:]

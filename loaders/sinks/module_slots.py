@@ -15,7 +15,7 @@ from ..families.anima import ADAPTER_PREFIX, ANIMA
 from ..families.identify import find_components, is_stray
 from ..families.layout import NATIVE
 from ..precision.choices import PLAIN, Precision
-from ..precision.quantised import FP8, INT8_FORMAT, SCALE, Quant, Quantised
+from ..precision.quantised import FP8, INT8, SCALE, Quantised
 from ..precision.rounding import Rounder
 from ..report import Progress, Report
 from ..weights import InMemory, Weight
@@ -127,7 +127,7 @@ class ModuleSlots:
         elif weight.quant and self._can_hold(name, weight) and precision.name in ("keep", weight.quant.label):
             return weight
         elif precision.quantises and self._may_quantise(name):
-            return rounder.quantise(self._native(name), weight, Quant(INT8_FORMAT) if precision.name == "int8" else FP8)
+            return rounder.quantise(self._native(name), weight, INT8 if precision.name == "int8" else FP8)
         else:  # quantised layers compute in bf16, so everything around them has to
             dtype = "BF16" if weight.narrow or precision.quantises else weight.dtype
         return rounder.cast(name, weight, dtype)
