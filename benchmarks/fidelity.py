@@ -5,9 +5,11 @@ from __future__ import annotations
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
+import comfy_kitchen
 import torch
 from environment import import_pack
 from huggingface_hub import hf_hub_download
@@ -38,6 +40,16 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float((found.double() - expected.double()).norm() / expected.double().norm())
 
 
+def as_int8_layer(layer: torch.nn.Module, weight: Any) -> torch.utils.hooks.RemovableHandle:
+    """Run it through the kernel that ComfyUI uses for a diffusion model's int8 layers."""
+    data, scale, rotated = weight.data.read(), weight.scales["weight_scale"].read(), bool(weight.quant.rotation)
+    return layer.register_forward_hook(
+        lambda _, inputs, output: comfy_kitchen.int8_linear(
+            inputs[0], data, scale, None, torch.float32, convrot=rotated
+        )
+    )
+
+
 @torch.no_grad()
 def main() -> None:
     weightloom = import_pack()
@@ -62,7 +74,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for label, options in CASES.items():
             weightloom.convert(source, out := Path(folder, "out.safetensors"), force=True, **options)
-            show(label, dict(weightloom.open_checkpoint(out)))
+            saved = weightloom.open_checkpoint(out)
+            show(label, dict(saved))
+            if options["precision"] == "int8":
+                hooks = [
+                    as_int8_layer(model.get_submodule(n.removesuffix(".weight")), saved.weights[n]) for n in layers
+                ]
+                show(f"{label}, inputs rounded too", dict(saved))
+                for hook in hooks:
+                    hook.remove()
     cast = {name: tensor.to(torch.float8_e4m3fn).float() for name, tensor in original.items()}
     # Norms are cast too. The embedding table is spared, which favours the cast.
     show("the stock fp8_e4m3fn cast", cast | {"shared.weight": original["shared.weight"]})

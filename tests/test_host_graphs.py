@@ -87,9 +87,11 @@ def test_a_small_lora_on_a_quantised_model_is_kept_beside_it(precision, host):
 
     def effect(base, **options):
         before = host.denoise(base)
+        # The host rounds an int8 layer's inputs too, except where something is beside the weight.
+        without = host.denoise(host.ours("ApplyLoras", model=base, lora_stack=host.stack(stack[0][0], 1e-12))[0])
         after = host.denoise(host.ours("ApplyLoras", model=base, lora_stack=stack, **options)[0])
         assert torch.equal(host.denoise(base), before)
-        return after - before
+        return after - without
 
     true, quantised = effect(host.model("anima.safetensors", "fp32")), host.model("anima.safetensors", precision)
     assert relative_error(effect(quantised), true) < 0.08

@@ -53,8 +53,8 @@ def test_quantised_merge_is_rounded_once(precision, dtype, limit, convert):
         scale = saved[f"{name}_scale"]
         assert (scale.dtype, scale.shape) == (torch.float32, () if precision == "fp8_scaled" else (len(saved[name]), 1))
     fields = json.loads(saved[MLP.replace("weight", "comfy_quant")].numpy().tobytes())
-    name = "float8_e4m3fn" if precision == "fp8_scaled" else "int8_tensorwise"
-    assert fields == {"format": name, "full_precision_matrix_mult": True}
+    fp8 = {"format": "float8_e4m3fn", "full_precision_matrix_mult": True}
+    assert fields == (fp8 if precision == "fp8_scaled" else {"format": "int8_tensorwise"})
     assert all(torch.equal(saved[name], MODEL[name]) for name in MODEL.keys() - quantised)
 
     def overall(found, reference):

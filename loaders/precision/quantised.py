@@ -47,9 +47,10 @@ class Quant:
         return json.dumps(fields).encode()
 
 
-# What we write. Without full_precision the host would round each layer's inputs as well, uncalibrated.
+# What we write. Without full_precision the host would round an FP8 layer's inputs as well, with no scale.
+# It rounds an int8 layer's inputs either way, with a scale for each token.
 FP8 = Quant(FP8_FORMATS["F8_E4M3"], full_precision=True)
-INT8 = Quant(INT8_FORMAT, full_precision=True)
+INT8 = Quant(INT8_FORMAT)
 
 
 class Quantised(Weight):
