@@ -144,6 +144,15 @@ def test_a_separate_adapter_wins(prefix, tmp_path):
     assert_same(dict(checkpoint), rest | under("llm_adapter.", adapter))
 
 
+@pytest.mark.parametrize("family", ["t5", "umt5"])
+def test_the_encoder_of_a_whole_t5(family, tmp_path):
+    encoder = random_model(family)
+    decoder = {name.replace("encoder.", "decoder."): t.clone() for name, t in encoder.items() if "encoder." in name}
+    checkpoint = open_checkpoint(write(tmp_path / "a.safetensors", encoder | decoder | {"lm_head.weight": torch.ones(2, 2)}))
+    assert checkpoint.family.name == family
+    assert_same(dict(checkpoint), encoder)
+
+
 def test_umt5_takes_its_tokenizer_from_beside_it(tmp_path):
     path = write(tmp_path / "text_encoder/model.safetensors", random_model("umt5"))
     assert "Put spiece.model" in weightloom.inspect(path).warnings[0]

@@ -72,7 +72,7 @@ def _shapes(sizes: Sizes, *, bias_everywhere: bool) -> Shapes:
 
 
 def _is_umt5(shapes: Mapping[str, Shape]) -> bool:
-    return sum(_BIAS in name for name in shapes) > 1
+    return sum(name.startswith("encoder.") and _BIAS in name for name in shapes) > 1
 
 
 def size_config(sizes: Sizes) -> dict[str, int]:
