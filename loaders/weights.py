@@ -84,7 +84,13 @@ class Weight:
 
         if self.quant or not self.exact:
             return self.values(torch.device("cpu"))
-        out = torch.empty((self.rows, self.columns), dtype=dtypes.to_torch(self.dtype), device="cpu")
+        return self.read_as(dtypes.to_torch(self.dtype))
+
+    def read_as(self, dtype: torch.dtype) -> torch.Tensor:
+        """A plain, exact weight converted chunk by chunk, so that it is never whole in its stored type."""
+        import torch
+
+        out = torch.empty((self.rows, self.columns), dtype=dtype, device="cpu")
         start = 0
         for chunk in self.chunks():
             out[start : start + len(chunk)] = chunk

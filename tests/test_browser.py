@@ -60,7 +60,7 @@ def run(page):
     event = page.evaluate(
         """() => new Promise((resolve) => {
             for (const name of ["execution_success", "execution_error"])
-                app.api.addEventListener(name, (event) => resolve([name, event.detail.exception_message]), { once: true });
+                app.api.addEventListener(name, (e) => resolve([name, e.detail.exception_message]), { once: true });
             app.queuePrompt(0).then(() => app.lastNodeErrors && resolve(["invalid", app.lastNodeErrors]));
         })"""
     )

@@ -1,4 +1,4 @@
-"""What we use of ComfyUI exists, is listed in one place, and is missed politely. Set COMFYUI_PATH to try a newer one."""
+"""What we use of ComfyUI exists, is listed in one place, and is missed politely."""
 
 import ast
 import inspect

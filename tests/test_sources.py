@@ -148,7 +148,8 @@ def test_a_separate_adapter_wins(prefix, tmp_path):
 def test_the_encoder_of_a_whole_t5(family, tmp_path):
     encoder = random_model(family)
     decoder = {name.replace("encoder.", "decoder."): t.clone() for name, t in encoder.items() if "encoder." in name}
-    checkpoint = open_checkpoint(write(tmp_path / "a.safetensors", encoder | decoder | {"lm_head.weight": torch.ones(2, 2)}))
+    whole = encoder | decoder | {"lm_head.weight": torch.ones(2, 2)}
+    checkpoint = open_checkpoint(write(tmp_path / "a.safetensors", whole))
     assert checkpoint.family.name == family
     assert_same(dict(checkpoint), encoder)
 

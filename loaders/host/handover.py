@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import dtypes
 from ..checkpoint import Checkpoint
 from ..errors import WeightloomError, some
 from ..families.base import Family
@@ -101,9 +102,9 @@ def state_dict(
                 if part.file not in mapped:
                     mapped[part.file] = _map(part.file)
                 tensor = mapped[part.file].get(part.key)
-            if tensor is None:
-                tensor = part.read()
-            tensors[prefix + key] = tensor.to(cast(key)) if cast and not weight.quant else tensor
+            elif cast and not weight.quant and cast(key) != dtypes.to_torch(part.dtype):
+                tensor = part.read_as(cast(key))
+            tensors[prefix + key] = part.read() if tensor is None else tensor
         done += weight.numel
         progress(done, total)
     return tensors

@@ -11,7 +11,7 @@ import torch
 from .. import dtypes
 from ..errors import WeightloomError
 from ..report import Report
-from ..weights import Shape, Weight
+from ..weights import Weight
 from .kernels import E4M3_MAX, largest, rotate, widen
 from .meter import Meter, sample
 from .quantised import SCALE, Quant, Quantised
@@ -135,13 +135,14 @@ class _Cast(_Rounded):
 
 
 class _QuantisedData(_Rounded):
-    scale: torch.Tensor | None = None
-    """Known once the data has been produced."""
+    has_scale = False
+    """True once the data has been produced."""
 
     def __init__(self, rounder: Rounder, name: str, weight: Weight, quant: Quant) -> None:
         super().__init__(rounder, name, weight, "F8_E4M3" if quant.is_fp8 else "I8")
         self._quant = quant
-        self.scale_shape: Shape = () if quant.is_fp8 else (self.rows, 1)
+        # Made now: small tensors that outlive the chunks around them would fragment the heap, block after block.
+        self.scale = torch.empty(() if quant.is_fp8 else (self.rows, 1), dtype=torch.float32, device="cpu")
 
     def _measure(self, original: torch.Tensor, rounded: torch.Tensor, scale: torch.Tensor | float) -> None:
         restored = torch.empty(original.shape, dtype=torch.float32, device=original.device)
@@ -153,8 +154,8 @@ class _Fp8(_QuantisedData):
     def _round(self) -> Iterator[torch.Tensor]:
         whole = self._rounder.buffer(self.rows, self.columns)
         peak = max(peak for _, peak in self._values(whole))
-        self.scale = torch.tensor(max(peak / E4M3_MAX, _SMALLEST_SCALE) if peak else 1.0, dtype=torch.float32)
-        scale = float(self.scale)
+        scale = float(self.scale.fill_(max(peak / E4M3_MAX, _SMALLEST_SCALE) if peak else 1.0))
+        self.has_scale = True
         scaled = None
         for start, stop in self.spans(whole.device):
             # Scaled into a small buffer, so that the large one is only read.
@@ -167,7 +168,7 @@ class _Fp8(_QuantisedData):
 
 class _Int8(_QuantisedData):
     def _round(self) -> Iterator[torch.Tensor]:
-        scales = []
+        start = 0
         for values, _ in self._values():
             if self._quant.rotation:
                 rotate(values, self._quant.rotation)
@@ -176,20 +177,20 @@ class _Int8(_QuantisedData):
             original = sample(self, values).clone()
             rounded = values.div_(scale).round_().to(torch.int8)
             self._measure(original, sample(self, rounded), sample(self, scale))
-            scales.append(scale.cpu())
+            self.scale[start : start + len(scale)] = scale
+            start += len(scale)
             yield rounded
-        self.scale = torch.cat(scales)
+        self.has_scale = True
 
 
 class _ScaleOf(Weight):
     checked = True
 
     def __init__(self, data: _QuantisedData) -> None:
-        self._data, self.shape, self.dtype = data, data.scale_shape, "F32"
+        self._data, self.shape, self.dtype = data, tuple(data.scale.shape), "F32"
 
     def raw(self, start: int, stop: int) -> torch.Tensor:
-        if self._data.scale is None:
+        if not self._data.has_scale:
             for _ in self._data.chunks():
                 pass
-        assert self._data.scale is not None
         return self._data.scale.reshape(-1, 1)[start:stop]

@@ -33,7 +33,8 @@ def open_comfyui(browser, server, *, vue=False, palette="dark", size=(1900, 1100
     page.set_default_timeout(60_000)
     page.goto(server.url)
     page.wait_for_function(
-        "window.LiteGraph?.registered_node_types.WeightloomMerge && window.app?.extensionManager.workflow.activeWorkflow"
+        "window.LiteGraph?.registered_node_types.WeightloomMerge"
+        " && window.app?.extensionManager.workflow.activeWorkflow"
     )
     page.wait_for_selector("#splash-loader", state="hidden")
     yield page
