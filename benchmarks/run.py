@@ -21,6 +21,7 @@ from environment import ROOT, cache, enter, run
 
 HERE = Path(__file__).resolve().parent
 GB = 1e9
+PEER_PACKAGES = ("convert-to-quant", "prodigy-plus-schedule-free")
 PEER_SECONDS = 250
 
 
@@ -213,7 +214,7 @@ def depth(bench: Bench) -> None:
 def peer(bench: Bench) -> None:
     packages = bench.folder / "peer"
     if not packages.exists():
-        run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", packages, "convert-to-quant")
+        run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", packages, *PEER_PACKAGES)
     code = f"import sys; sys.path.insert(0, {str(packages)!r}); from convert_to_quant.cli.main import main; main()"
     command = ["-c", code, "-i", bench.model("anima"), "-o", bench.out, "--comfy_quant", "--simple"]
     bench.compare(
