@@ -193,6 +193,11 @@ def main() -> None:
     # Hashing, writing and reading back need cores too, and torch's idle threads spin.
     os.environ.setdefault("OMP_NUM_THREADS", str(min(4, max(1, (os.cpu_count() or 1) - 2))))
     gc.disable()  # a job makes no cycles worth collecting, and importing torch is a third faster
-    status = run()
+    try:
+        status = run()
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
     gc.freeze()
     sys.exit(status)

@@ -99,7 +99,7 @@ def is_chosen(value: object) -> bool:
 
 
 def precision_input(tooltip: str = "") -> Any:
-    about = "keep is as the source stores it. fp8_scaled and int8 are about half the size of bf16; int8's weights are more exact."
+    about = "keep is as the source stores it. fp8_scaled and int8 are half the size of bf16; int8 is finer."
     return io.Combo.Input("precision", options=list(PRECISIONS), default="keep", tooltip=f"{about} {tooltip}".strip())
 
 
