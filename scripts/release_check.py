@@ -1,4 +1,7 @@
-"""Install the committed pack in each way that users do, and run the main job on it. Slow: run it before a release."""
+"""Install the committed pack in each way that users do, and run the main job on it. Slow: run it before a release.
+
+Arguments choose among the routes: git_url, wheel, packed_zip and manager.
+"""
 
 from __future__ import annotations
 
@@ -62,13 +65,9 @@ def _run_in_comfyui(route: str, base: Path, python: Path, host: Path | None = No
 
 
 def manager(folder: Path, repository: Path) -> None:
-    host = Path(
-        shutil.copytree(
-            comfyui_path(),
-            folder / "ComfyUI",
-            ignore=shutil.ignore_patterns("models", "custom_nodes", "output", "user"),
-        )
-    )
+    host, original = folder / "ComfyUI", comfyui_path()
+    users_own = ("custom_nodes", "models", "output", "user")
+    shutil.copytree(original, host, ignore=lambda parent, names: users_own if Path(parent) == original else ())
     python = _environment(folder / "venv", "comfyui-manager==4.2.2")
     (host / "custom_nodes").mkdir()
     (host / "user/__manager").mkdir(parents=True)
@@ -117,8 +116,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         run("git", "clone", "-q", "--bare", ROOT, repository := Path(temporary, "ComfyUI-Weightloom.git"))
         for route in (git_url, wheel, packed_zip, manager):
-            (folder := Path(temporary, route.__name__)).mkdir()
-            route(folder, repository)
+            if route.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                (folder := Path(temporary, route.__name__)).mkdir()
+                route(folder, repository)
 
 
 if __name__ == "__main__":
