@@ -171,15 +171,8 @@ OFFLOADS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("offload", "precision"),
-    [
-        (o, p)
-        for o in OFFLOADS
-        for p in ("keep", "fp8_scaled", "int8")
-        if (o, p) != ("accelerate to disk", "fp8_scaled")
-    ],
-)
+@pytest.mark.parametrize("precision", ["keep", "fp8_scaled", "int8"])
+@pytest.mark.parametrize("offload", OFFLOADS)
 def test_offloading_gives_the_same_output(offload, precision, tmp_path):
     module = empty(oracles.anima_transformer)
     load_into(module, write(tmp_path / "a.safetensors", random_model("anima")), precision=precision)
