@@ -198,6 +198,6 @@ def main() -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
+        status = 141  # as for SIGPIPE; 0 would pass a file whose problems were never printed
     gc.freeze()
     sys.exit(status)
