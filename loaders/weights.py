@@ -58,7 +58,7 @@ class Weight:
         return bool(self.quant) or self.dtype in dtypes.FP8
 
     def spans(self, device: torch.device | None = None) -> Iterator[tuple[int, int]]:
-        """The first and last row of each chunk."""
+        """The start and stop row of each chunk, as in a slice."""
         elements = CHUNK_ELEMENTS if device is None or device.type == "cpu" else GPU_CHUNK_ELEMENTS
         step = max(1, elements // max(1, self.columns))
         for start in range(0, self.rows if self.numel else 0, step):

@@ -98,9 +98,9 @@ def is_chosen(value: object) -> bool:
     return isinstance(value, str) and value not in (FROM_THE_MODEL, "None", "none", "")
 
 
-def precision_input(tooltip: str = "") -> Any:
+def precision_input() -> Any:
     about = "keep is as the source stores it. fp8_scaled and int8 are half the size of bf16; int8 is finer."
-    return io.Combo.Input("precision", options=list(PRECISIONS), default="keep", tooltip=f"{about} {tooltip}".strip())
+    return io.Combo.Input("precision", options=list(PRECISIONS), default="keep", tooltip=about)
 
 
 def lora_stack_input() -> Any:
