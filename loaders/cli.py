@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from .environment import setting
 from .errors import WeightloomError
 from .inspection import inspect
 from .lora.stack import Lora
@@ -191,7 +192,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")  # a Windows console may not know a name's script
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Hashing, writing and reading back need cores too, and torch's idle threads spin.
-    os.environ.setdefault("OMP_NUM_THREADS", str(min(4, max(1, (os.cpu_count() or 1) - 2))))
+    os.putenv("OMP_NUM_THREADS", setting("OMP_NUM_THREADS") or str(min(4, max(1, (os.cpu_count() or 1) - 2))))
     gc.disable()  # a job makes no cycles worth collecting, and importing torch is a third faster
     try:
         status = run()

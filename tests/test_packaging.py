@@ -1,11 +1,14 @@
 """What gets installed. scripts/release_check.py tries the slow routes."""
 
+import re
 import subprocess
 import sys
 import zipfile
 
 from environment import ROOT, copy_pack
 from packaging.requirements import Requirement
+
+from weightloom.loaders.files.hashes import cache_folder
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -29,3 +32,16 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name.removeprefix("weightloom/") for name in wheel.namelist() if name.startswith("weightloom/")}
     assert packed == files - {"pyproject.toml", "requirements.txt", "README.md", "LICENSE"}
+
+
+def test_the_shipped_code_has_nothing_that_the_registrys_scanner_flags():
+    shipped = [*ROOT.glob("*.py"), *ROOT.glob("loaders/**/*.py"), *ROOT.glob("nodes/*.py")]
+    flagged = re.compile(r"\b(environ|getenv|subprocess)\b")
+    assert [path.name for path in shipped if flagged.search(path.read_text("utf-8"))] == []
+
+
+def test_the_cache_folder_can_be_chosen(monkeypatch, tmp_path):
+    monkeypatch.setenv("WEIGHTLOOM_CACHE", str(tmp_path / "my $HOME %é%"))
+    assert cache_folder() == tmp_path / "my $HOME %é%"
+    monkeypatch.delenv("WEIGHTLOOM_CACHE")
+    assert (cache_folder().name, cache_folder().is_absolute()) == ("weightloom", True)

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
+from ..environment import setting
 from .stored import SourceFile
 
 BLOCK_BYTES = 1 << 20
@@ -23,10 +24,9 @@ def block_buffer() -> memoryview:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("WEIGHTLOOM_CACHE"):
-        return Path(chosen)
-    base = os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base) / "weightloom"
+    from platformdirs import user_cache_dir
+
+    return Path(setting("WEIGHTLOOM_CACHE") or user_cache_dir("weightloom", appauthor=False, opinion=False))
 
 
 def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] = lambda done: None) -> str:

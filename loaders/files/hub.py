@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 from typing import Any
+
+from ..environment import setting
 
 PREFIX = "hf:"
 _ID = re.compile(r"(?:hf:)?(?P<repository>[\w][\w.-]*/[\w][\w.-]*)(?P<inside>(?:/[^/\\:]+)*)/?")
@@ -24,7 +25,7 @@ def _revisions() -> dict[str, Any]:
     except ImportError:
         return {}
     try:
-        repositories = scan_cache_dir(os.environ.get("HF_HUB_CACHE")).repos
+        repositories = scan_cache_dir(setting("HF_HUB_CACHE") or None).repos
     except (CacheNotFound, OSError, ValueError):
         return {}
     return {
