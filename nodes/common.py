@@ -32,6 +32,7 @@ class Node(io.ComfyNode):  # type: ignore[misc]
     """The shelf of the catalog that each file input chooses from."""
     LOADS: ClassVar[tuple[Family, ...]] = ()
     ALWAYS_RUNS: ClassVar[bool] = False
+    HIDDEN: ClassVar[tuple[Any, ...]] = ()
 
     @classmethod
     def inputs(cls) -> list[Any]:
@@ -51,6 +52,7 @@ class Node(io.ComfyNode):  # type: ignore[misc]
             search_aliases=list(cls.ALIASES),
             inputs=cls.inputs(),
             outputs=[kind.Output() for kind in cls.OUTPUTS],
+            hidden=list(cls.HIDDEN),
             is_output_node=cls.ALWAYS_RUNS,
             has_intermediate_output=not cls.ALWAYS_RUNS,  # so that a cached run still sends the report
         )

@@ -10,6 +10,7 @@ from comfy_api.latest import io
 from ..loaders.blocks import parse_weights
 from ..loaders.families.anima import DEPTHS
 from ..loaders.host.applying import ON_QUANTISED, apply_loras
+from ..loaders.host.graph import patch_readers
 from ..loaders.host.stacks import LoraName, loras_in
 from ..loaders.inspection import inspect
 from ..loaders.report import Report
@@ -82,6 +83,7 @@ class WeightloomApplyLoras(Node):
     ABOUT = "Apply a stack to any MODEL and CLIP. Changing a strength reloads nothing."
     ALIASES = ("lora", "apply lora stack", "lora loader", "bypass lora")
     OUTPUTS = (io.Model, io.Clip)
+    HIDDEN = (io.Hidden.unique_id,)
 
     @classmethod
     def inputs(cls) -> list[Any]:
@@ -102,6 +104,15 @@ class WeightloomApplyLoras(Node):
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
         loras = loras_in(inputs["lora_stack"], allow_unmatched=inputs.get("allow_unmatched", False))
-        return apply_loras(
-            inputs["model"], inputs.get("clip"), loras, inputs.get("on_quantised", ON_QUANTISED[0]), report
-        )
+        on_quantised = inputs.get("on_quantised", ON_QUANTISED[0])
+        return apply_loras(inputs["model"], inputs.get("clip"), loras, on_quantised, report, cls.readers())
+
+    @classmethod
+    def readers(cls) -> dict[str, list[str]]:
+        node_id = cls.hidden.unique_id if cls.hidden else None
+        return {"model": patch_readers(node_id, 0, "MODEL"), "text_encoder": patch_readers(node_id, 1, "CLIP")}
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        """Wiring a stock saver or merge after this node changes what it has to do."""
+        return str(cls.readers())

@@ -1,17 +1,19 @@
-import asyncio
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from environment import comfyui_path, copy_pack, import_pack
+from environment import ROOT, copy_pack, import_pack
 from hypothesis import HealthCheck, settings
+from PIL import Image
 
 # No test may see or change the user's own caches.
 SCRATCH = Path(tempfile.mkdtemp(prefix="weightloom-tests-"))
 os.environ |= {"WEIGHTLOOM_CACHE": str(SCRATCH / "cache"), "HF_HUB_CACHE": str(SCRATCH / "hub"), "HF_HUB_OFFLINE": "1"}
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # other processes run beside this one, and torch's idle threads spin
 import_pack()
 
 settings.register_profile(
@@ -22,6 +24,30 @@ settings.load_profile("seeded")
 
 def pytest_unconfigure():
     shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "card_check" in item.fixturenames)
+
+
+@pytest.fixture(scope="session")
+def card_check():
+    """The card table, in a process of its own since the stand-in changes the host for good."""
+    command = [sys.executable, ROOT / "scripts/card_check.py", "--stand-in", "--blocks", "0"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with (
+        (SCRATCH / "card.log").open("wb") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
+    ):
+        yield process, SCRATCH / "card.log"
+        process.kill()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _start_the_card_check_first(request):
+    """It takes minutes, so it runs beside the other tests, and its own test comes last."""
+    if any("card_check" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("card_check")
 
 
 @pytest.fixture(autouse=True)
@@ -41,30 +67,20 @@ def small_chunks(monkeypatch):
 @pytest.fixture(scope="session")
 def base():
     """A ComfyUI base folder with the small models that many tests share."""
-    from support.shared_models import write_shared_models
+    from shared_models import write_shared_models
 
     folder = SCRATCH / "Comfy base é"
     write_shared_models(folder / "models")
+    (folder / "input").mkdir()
+    Image.radial_gradient("L").resize((64, 64)).save(folder / "input/picture.png")
     copy_pack(folder / "custom_nodes" / "ComfyUI-Weightloom")
     return folder
 
 
 @pytest.fixture(scope="session")
 def _host(base):
-    sys.path.insert(0, str(comfyui_path()))
-    from comfy.cli_args import args
+    from in_process import Host
 
-    args.cpu, args.base_directory = True, str(base)
-    import folder_paths
-
-    for folder in ("diffusion_models", "clip", "vae"):  # as main.py does
-        folder_paths.add_model_folder_path(folder, str(base / "output" / folder))
-    from support.graph import Host
-
-    import nodes
-
-    for extra in ("model_merging", "model_patch", "lora_debug", "model_advanced", "hooks"):
-        assert asyncio.run(nodes.load_custom_node(str(comfyui_path() / "comfy_extras" / f"nodes_{extra}.py")))
     return Host(base)
 
 

@@ -4,29 +4,18 @@ import os
 from pathlib import Path
 
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 from random_models import main_layers, random_lora, write
 from support.browser import chromium, open_comfyui
+from support.prompts import CHANGES
 from workflows import EXAMPLES, as_prompt, example
 
 expect.set_options(timeout=60_000)
-SMALL = {"width": 64, "height": 64, "steps": 2, "image": "picture.png", "patch_name": "control.safetensors"}
-ANIMA = SMALL | {"model_name": "anima.safetensors", "encoder_name": "qwen3.safetensors", "vae_name": "wan.safetensors"}
-CHANGES = {
-    "Anima with LoRAs": ANIMA | {"lora_name": "anima.safetensors", "Second LoRA.lora_name": "anima_small.safetensors"},
-    "Z-Image with ControlNet": SMALL
-    | {"model_name": "z_image.safetensors", "encoder_name": "qwen3_4b.safetensors", "vae_name": "flux.safetensors"},
-    "Merge and save": ANIMA | {"Model B.model_name": "anima_b.safetensors"},
-    "Convert to FP8": {"file_name": "diffusion_models/anima.safetensors", "lora_name": "anima.safetensors"},
-}
 MARKUP = "<img src=x onerror=window.injected=1>"
 
 
 @pytest.fixture(scope="module")
 def schemas(server):
-    (server.base / "input").mkdir(exist_ok=True)
-    Image.radial_gradient("L").resize((64, 64)).save(server.base / "input/picture.png")
     write(
         server.base / "models/loras/markup.safetensors", random_lora(main_layers("anima")), metadata={"trigger": MARKUP}
     )

@@ -6,6 +6,7 @@ import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
+from shared_models import as_tensor, spiece_model
 from support.files import (
     assert_same,
     dequantised,
@@ -17,7 +18,6 @@ from support.files import (
     with_kohya_lora,
     write_shards,
 )
-from support.shared_models import as_tensor, spiece_model
 
 import weightloom
 from weightloom import WeightloomError
@@ -81,24 +81,31 @@ def test_loader_graph_and_convert_give_the_same_weights_and_removing_restores(ho
     assert_same(host.weights(base), random_model("z_image"))
 
 
-@pytest.mark.parametrize("precision", ["fp8_scaled", "int8"])
-def test_a_small_lora_on_a_quantised_model_is_kept_beside_it(precision, host):
+def test_a_small_lora_on_a_quantised_model_is_kept_beside_it(host):
     stack = host.stack("anima_small.safetensors")
 
     def effect(base, **options):
         before = host.denoise(base)
-        # The host rounds an int8 layer's inputs too, except where something is beside the weight.
-        without = host.denoise(host.ours("ApplyLoras", model=base, lora_stack=host.stack(stack[0][0], 1e-12))[0])
         after = host.denoise(host.ours("ApplyLoras", model=base, lora_stack=stack, **options)[0])
         assert torch.equal(host.denoise(base), before)
-        return after - without
+        return after - before
 
-    true, quantised = effect(host.model("anima.safetensors", "fp32")), host.model("anima.safetensors", precision)
+    true, quantised = effect(host.model("anima.safetensors", "fp32")), host.model("anima.safetensors", "fp8_scaled")
     assert relative_error(effect(quantised), true) < 0.08
     assert relative_error(effect(quantised, on_quantised="merge"), true) > 0.3
     assert "a second time" in host.report["warnings"][0]
     applied = host.ours("ApplyLoras", model=quantised, lora_stack=stack)[0]
     assert torch.equal(host.denoise(applied), host.denoise(applied, memory=100_000))
+
+
+def test_an_int8_layer_gains_exactly_the_loras_product(host):
+    """Judged on one layer: the host rounds int8's inputs, so any change shifts the noise of all the later ones."""
+    base, inputs, outputs = host.model("anima.safetensors", "int8"), torch.randn(2, 5, 64), []
+    for model in (base, host.ours("ApplyLoras", model=base, lora_stack=host.stack("anima_small.safetensors"))[0]):
+        host.management.load_models_gpu([model])
+        outputs.append(model.model.diffusion_model.blocks[0].mlp.layer1(inputs))
+    change = with_kohya_lora(ANIMA, lora_file(host, "anima_small"))[MLP] - ANIMA[MLP]
+    assert relative_error(outputs[1] - outputs[0], inputs.double() @ change.T) < 1e-4
 
 
 def test_a_lora_is_kept_beside_a_format_that_only_the_host_reads(host):
@@ -107,7 +114,8 @@ def test_a_lora_is_kept_beside_a_format_that_only_the_host_reads(host):
     packed[name.replace("weight", "comfy_quant")] = marker(format="convrot_w4a4")
     model = host.stock_model(host.put("diffusion_models", "w4a4", weight | packed, "net."))
     applied = host.ours("ApplyLoras", model=model, lora_stack=host.stack("anima_stock.safetensors"))[0]
-    assert list(applied.weight_wrapper_patches) == [f"diffusion_model.{name}"]
+    assert "kept beside 1 quantised layer," in host.report["text"]
+    assert f"diffusion_model.{name}" not in applied.patches
     assert relative_error(host.denoise(applied), host.denoise(model)) > 0.01
 
 
@@ -353,9 +361,9 @@ def test_merges_chain_and_start_from_the_unrounded_sources(host):
         read(host.save(model=second, precision="fp32")[0], "net."), with_kohya_lora(blend, lora_file(host)), 1e-6
     )
     live = host.denoise(second)
-    assert relative_error(live, host.denoise(host.model(host.save(model=second)[1]))) < 2e-3
+    assert torch.equal(live, host.denoise(host.model(host.save(model=second)[1])))
     for _ in range(3):
-        assert relative_error(host.denoise(second, memory=100_000), live) < 2e-3
+        assert torch.equal(host.denoise(second, memory=100_000), live)
     assert torch.equal(host.denoise(a), host.denoise(host.model("anima.safetensors", "fp8_scaled")))
 
 

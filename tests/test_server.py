@@ -14,51 +14,9 @@ from comfy_server import PromptError, serve
 from environment import ROOT
 from random_models import random_model, write
 from support.files import metadata_of, read, relative_error
+from support.prompts import SAVE, loader, node, samples, sampling, saved_name, stack
 
 DATA = Path(__file__).parent / "data"
-SAVE = {"filename_prefix": "served/model", "precision": "keep", "layout": "native"}
-
-
-def node(kind, **inputs):
-    return {"class_type": kind, "inputs": inputs}
-
-
-def sampling(family, clip=None):
-    """Samples whatever node "model" gives."""
-    encoder = "qwen3_4b" if family == "z_image" else "qwen3"
-    settings = {"seed": 1, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
-    return {
-        "clip": clip or node("WeightloomQwen3Loader", encoder_name=f"{encoder}.safetensors", precision="keep"),
-        "text": node("CLIPTextEncode", clip=["clip", 0], text="a (red:1.2) fox"),
-        "latent": node("EmptySD3LatentImage", width=64, height=64, batch_size=1),
-        "sampler": node(
-            "KSampler",
-            model=["model", 0],
-            positive=["text", 0],
-            negative=["text", 0],
-            latent_image=["latent", 0],
-            **settings,
-        ),
-        "samples": node("SaveLatent", samples=["sampler", 0], filename_prefix="served/latent"),
-    }
-
-
-def samples(server, outputs):
-    (entry,) = outputs["samples"]["latents"]
-    return read(server.base / "output" / entry["subfolder"] / entry["filename"])["latent_tensor"]
-
-
-def saved_name(outputs):
-    return outputs["save"]["weightloom"][0]["notes"][0].split("diffusion_models/")[1]
-
-
-def loader(family, name=None, precision="keep", **inputs):
-    kind = "WeightloomZImageLoader" if family == "z_image" else "WeightloomAnimaLoader"
-    return node(kind, model_name=name or f"{family}.safetensors", precision=precision, **inputs)
-
-
-def stack(name, **inputs):
-    return node("WeightloomLoraStack", lora_name=f"{name}.safetensors", strength_model=0.8, strength_clip=0.5, **inputs)
 
 
 def test_the_main_job_and_a_comfyui_without_the_pack_reloads_it(server, tmp_path):

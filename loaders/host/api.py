@@ -34,6 +34,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.model_detection:detect_unet_config": (),
     "comfy.model_management:archive_model_dtypes": (),
     "comfy.model_management:get_torch_device": (),
+    "comfy.model_management:minimum_inference_memory": (),
     "comfy.model_management:text_encoder_device": (),
     "comfy.model_management:throw_exception_if_processing_interrupted": (),
     "comfy.model_management:unet_dtype": ("model_params", "supported_dtypes", "weight_dtype"),
@@ -43,6 +44,8 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.model_patcher:ModelPatcher": ("load_device", "offload_device"),
     "comfy.ops:manual_cast": (),
     "comfy.ops:pick_operations": ("model_config",),
+    "comfy.patcher_extension:CallbacksMP": (),
+    "comfy.patcher_extension:copy_nested_dicts": (),
     "comfy.quant_ops:QuantizedTensor": (),
     "comfy.sd:CLIP": (
         *("embedding_directory", "tokenizer_data", "parameters", "state_dict", "model_options"),
@@ -80,6 +83,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "folder_paths:get_output_directory": (),
     "folder_paths:get_save_image_path": (),
     "folder_paths:recursive_search": (),
+    "nodes:NODE_CLASS_MAPPINGS": (),
     "server:PromptServer": (),
 }
 
@@ -87,12 +91,13 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
 MEMBERS: dict[str, tuple[str, ...]] = {
     "ModelPatcher": (
         *("add_patches", "add_weight_wrapper", "attachments", "backup", "cached_patcher_init", "callbacks", "clone"),
-        *("add_object_patch", "get_model_object", "object_patches_backup"),
-        *("forced_hooks", "hook_backup", "hook_patches", "injections", "is_dynamic", "is_injected", "model"),
+        *("add_callback_with_key", "add_object_patch", "additional_models", "force_cast_weights", "get_callbacks"),
+        *("get_free_memory", "get_model_object", "load_device", "object_patches_backup", "offload_device"),
+        *("forced_hooks", "hook_backup", "hook_patches", "injections", "is_dynamic", "model"),
         *("model_options", "object_patches", "patches", "set_attachments", "weight_wrapper_patches", "wrappers"),
     ),
     "model config": ("get_model", "quant_config", "set_inference_dtype", "supported_inference_dtypes"),
-    "BaseModel": ("diffusion_model", "load_model_weights"),
+    "BaseModel": ("diffusion_model", "get_dtype", "get_dtype_inference", "load_model_weights", "model_config"),
     "CLIP": ("clone", "patcher", "tokenizer"),
     "VAE": ("first_stage_model", "patcher"),
     "ProgressBar": ("update_absolute",),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ..errors import counted
+from ..errors import counted, some
 from ..fidelity import report_fidelity
 from ..lora.maths import read_factors
 from ..lora.merging import Adapted
@@ -19,14 +19,23 @@ from ..precision.quantised import PACKED_FORMATS
 from ..report import Report
 from ..weights import Weight
 from .api import host
+from .beside import can_keep_beside, keep_beside
 from .live import Live, Unreadable, outline
-from .patches import LoraChange, add_changes
+from .patches import LoraChange, LoraChanges, add_patches
 
 ON_QUANTISED = ("keep_beside", "merge")
 _MEASURED_ROWS = 256
 
 
-def apply_loras(model: Any, clip: Any, loras: Sequence[Lora], on_quantised: str, report: Report) -> tuple[Any, Any]:
+def apply_loras(
+    model: Any,
+    clip: Any,
+    loras: Sequence[Lora],
+    on_quantised: str,
+    report: Report,
+    readers: Mapping[str, Sequence[str]] | None = None,
+) -> tuple[Any, Any]:
+    """`readers` names the nodes after this one, for the model and for the text encoder, that see only patches."""
     model, clip = model.clone(), clip.clone() if clip is not None else None
     patchers = {"model": model} if clip is None else {"model": model, "text_encoder": clip.patcher}
     applied: set[str] = set()
@@ -36,14 +45,7 @@ def apply_loras(model: Any, clip: Any, loras: Sequence[Lora], on_quantised: str,
             live = live.unidentified()
         target = _target(patcher, live, text=kind == "text_encoder")
         plans = [plan for lora in loras if (plan := plan_lora(lora, target, report, with_other=clip is not None))]
-        narrow = sum(_add(patcher, live, plan, beside=on_quantised == "keep_beside") for plan in plans)
-        if narrow and on_quantised == "keep_beside":
-            report.note(f"{counted(narrow, 'change')} to quantised layers kept beside the weights, not rounded again.")
-        elif narrow:
-            report.warn(
-                f"{counted(narrow, 'change')} merged into quantised layers, which rounds those a second time. "
-                "Choose keep_beside, or give the stack to the loader, for an accurate result."
-            )
+        _add(patcher, live, plans, on_quantised, (readers or {}).get(kind, ()), report)
         report_fidelity(report, live.family, plans, Meter())
         applied |= {plan.name for plan in plans}
     report.summary = f"{counted(len(applied), 'LoRA')} applied"
@@ -64,23 +66,40 @@ def _target(patcher: Any, live: Live, *, text: bool) -> Target:
     return Target(live.label.replace("The", "the"), shapes, live.family, text, other_names)
 
 
-def _add(patcher: Any, live: Live, plan: LoraPlan, *, beside: bool) -> int:
-    """Returns how many of the changes are to quantised weights."""
-    narrow = 0
-    batches: dict[int, dict[str, LoraChange]] = {}  # one call takes a key once, and q, k and v share theirs
-    for update in plan.updates:
-        weight, key = live.weights[update.slot.weight], live.prefix + update.slot.weight
-        change = LoraChange(plan, update, read_factors(update))
-        _measure(weight, change)
-        is_narrow = weight.narrow and len(weight.shape) == 2
-        narrow += is_narrow
-        if is_narrow and beside:
-            patcher.add_weight_wrapper(key, change)
+def _add(
+    patcher: Any, live: Live, plans: Sequence[LoraPlan], on_quantised: str, readers: Sequence[str], report: Report
+) -> None:
+    by_name: dict[str, list[LoraChange]] = {}
+    for plan in plans:
+        for update in plan.updates:
+            change = LoraChange(plan, update, read_factors(update))
+            _measure(live.weights[update.slot.weight], change)
+            by_name.setdefault(update.slot.weight, []).append(change)
+    may_keep = on_quantised == "keep_beside" and not readers
+    beside, merged, rounded = {}, {}, 0
+    for name, changes in by_name.items():
+        weight, key = live.weights[name], live.prefix + name
+        if weight.narrow and may_keep and can_keep_beside(patcher, key, weight.shape):
+            beside[key] = LoraChanges(changes)
         else:
-            batches.setdefault(update.slot.start, {})[key] = change
-    for batch in batches.values():
-        add_changes(patcher, batch)
-    return narrow
+            merged[key] = LoraChanges(changes)
+            rounded += weight.narrow
+    keep_beside(patcher, beside)
+    add_patches(patcher, merged)
+    if beside:
+        report.note(f"The LoRAs are kept beside {counted(len(beside), 'quantised layer')}, not rounded again.")
+    if rounded:
+        if may_keep:
+            remedy = "They are norms or biases that were cast to FP8; a Weightloom loader's fp8_scaled spares those."
+        elif on_quantised == "keep_beside":
+            remedy = (
+                f"That is because {some(readers)} would miss a LoRA that is kept beside the weights. "
+                "Weightloom's own save and merge nodes do not, and round only once."
+            )
+        else:
+            remedy = "Choose keep_beside, or give the stack to the loader, for an accurate result."
+        layers = counted(rounded, "quantised layer")
+        report.warn(f"The LoRAs were merged into {layers}, and so rounded a second time. {remedy}")
 
 
 def _measure(weight: Weight, change: LoraChange) -> None:

@@ -11,15 +11,19 @@ from typing import Any
 import torch
 
 from ..checkpoint import Checkpoint
-from ..errors import WeightloomError, counted, some
+from ..errors import WeightloomError, counted
 from ..lora.merging import Adapted, record
 from ..lora.plan import LoraPlan
 from ..precision.meter import Meter
 from ..report import Report
 from ..weights import Derived, Fill, InMemory, Weight
 from .api import host
+from .beside import kept_beside
+from .deferred import is_waiting
+from .handover import ORIGIN
 from .live import Live, read_live, unpatched
-from .patches import LoraChange, MergedWeight, host_patches, others_objects, our_change
+from .patches import LoraChanges, host_patches, our_changes
+from .settings import others_objects
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 _PROBE_COLUMNS = 1024
@@ -39,23 +43,24 @@ class _Patched(Derived):
         return InMemory(result).filler(device)
 
 
-def bake(patcher: Any, kind: str, report: Report) -> tuple[Checkpoint, Live]:
+def bake(patcher: Any, kind: str, report: Report) -> Checkpoint:
+    if is_waiting(patcher):  # a merge that nothing has touched, or it would have been computed
+        waiting: Checkpoint = patcher.attachments[ORIGIN].job.open(report)
+        return waiting
     live = read_live(patcher, kind)
-    changes = (our_change(entries[0]) for entries in patcher.patches.values() if entries)
-    merged = next((change for change in changes if isinstance(change, MergedWeight)), None)
-    base = merged.checkpoint if merged else unpatched(patcher, live, report)
+    base = unpatched(patcher, live, report)
     _refuse_other_weights(patcher, live)
     bypassed = _bypass_adapters(patcher, live.label)
     calculate_weight = host("comfy.lora:calculate_weight")
     plans: dict[LoraPlan, LoraPlan] = {}
     foreign: set[str] = set()
 
-    def with_change(weight: Weight, key: str, change: object, step: Step) -> Weight:
-        if isinstance(change, LoraChange):
-            plan = plans.setdefault(change.plan, replace(change.plan, change=Meter()))
-            return Adapted(weight, change.update, plan.change, change.factors)
-        if isinstance(change, MergedWeight):
-            return change.checkpoint.weights[key.removeprefix(live.prefix)]
+    def with_step(weight: Weight, key: str, step: Step) -> Weight:
+        if isinstance(step, LoraChanges):
+            for change in step.changes:
+                plan = plans.setdefault(change.plan, replace(change.plan, change=Meter()))
+                weight = Adapted(weight, change.update, plan.change, change.factors)
+            return weight
         if not host_patches(patcher, key):
             report.note(f"ComfyUI does not apply other nodes' patches to {key}, so the file does not have them either.")
             return weight
@@ -66,18 +71,23 @@ def bake(patcher: Any, kind: str, report: Report) -> tuple[Checkpoint, Live]:
     for name, weight in base.weights.items():
         key = live.prefix + name
         # In the order that sampling applies them.
-        for entry in patcher.patches.get(key, ()):
-            weight = with_change(weight, key, our_change(entry), partial(calculate_weight, [entry], key=key))
-        for wrapper in patcher.weight_wrapper_patches.get(key, ()):
-            weight = with_change(weight, key, wrapper, wrapper)
-        for adapter in bypassed.get(key, ()):
-            weight = with_change(weight, key, adapter, partial(_with_bypass, adapter))
+        steps = [
+            *(
+                our_changes(entry) or partial(calculate_weight, [entry], key=key)
+                for entry in patcher.patches.get(key, ())
+            ),
+            *patcher.weight_wrapper_patches.get(key, ()),
+            *filter(None, [kept_beside(patcher, key)]),
+            *(partial(_with_bypass, adapter) for adapter in bypassed.get(key, ())),
+        ]
+        for step in steps:
+            weight = with_step(weight, key, step)
         weights[name] = weight
     baked = record(replace(base, weights=weights), list(plans.values()))
     if foreign:
         report.note(f"Baked in other nodes' changes to {counted(len(foreign), 'weight')}.")
         baked = replace(baked, recipe={**baked.recipe, "weights_patched_by_other_nodes": len(foreign)})
-    return baked, live
+    return baked
 
 
 def _bypass_adapters(patcher: Any, label: str) -> dict[str, list[Any]]:
@@ -130,16 +140,3 @@ def _refuse_other_weights(patcher: Any, live: Live) -> None:
                 f"{live.label} has {name} replaced by another node, which cannot be baked into its weights. "
                 "Use the model from before that node."
             )
-
-
-def settings_of(patcher: Any) -> str:
-    """The names of what the graph added to a model besides weight changes."""
-    options = patcher.model_options
-    names = [*others_objects(patcher), *(name for name in options if name != "transformer_options")]
-    for name, value in options.get("transformer_options", {}).items():
-        names += list(value) if name.startswith("patches") and isinstance(value, dict) else [name]
-    names += [
-        name for table in (patcher.wrappers, patcher.callbacks) for name, added in table.items() if any(added.values())
-    ]
-    names += ["conditioning hooks"] * bool(patcher.hook_patches)
-    return some((str(name) for name in names if name != "manual_cast_dtype"), 8)  # every CLIP has that one

@@ -8,7 +8,7 @@ from ..families.z_image_control import refiner_is_idle
 from ..report import Report
 from .api import host
 from .diffusion import block_config
-from .handover import LoadJob, check_fits, new_patcher, state_dict
+from .handover import LoadJob, attach, check_fits, new_patcher, state_dict
 
 
 def load_control(job: LoadJob, report: Report | None = None, disable_dynamic: bool = False) -> Any:
@@ -29,5 +29,5 @@ def load_control(job: LoadJob, report: Report | None = None, disable_dynamic: bo
     check_fits(model, checkpoint)
     patcher = new_patcher(model, source, disable_dynamic)
     model.load_state_dict(tensors, assign=patcher.is_dynamic())
-    job.attach(patcher, source, load_control)
+    attach(job, patcher, source, load_control)
     return patcher

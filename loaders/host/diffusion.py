@@ -15,7 +15,7 @@ from ..fidelity import report_fidelity
 from ..precision.choices import PLAIN
 from ..report import Report
 from .api import host
-from .handover import LoadJob, check_fits, new_patcher, state_dict
+from .handover import LoadJob, attach, check_fits, new_patcher, state_dict
 
 
 def block_config(sizes: Sizes) -> dict[str, Any]:
@@ -55,29 +55,37 @@ def _anima_config(sizes: Sizes) -> dict[str, Any]:
     }
 
 
-def _outline(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """Enough for the host's detection: shapes, and the norms that it reads to judge fp16."""
+def _shapes(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return {
-        name: weight.read()
-        if name.endswith("ffn_norm1.weight") and weight.dtype not in dtypes.FP8
-        else torch.empty(weight.shape, dtype=dtypes.to_torch(weight.dtype), device="meta")
+        name: torch.empty(weight.shape, dtype=dtypes.to_torch(weight.dtype), device="meta")
         for name, weight in checkpoint.weights.items()
     }
 
 
-def _model_config(checkpoint: Checkpoint, precision: str, device: torch.device) -> tuple[Any, torch.dtype, torch.dtype]:
-    """The host's config, the type that it holds weights in and the type that it computes in."""
-    outline = _outline(checkpoint)
-    detected = host("comfy.model_detection:detect_unet_config")(outline, "")
+def _outline(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """Enough for the host's detection: shapes, and the norms that it reads to judge fp16."""
+    norms = {
+        name: weight.read()
+        for name, weight in checkpoint.weights.items()
+        if name.endswith("ffn_norm1.weight") and weight.dtype not in dtypes.FP8
+    }
+    return _shapes(checkpoint) | norms
+
+
+def _detect_config(checkpoint: Checkpoint) -> Any:
+    detected = host("comfy.model_detection:detect_unet_config")(_outline(checkpoint), "")
     if checkpoint.family is ANIMA:
-        config = host("comfy.supported_models:Anima")({**detected, **_anima_config(checkpoint.sizes)})
-    else:
-        config = host("comfy.supported_models:ZImage")({**detected, **_z_image_config(checkpoint.sizes)})
+        return host("comfy.supported_models:Anima")({**detected, **_anima_config(checkpoint.sizes)})
+    return host("comfy.supported_models:ZImage")({**detected, **_z_image_config(checkpoint.sizes)})
+
+
+def _set_types(config: Any, checkpoint: Checkpoint, precision: str, device: torch.device) -> torch.dtype:
+    """Choose the types that the host holds weights in and computes in, and return the first."""
     config.quant_config = host("comfy.utils:detect_layer_quantization")(checkpoint.stored(), "")
     supported = list(config.supported_inference_dtypes)
     # A precision that the user chose is for storage. Only a file's own type may sway what the host computes in.
-    own = None if config.quant_config or precision in PLAIN else host("comfy.utils:weight_dtype")(outline)
-    storage = host("comfy.model_management:unet_dtype")(
+    own = None if config.quant_config or precision in PLAIN else host("comfy.utils:weight_dtype")(_shapes(checkpoint))
+    storage: torch.dtype = host("comfy.model_management:unet_dtype")(
         model_params=checkpoint.parameters, supported_dtypes=supported, weight_dtype=own
     )
     cast = host("comfy.model_management:unet_manual_cast")(None if config.quant_config else storage, device, supported)
@@ -85,8 +93,8 @@ def _model_config(checkpoint: Checkpoint, precision: str, device: torch.device) 
     if precision in PLAIN:
         storage = dtypes.to_torch(PLAIN[precision])
         cast = None if storage == compute else compute
-    config.set_inference_dtype(storage, cast)
-    return config, storage, compute
+    config.set_inference_dtype(storage, cast, device=device)
+    return storage
 
 
 def _resize_adapter(model: Any, config: Any, sizes: Sizes, storage: torch.dtype) -> None:
@@ -109,26 +117,39 @@ def _resize_adapter(model: Any, config: Any, sizes: Sizes, storage: torch.dtype)
     host("comfy.model_management:archive_model_dtypes")(model.diffusion_model)
 
 
+def empty_model(config: Any, checkpoint: Checkpoint, precision: str, device: torch.device, report: Report) -> Any:
+    """The host's model for a rounded checkpoint, with no weights in it yet."""
+    storage = _set_types(config, checkpoint, precision, device)
+    model = config.get_model({}, "")
+    if checkpoint.family is ANIMA:
+        _resize_adapter(model, config, checkpoint.sizes, storage)
+    check_fits(model.diffusion_model, checkpoint)
+    if storage.itemsize == 1 and not any(weight.narrow for weight in checkpoint.weights.values()):
+        report.warn(
+            f"ComfyUI was started with an FP8 option, so it rounds {checkpoint.name} to FP8 with no scales, which can "
+            "drown a subtle LoRA. Load it with precision fp8_scaled for a finer result, or bf16 for no rounding."
+        )
+    return model
+
+
+def fill_model(model: Any, checkpoint: Checkpoint, *, dynamic: bool) -> None:
+    # The plain patcher would copy every tensor. Read in its own types, they can be adopted instead.
+    held = {name: parameter.dtype for name, parameter in model.diffusion_model.named_parameters()}
+    unbuilt = model.get_dtype_inference() if model.model_config.quant_config else model.get_dtype()
+    tensors = state_dict(checkpoint, cast=None if dynamic else lambda name: held.get(name, unbuilt))
+    model.load_model_weights(tensors, "", assign=True)
+    if (offload_device := host("comfy.model_management:unet_offload_device")()).type != "cpu":
+        model.to(offload_device)
+
+
 def load_model(job: LoadJob, report: Report | None = None, disable_dynamic: bool = False) -> Any:
     report = report or Report()
     device = host("comfy.model_management:get_torch_device")()
     source = job.open(report)
     rounded = job.round(source, report, device)
-    checkpoint = rounded.checkpoint
-    config, storage, compute = _model_config(checkpoint, job.precision.name, device)
-    model = config.get_model({}, "")
-    if checkpoint.family is ANIMA:
-        _resize_adapter(model, config, checkpoint.sizes, storage)
-    check_fits(model.diffusion_model, checkpoint)
+    model = empty_model(_detect_config(rounded.checkpoint), rounded.checkpoint, job.precision.name, device, report)
     patcher = new_patcher(model, source, disable_dynamic)
-
-    # The plain patcher would copy every tensor. Read in its own types, they can be adopted instead.
-    held = {name: parameter.dtype for name, parameter in model.diffusion_model.named_parameters()}
-    unbuilt = compute if config.quant_config else storage
-    tensors = state_dict(checkpoint, cast=None if patcher.is_dynamic() else lambda name: held.get(name, unbuilt))
-    model.load_model_weights(tensors, "", assign=True)
-    if (offload_device := host("comfy.model_management:unet_offload_device")()).type != "cpu":
-        model.to(offload_device)
-    job.attach(patcher, source, load_model)
+    fill_model(model, rounded.checkpoint, dynamic=patcher.is_dynamic())
+    attach(job, patcher, source, load_model)
     report_fidelity(report, source.family, source.loras, rounded.noise)
     return patcher

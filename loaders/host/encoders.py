@@ -15,7 +15,7 @@ from ..fidelity import report_fidelity
 from ..opening import missing_tokenizer
 from ..report import Report
 from .api import host
-from .handover import LoadJob, state_dict, unbuildable
+from .handover import LoadJob, attach, state_dict, unbuildable
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def load_encoder(job: LoadJob, t5_type: str, report: Report, disable_dynamic: bo
         model_options={f"{encoder.name}_model_config": (qwen3 if is_qwen3 else t5).size_config(source.sizes)},
         disable_dynamic=disable_dynamic,
     )
-    job.attach(clip.patcher, source, _load_patcher, t5_type)
+    attach(job, clip.patcher, source, _load_patcher, t5_type)
     report_fidelity(report, source.family, source.loras, rounded.noise)
     return clip
 

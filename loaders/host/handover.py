@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -26,6 +26,15 @@ from ..report import Progress, Report
 from .api import host
 
 ORIGIN = "weightloom"
+
+
+class Job(Protocol):
+    """How a model's weights came about."""
+
+    @property
+    def precision(self) -> Precision: ...
+
+    def open(self, report: Report) -> Checkpoint: ...
 
 
 @dataclass(frozen=True)
@@ -50,16 +59,17 @@ class LoadJob:
             report.summary += f" · {len(checkpoint.loras)} LoRA{'s' * (len(checkpoint.loras) > 1)}"
         return rounded
 
-    def attach(self, patcher: Any, checkpoint: Checkpoint, factory: Callable[..., Any], *arguments: object) -> None:
-        patcher.cached_patcher_init = (factory, (self, *arguments))
-        patcher.set_attachments(ORIGIN, Origin(self, tuple(files_in(checkpoint.recipe)), dict(checkpoint.metadata)))
+
+def attach(job: Job, patcher: Any, checkpoint: Checkpoint, factory: Callable[..., Any], *arguments: object) -> None:
+    patcher.cached_patcher_init = (factory, (job, *arguments))
+    patcher.set_attachments(ORIGIN, Origin(job, tuple(files_in(checkpoint.recipe)), dict(checkpoint.metadata)))
 
 
 @dataclass(frozen=True)
 class Origin:
     """Travels with a model and its clones, so that a save can start from the unrounded source."""
 
-    job: LoadJob
+    job: Job
     files: tuple[SourceFile, ...]
     metadata: Mapping[str, str]
 
@@ -143,10 +153,12 @@ def unbuildable(checkpoint: Checkpoint, detail: str) -> WeightloomError:
     )
 
 
-def new_patcher(model: torch.nn.Module, source: Checkpoint, disable_dynamic: bool) -> Any:
+def new_patcher(
+    model: torch.nn.Module, source: Checkpoint, disable_dynamic: bool, device: torch.device | None = None
+) -> Any:
     kind = host("comfy.model_patcher:ModelPatcher" if disable_dynamic else "comfy.model_patcher:CoreModelPatcher")
     options = {
-        "load_device": host("comfy.model_management:get_torch_device")(),
+        "load_device": device or host("comfy.model_management:get_torch_device")(),
         "offload_device": host("comfy.model_management:unet_offload_device")(),
     }
     if "fast_disk" in inspect.signature(kind).parameters:

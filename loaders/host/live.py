@@ -15,12 +15,14 @@ from ..families import FAMILIES
 from ..families.base import Family
 from ..families.identify import check, find_components, is_stray
 from ..opening import open_model
+from ..precision.choices import Precision
 from ..precision.formats import attach_scales
 from ..precision.quantised import PACKED_FORMATS, SCALE, Quant, Quantised
 from ..report import Report
 from ..weights import Derived, Fill, InMemory, Weight
 from .api import host
 from .handover import ORIGIN, Origin
+from .patches import layer_of
 
 _CPU = torch.device("cpu")
 _LABELS = {"model": "The MODEL", "text_encoder": "The CLIP", "vae": "The VAE"}
@@ -37,13 +39,20 @@ def _original(patcher: Any, key: str) -> Any:
     return host("comfy.utils:get_attr")(patcher.model, key)
 
 
+def _dtype_in_use(patcher: Any, key: str, tensor: torch.Tensor) -> torch.dtype:
+    """Under dynamic VRAM a weight loaded as FP8 stays as the file has it, and is cast on its way to the GPU."""
+    cast = getattr(layer_of(patcher, key), f"{key.rpartition('.')[2]}_comfy_model_dtype", None)
+    return cast if isinstance(cast, torch.dtype) and cast.is_floating_point and cast.itemsize == 1 else tensor.dtype
+
+
 class _Held(Weight):
     """Looked up at each read: holding the tensor itself would pin it on the GPU."""
 
     def __init__(self, patcher: Any, key: str, part: str | None = None) -> None:
         self._patcher, self._key, self._part = patcher, key, part
         tensor = self._tensor()
-        self.shape, self.dtype = tuple(tensor.shape), dtypes.from_torch(tensor.dtype)
+        self.shape = tuple(tensor.shape)
+        self.dtype = dtypes.from_torch(tensor.dtype if part else _dtype_in_use(patcher, key, tensor))
 
     def _tensor(self) -> torch.Tensor:
         original = _original(self._patcher, self._key)
@@ -51,7 +60,7 @@ class _Held(Weight):
         return tensor
 
     def raw(self, start: int, stop: int) -> torch.Tensor:
-        return InMemory(self._tensor()).raw(start, stop).cpu()
+        return InMemory(self._tensor()).raw(start, stop).cpu().to(dtypes.to_torch(self.dtype))
 
 
 def _held_weights(patcher: Any, label: str) -> dict[str, Weight]:
@@ -106,9 +115,11 @@ def _identified(tensors: dict[str, Weight], kind: str) -> Live:
 class Unreadable(Weight):
     """A weight in a format that we cannot read, of which a LoRA needs only the shape."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, patcher: Any, key: str, tensor: torch.Tensor) -> None:
         self.shape, self.dtype = tuple(getattr(tensor, "tensor_shape", tensor.shape)), "F32"
-        if isinstance(tensor, host("comfy.quant_ops:QuantizedTensor")):
+        in_use = _dtype_in_use(patcher, key, tensor)
+        is_fp8 = in_use.is_floating_point and in_use.itemsize == 1
+        if is_fp8 or isinstance(tensor, host("comfy.quant_ops:QuantizedTensor")):
             self.quant = Quant("unknown")
 
 
@@ -117,7 +128,8 @@ def outline(patcher: Any, kind: str) -> Live:
     try:
         return read_live(patcher, kind)
     except WeightloomError:
-        return _identified({key: Unreadable(tensor) for key, tensor in patcher.model.named_parameters()}, kind)
+        parameters = patcher.model.named_parameters()
+        return _identified({key: Unreadable(patcher, key, tensor) for key, tensor in parameters}, kind)
 
 
 def unpatched(patcher: Any, live: Live, report: Report) -> Checkpoint:
@@ -199,9 +211,12 @@ def _from_stock_loader(held: Checkpoint, patcher: Any) -> Checkpoint:
         if not all(_agrees(weight, source.weights.get(name)) for name, weight in held.weights.items()):
             break
         weights = dict(source.weights)
+        loaded_as = None
         for name, weight in held.weights.items():
             original = source.weights[name]
-            converted = original.dtype != weight.dtype and not (weight.narrow or original.quant)
+            converted = original.dtype != weight.dtype and not (weight.quant or original.quant)
             weights[name] = _AsInFile(weight.shape, [original, weight]) if converted else weight
-        return replace(source, weights=weights)
+            if converted and weight.narrow:
+                loaded_as = Precision("fp8_scaled")
+        return replace(source, weights=weights, loaded_as=loaded_as)
     return held

@@ -1,25 +1,49 @@
-"""A merge as a MODEL. Nothing is computed until it is sampled or saved."""
+"""A merge as a MODEL of its own. Saving it or merging it again computes nothing in memory; any other use does."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
+
+from ..checkpoint import Checkpoint
 from ..merge import merge_checkpoints, takes_shape_of_b
-from ..precision.choices import KEEP
+from ..precision.choices import KEEP, Precision
 from ..precision.plan import with_precision
 from ..report import Report
-from .baking import bake, settings_of
-from .handover import compute_device
-from .patches import MergedWeight, add_changes
+from .baking import bake
+from .deferred import defer
+from .diffusion import empty_model, fill_model
+from .handover import attach, compute_device, new_patcher
+from .settings import carry_settings, settings_of
+
+
+@dataclass(frozen=True)
+class _MergeJob:
+    merged: Checkpoint
+    """Unrounded."""
+    config: Any
+    """The host's description of the input whose shape the result has."""
+    device: torch.device
+
+    @property
+    def precision(self) -> Precision:
+        return self.merged.loaded_as or KEEP
+
+    def open(self, report: Report) -> Checkpoint:
+        return self.merged
 
 
 def merge_models(a: Any, b: Any, c: Any, method: str, ratio: float, block_ratios: str, report: Report) -> Any:
     inputs = Report()  # what the inputs' own nodes have said already; only their warnings bear repeating
-    (first, first_live), (second, second_live) = bake(a, "model", inputs), bake(b, "model", inputs)
-    third = None if c is None else bake(c, "model", inputs)[0]
+    first, second = bake(a, "model", inputs), bake(b, "model", inputs)
+    third = None if c is None else bake(c, "model", inputs)
     merged = merge_checkpoints(first, second, third, method, ratio, block_ratios, report)
-    carrier, live = (b, second_live) if takes_shape_of_b(first, second) else (a, first_live)
-    rounded = with_precision(merged, KEEP, report, device=compute_device()).checkpoint
+    carrier = b if takes_shape_of_b(first, second) else a
+    result = _waiting_model(_MergeJob(merged, carrier.model.model_config, carrier.load_device), report)
+    carry_settings(carrier, result, report)
     for warning in inputs.warnings:
         report.warn(warning)
     for other in (a, b, c):
@@ -27,10 +51,25 @@ def merge_models(a: Any, b: Any, c: Any, method: str, ratio: float, block_ratios
             report.warn(
                 f"Only model_{'a' if carrier is a else 'b'}'s settings carry over, not another input's {settings}."
             )
-
-    # The carrier's own weight changes are inside the merge now, so they must not run again.
-    result = carrier.clone()
-    result.patches, result.weight_wrapper_patches, result.injections, result.is_injected = {}, {}, {}, False
-    add_changes(result, {live.prefix + name: MergedWeight(merged, weight) for name, weight in rounded.weights.items()})
-    report.summary = f"{method} at {ratio:g} · {rounded.summary()}"
+    report.summary = f"{method} at {ratio:g} · {report.summary}"
     return result
+
+
+def _waiting_model(job: _MergeJob, report: Report, disable_dynamic: bool = False) -> Any:
+    on_cpu = job.device.type == "cpu"
+    rounded = with_precision(job.merged, KEEP, report, device=compute_device(), row_scales=on_cpu).checkpoint
+    config = object.__new__(type(job.config))  # copy.copy fails on it: it answers for every missing attribute
+    vars(config).update(vars(job.config), unet_config=dict(job.config.unet_config))
+    model = empty_model(config, rounded, job.precision.name, job.device, report)
+    patcher = new_patcher(model, job.merged, disable_dynamic, job.device)
+    defer(model, partial(fill_model, checkpoint=rounded, dynamic=patcher.is_dynamic()))
+    attach(job, patcher, job.merged, _computed_model)
+    report.summary = rounded.summary()
+    return patcher
+
+
+def _computed_model(job: _MergeJob, disable_dynamic: bool = False) -> Any:
+    """For a deep clone, which takes its size from the original and so would never ask for the weights."""
+    patcher = _waiting_model(job, Report(), disable_dynamic)
+    patcher.model.state_dict()
+    return patcher

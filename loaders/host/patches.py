@@ -1,58 +1,55 @@
-"""Our changes in the two forms that the host's patcher runs: weight patches and weight wrappers."""
+"""Our LoRAs as the host's weight patches, which it merges into a weight when it loads that weight."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 
-from ..checkpoint import Checkpoint
-from ..lora.maths import apply_to_whole
+from ..lora.maths import Factors, apply_to_whole
 from ..lora.plan import LoraPlan, Update
-from ..precision.quantised import in_memory
-from ..weights import Weight
 from .api import host
 
-_SWAPPED = "weightloom_swapped"
+OURS = "weightloom_made"
+"""An attribute that marks the object patches which we add."""
 
 
 @dataclass(frozen=True, eq=False)
 class LoraChange:
-    """One module of a LoRA. As a weight wrapper it runs at every step, and nothing is rounded again."""
+    """One module of a LoRA, with its tensors in memory."""
 
     plan: LoraPlan
     update: Update
-    factors: dict[str, torch.Tensor]
+    factors: Factors
+
+
+@dataclass(frozen=True, eq=False)
+class LoraChanges:
+    """Several changes to one weight, made in turn in float32. It serves as a weight wrapper too."""
+
+    changes: Sequence[LoraChange]
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        return self.changed(weight).to(weight.dtype)
+        return self.in_float32(weight).to(weight.dtype)
 
-    def changed(self, weight: torch.Tensor) -> torch.Tensor:
+    def in_float32(self, weight: torch.Tensor) -> torch.Tensor:
         result = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        apply_to_whole(self.update, self.factors, result)
+        for change in self.changes:
+            apply_to_whole(change.update, change.factors, result)
         return result
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [factor for change in self.changes for factor in change.factors.values()]
 
-class MergedWeight:
-    """Replaces a weight by the merge's, rounded as a save would round it."""
-
-    def __init__(self, checkpoint: Checkpoint, rounded: Weight) -> None:
-        self.checkpoint = checkpoint
-        """The whole merge, unrounded."""
-        self._rounded, self._uses = rounded, 0
-
-    def changed(self, weight: torch.Tensor) -> torch.Tensor:
-        self._uses += 1
-        stored = in_memory(self._rounded) if self._uses <= 2 else self._rounded
-        if self._uses == 2:  # the host is offloading and will ask at every step, so stop going to the disk
-            self._rounded = stored
-        return stored.values(weight.device)
-
-
-Change = LoraChange | MergedWeight
+    def using(self, tensors: Sequence[torch.Tensor]) -> LoraChanges:
+        """The same changes on copies of `tensors()`."""
+        copies = iter(tensors)
+        return LoraChanges(
+            [replace(change, factors={role: next(copies) for role in change.factors}) for change in self.changes]
+        )
 
 
 @cache
@@ -60,8 +57,8 @@ def _patch_class() -> type:
     class WeightloomPatch(host("comfy.weight_adapter:WeightAdapterBase")):  # type: ignore[misc]
         name = "weightloom"
 
-        # The host rebuilds patches from these two arguments when it prefetches.
-        def __init__(self, loaded_keys: set[str], weights: tuple[Change]) -> None:
+        # Under dynamic VRAM the host pins and uploads the tensors in `weights`, and calls this again with its copies.
+        def __init__(self, loaded_keys: set[str], weights: tuple[LoraChanges, list[torch.Tensor]]) -> None:
             self.loaded_keys, self.weights = loaded_keys, weights
 
         def calculate_weight(
@@ -76,7 +73,8 @@ def _patch_class() -> type:
             *others: object,
             **options: object,
         ) -> torch.Tensor:
-            result = self.weights[0].changed(weight)
+            changes, tensors = self.weights
+            result = changes.using(tensors).in_float32(weight)
             if strength != 1:
                 result = torch.lerp(weight.float(), result, strength)
             # Not written back into `weight`: on a GPU that is fp16, and would be a second rounding.
@@ -85,31 +83,32 @@ def _patch_class() -> type:
     return WeightloomPatch
 
 
+def layer_of(patcher: Any, key: str) -> Any:
+    """The module that holds a parameter."""
+    path = key.rpartition(".")[0]
+    return host("comfy.utils:get_attr")(patcher.model, path) if path else patcher.model
+
+
 def host_patches(patcher: Any, key: str) -> bool:
     """The host ignores patches on the parameters of a module that has layers too, such as Z-Image's pad tokens."""
-    owner = host("comfy.utils:get_attr")(patcher.model, key.rpartition(".")[0]) if "." in key else patcher.model
-    return not any(True for child in owner.children() for _ in child.parameters())
+    return not any(True for child in layer_of(patcher, key).children() for _ in child.parameters())
 
 
-def add_changes(patcher: Any, changes: Mapping[str, Change]) -> None:
-    patcher.add_patches({key: _patch_class()(set(), (change,)) for key, change in changes.items()})
-    for key, change in changes.items():
+def add_patches(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
+    if not by_key:  # the host would load the whole model again for nothing
+        return
+    patcher.add_patches({key: _patch_class()(set(), (changes, changes.tensors())) for key, changes in by_key.items()})
+    for key, changes in by_key.items():
         if not host_patches(patcher, key):  # they are small, so they are swapped whole instead
-            current = patcher.get_model_object(key)
-            swapped = torch.nn.Parameter(change.changed(current).to(current.dtype), requires_grad=False)
-            setattr(swapped, _SWAPPED, True)
+            swapped = torch.nn.Parameter(changes(patcher.get_model_object(key)), requires_grad=False)
+            setattr(swapped, OURS, True)
             patcher.add_object_patch(key, swapped)
 
 
-def others_objects(patcher: Any) -> dict[str, Any]:
-    """The object patches that add_changes did not make."""
-    return {name: value for name, value in patcher.object_patches.items() if not hasattr(value, _SWAPPED)}
-
-
-def our_change(entry: tuple[Any, ...]) -> Change | None:
-    """The change in one of a patcher's entries, if it is ours and still as we added it."""
+def our_changes(entry: tuple[Any, ...]) -> LoraChanges | None:
+    """The changes in one of a patcher's entries, if it is ours and still as we added it."""
     strength, patch, strength_model, offset, function = entry[:5]
     if isinstance(patch, _patch_class()) and (strength, strength_model, offset, function) == (1, 1, None, None):
-        change: Change = patch.weights[0]  # type: ignore[attr-defined]
-        return change
+        changes: LoraChanges = patch.weights[0]  # type: ignore[attr-defined]
+        return changes
     return None

@@ -21,8 +21,9 @@ from ..sinks.output import SUFFIX, Output
 from ..sinks.save import SaveOptions, save
 from ..weights import InMemory
 from .api import host
-from .baking import bake, settings_of
+from .baking import bake
 from .handover import compute_device, progress_bar
+from .settings import settings_of
 
 _FOLDERS = {"text_encoder": "clip", "vae": "vae", "control": "model_patches"}
 _SYNONYMS = {"unet": "diffusion_models", "text_encoders": "clip"}
@@ -85,7 +86,7 @@ def _save(checkpoint: Checkpoint, filename_prefix: str, options: SaveOptions, re
 def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions, report: Report) -> None:
     """Save a MODEL, a CLIP or a VAE."""
     patcher = value if kind == "model" else value.patcher
-    checkpoint, _ = bake(patcher, kind, report)
+    checkpoint = bake(patcher, kind, report)
     if settings := settings_of(patcher):
         report.warn(f"These are not weights, so the file does not keep them: {settings}.")
     if checkpoint.family is UMT5 and TOKENIZER not in checkpoint:

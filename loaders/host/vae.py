@@ -12,7 +12,7 @@ from ..families.flux_vae import FLUX_VAE
 from ..families.wan_vae import WAN_21_VAE
 from ..report import Report
 from .api import host
-from .handover import LoadJob, state_dict, unbuildable
+from .handover import LoadJob, attach, state_dict, unbuildable
 
 
 class _NoEncoder(torch.nn.Module):
@@ -50,7 +50,7 @@ def load_vae(job: LoadJob, report: Report) -> Any:
     if decoder_only:
         vae.first_stage_model.encoder = _NoEncoder(source.name)
         report.note("This file can decode, but not encode.")
-    job.attach(vae.patcher, source, _load_patcher)
+    attach(job, vae.patcher, source, _load_patcher)
     return vae
 
 

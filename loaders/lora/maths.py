@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -27,6 +28,19 @@ def read_factors(update: Update) -> dict[str, torch.Tensor]:
             "Its training diverged or the file is damaged; use an earlier save, or download it again."
         )
     return factors
+
+
+def with_strength_as_data(update: Update, stored: Factors, device: torch.device) -> tuple[Update, Factors]:
+    """The same change on a device, with no number left outside its tensors for torch.compile to specialise on."""
+    factors = {role: factor.to(device) for role, factor in stored.items()}
+    gain = update.scale
+    if "magnitude" in factors:  # a DoRA is not linear in its strength
+        factors["strength"] = torch.tensor(update.strength, device=device)
+    else:
+        gain *= update.strength
+    role = next(role for role in ("up", "hada_w1_a", "lokr_w1", "lokr_w1_a", "diff") if role in factors)
+    factors[role] = factors[role].float() * gain
+    return replace(update, scale=1.0, strength=1.0), factors
 
 
 def _adder(kind: str, factors: Factors) -> Callable[[torch.Tensor, int, float], None]:
@@ -59,7 +73,7 @@ def prepare(update: Update, stored: Factors, before: Fill, device: torch.device)
     slot = update.slot
     height = slot.stop - slot.start
     factors = {role: factor.to(device, torch.float32) for role, factor in stored.items()}
-    magnitude = factors.pop("magnitude", None)
+    magnitude, strength = factors.pop("magnitude", None), factors.pop("strength", update.strength)
     shaped = {role: f.reshape(height if role == "diff" else len(f), -1) for role, f in factors.items()}
     add = _adder(update.kind, shaped)
     if magnitude is None:
@@ -87,7 +101,7 @@ def prepare(update: Update, stored: Factors, before: Fill, device: torch.device)
             merged.div_(merged.norm(dim=1, keepdim=True).clamp_min_(tiny)).mul_(by_row[start : start + len(rows)])
         else:
             merged.mul_(by_column)
-        rows.lerp_(merged, update.strength)  # so that strength 0 is the model without it
+        rows.lerp_(merged, strength)  # so that strength 0 is the model without it
 
     return apply
 

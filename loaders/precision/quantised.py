@@ -159,12 +159,3 @@ def with_one_scale(weight: Quantised) -> Quantised:
     if not bool((scales == scales[0]).all()):
         return weight
     return Quantised(weight.data, {**weight.scales, SCALE: InMemory(scales[0].clone())}, weight.quant, weight.origin)
-
-
-def in_memory(weight: Weight) -> Weight:
-    """The same stored values, read once and no longer tied to a file or a computation."""
-    if isinstance(weight, Quantised):
-        data = InMemory(weight.data.read())
-        scales = {suffix: InMemory(scale.read()) for suffix, scale in weight.scales.items()}
-        return Quantised(data, scales, weight.quant, weight.origin)
-    return InMemory(weight.read())

@@ -1,26 +1,45 @@
 """Run nodes, ours and the stock ones, in this process."""
 
+import asyncio
 import gc
 import re
 import shutil
+import sys
 
-import comfy.model_management
 import torch
+from environment import comfyui_path
 from random_models import write
 
-import nodes
-from weightloom.nodes.extension import NODES
-
-OURS = {node.ID.removeprefix("Weightloom"): node for node in NODES}
 _SAVE_DEFAULTS = {"filename_prefix": "scratch/saved", "precision": "keep", "layout": "native"}
+_EXTRAS = ("model_merging", "model_patch", "lora_debug", "model_advanced", "hooks", "torch_compile")
 
 
 class Host:
-    def __init__(self, base):
+    """The real ComfyUI, started on a base folder. There can be one in a process."""
+
+    def __init__(self, base, *, cpu=True):
         self.base, self.report = base, None
+        sys.path.insert(0, str(comfyui_path()))
+        from comfy.cli_args import args
+
+        args.cpu, args.base_directory = cpu, str(base)
+        import comfy.model_management
+        import folder_paths
+
+        import nodes
+        from weightloom.nodes.extension import NODES
+
+        for folder in ("diffusion_models", "clip", "vae"):  # as main.py does
+            folder_paths.add_model_folder_path(folder, str(base / "output" / folder))
+        for extra in _EXTRAS:
+            assert asyncio.run(nodes.load_custom_node(str(comfyui_path() / "comfy_extras" / f"nodes_{extra}.py")))
+        self.management, self._stock = comfy.model_management, nodes.NODE_CLASS_MAPPINGS
+        self.nodes = {node.ID.removeprefix("Weightloom"): node for node in NODES}
+        self.used = set()
+        """Which of our nodes have run."""
 
     def reset(self):
-        comfy.model_management.unload_all_models()
+        self.management.unload_all_models()
         for folder in [*self.base.glob("models/*/scratch"), *self.base.glob("output/*/scratch")]:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -30,12 +49,13 @@ class Host:
         return f"scratch/{name}.safetensors"
 
     def ours(self, node, **inputs):
-        output = OURS[node].execute(**inputs)
+        self.used.add(node)
+        output = self.nodes[node].execute(**inputs)
         self.report = output.ui["weightloom"][0] | {"text": output.ui["text"][0]}
         return output.args[0] if len(output.args) == 1 else output.args
 
     def stock(self, node, **inputs):
-        kind = nodes.NODE_CLASS_MAPPINGS[node]
+        kind = self._stock[node]
         outputs = getattr(kind(), kind.FUNCTION)(**inputs)
         outputs = getattr(outputs, "args", outputs)
         return outputs[0] if len(outputs) == 1 else outputs
@@ -56,12 +76,27 @@ class Host:
         relative = re.search("In the output folder: (.*)", self.report["text"])[1]
         return self.base / "output" / relative, relative.partition("/")[2]
 
+    def sample(self, model, *, steps=2, size=64, tokens=6, on_step=None):
+        """What the stock sampler makes of fixed noise and a fixed prompt, less the noise."""
+        import comfy.sample
+
+        generator, inner = torch.Generator().manual_seed(5), model.model.diffusion_model
+        if hasattr(inner, "llm_adapter"):
+            extra = {"t5xxl_ids": torch.tensor([5, 6, 7, 1]), "t5xxl_weights": torch.ones(4)}
+            shape, prompt = (1, 16, 1), [[torch.randn(1, tokens, 1024, generator=generator), extra]]
+        else:
+            shape, prompt = (1, 16), [[torch.randn(1, tokens, 2560, generator=generator), {}]]
+        noise = torch.randn(*shape, size // 8, size // 8, generator=generator)
+        settings = (steps, 1.0, "euler", "simple", prompt, prompt, torch.zeros_like(noise))
+        samples = comfy.sample.sample(model, noise, *settings, callback=on_step, disable_pbar=True, seed=0)
+        return model.model.process_latent_in(samples).float().cpu() - noise
+
     def denoise(self, model, *, memory=None):
         """One step of the denoiser on fixed inputs. With `memory`, only that many bytes stay resident."""
         if memory is None:
-            comfy.model_management.load_models_gpu([model])
+            self.management.load_models_gpu([model])
         else:
-            comfy.model_management.unload_all_models()
+            self.management.unload_all_models()
             model.patch_model(model.load_device, lowvram_model_memory=memory)
             assert model.model.model_lowvram
         generator, inner = torch.Generator().manual_seed(5), model.model.diffusion_model
@@ -90,7 +125,7 @@ class Host:
 
     def weights(self, patcher):
         """What the host computes with, once it has applied the patches."""
-        comfy.model_management.load_models_gpu([patcher], force_patch_weights=True)
+        self.management.load_models_gpu([patcher], force_patch_weights=True)
         found = {name.removeprefix("diffusion_model."): weight for name, weight in patcher.model.named_parameters()}
         return {name: (w.dequantize() if hasattr(w, "_qdata") else w).float().clone() for name, w in found.items()}
 
@@ -98,5 +133,5 @@ class Host:
         return self.stock("CLIPTextEncode", clip=clip, text=text)[0]
 
     def free(self):
-        comfy.model_management.unload_all_models()
+        self.management.unload_all_models()
         gc.collect()

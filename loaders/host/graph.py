@@ -1,0 +1,50 @@
+"""What the running workflow does with a node's output."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import WeightloomError
+from .api import host
+
+# The host's savers and merges, and other packs' that are named after them. They see patches and nothing else.
+_READS_PATCHES = re.compile(r"^(Model|CLIP)(Merge|Add$|Subtract|Save)|CheckpointSave|^LoraSave")
+_BAKES_ITS_INPUTS = "WeightloomMerge"
+
+
+def _running_prompt() -> Mapping[str, Any]:
+    """From the queue, because the host does not show a node the prompt while it decides what to run again."""
+    try:
+        running, _ = host("server:PromptServer").instance.prompt_queue.get_current_queue_volatile()
+    except (WeightloomError, AttributeError):  # no server
+        return {}
+    prompt: Mapping[str, Any] = running[0][2] if running else {}
+    return prompt
+
+
+def _outputs_carrying(class_type: str, kind: str) -> list[int]:
+    node = host("nodes:NODE_CLASS_MAPPINGS").get(class_type)
+    types = enumerate(getattr(node, "RETURN_TYPES", ()))
+    return [slot for slot, name in types if str(name) in (kind, "*") or "MATCHTYPE" in str(name)]
+
+
+def patch_readers(node_id: str | None, slot: int, kind: str) -> list[str]:
+    """The savers and merges that this output, a MODEL or a CLIP, reaches through any number of other nodes."""
+    prompt = _running_prompt()
+    consumers: dict[tuple[str, int], list[str]] = {}
+    for consumer, node in prompt.items():
+        for value in node.get("inputs", {}).values():
+            if isinstance(value, list) and [type(part) for part in value] == [str, int]:
+                consumers.setdefault((value[0], value[1]), []).append(consumer)
+    readers = set()
+    outputs = [(str(node_id), slot)]
+    while outputs:
+        for consumer in consumers.pop(outputs.pop(), ()):
+            class_type = prompt[consumer].get("class_type", "")
+            if _READS_PATCHES.search(class_type):
+                readers.add(class_type)
+            elif not class_type.startswith(_BAKES_ITS_INPUTS):
+                outputs += [(consumer, onward) for onward in _outputs_carrying(class_type, kind)]
+    return sorted(readers)

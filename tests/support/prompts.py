@@ -1,0 +1,56 @@
+"""Graphs for the server's API, and the widget values that make the examples small."""
+
+from support.files import read
+
+SMALL = {"width": 64, "height": 64, "steps": 2, "image": "picture.png", "patch_name": "control.safetensors"}
+ANIMA = SMALL | {"model_name": "anima.safetensors", "encoder_name": "qwen3.safetensors", "vae_name": "wan.safetensors"}
+CHANGES = {
+    "Anima with LoRAs": ANIMA | {"lora_name": "anima.safetensors", "Second LoRA.lora_name": "anima_small.safetensors"},
+    "Z-Image with ControlNet": SMALL
+    | {"model_name": "z_image.safetensors", "encoder_name": "qwen3_4b.safetensors", "vae_name": "flux.safetensors"},
+    "Merge and save": ANIMA | {"Model B.model_name": "anima_b.safetensors"},
+    "Convert to FP8": {"file_name": "diffusion_models/anima.safetensors", "lora_name": "anima.safetensors"},
+}
+SAVE = {"filename_prefix": "served/model", "precision": "keep", "layout": "native"}
+
+
+def node(kind, **inputs):
+    return {"class_type": kind, "inputs": inputs}
+
+
+def sampling(family, clip=None):
+    """Samples whatever node "model" gives."""
+    encoder = "qwen3_4b" if family == "z_image" else "qwen3"
+    settings = {"seed": 1, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    return {
+        "clip": clip or node("WeightloomQwen3Loader", encoder_name=f"{encoder}.safetensors", precision="keep"),
+        "text": node("CLIPTextEncode", clip=["clip", 0], text="a (red:1.2) fox"),
+        "latent": node("EmptySD3LatentImage", width=64, height=64, batch_size=1),
+        "sampler": node(
+            "KSampler",
+            model=["model", 0],
+            positive=["text", 0],
+            negative=["text", 0],
+            latent_image=["latent", 0],
+            **settings,
+        ),
+        "samples": node("SaveLatent", samples=["sampler", 0], filename_prefix="served/latent"),
+    }
+
+
+def samples(server, outputs):
+    (entry,) = outputs["samples"]["latents"]
+    return read(server.base / "output" / entry["subfolder"] / entry["filename"])["latent_tensor"]
+
+
+def saved_name(outputs):
+    return outputs["save"]["weightloom"][0]["notes"][0].split("diffusion_models/")[1]
+
+
+def loader(family, name=None, precision="keep", **inputs):
+    kind = "WeightloomZImageLoader" if family == "z_image" else "WeightloomAnimaLoader"
+    return node(kind, model_name=name or f"{family}.safetensors", precision=precision, **inputs)
+
+
+def stack(name, **inputs):
+    return node("WeightloomLoraStack", lora_name=f"{name}.safetensors", strength_model=0.8, strength_clip=0.5, **inputs)

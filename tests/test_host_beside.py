@@ -1,0 +1,148 @@
+"""LoRAs that are kept beside quantised layers, and what the host's other nodes make of them."""
+
+import pytest
+import torch
+from random_models import main_layers, random_lora, random_model
+from support.files import dequantised, read, relative_error, with_kohya_lora
+from support.prompts import loader, node, samples, sampling, stack
+
+from weightloom import WeightloomError
+
+LAYERS = main_layers("z_image")
+QKV = "layers.0.attention.qkv.weight"
+
+
+def apply(host, model, name="z_image.safetensors", strength=1.0):
+    return host.ours("ApplyLoras", model=model, lora_stack=host.stack(name, strength))[0]
+
+
+def other_adapters(host):
+    torch.manual_seed(0)
+    tensors = random_lora({"layers.0.attention.to_v": (256, 256)}, size=0.5)
+    tensors["lora_unet_layers_0_attention_to_v.dora_scale"] = torch.full((256, 1), 1.2)
+    tensors |= {
+        "layers.1.attention.out.lokr_w1": torch.randn(4, 4),
+        "layers.1.attention.out.lokr_w2": torch.eye(64) / 4,
+    }
+    return host.put("loras", "others", tensors)
+
+
+@pytest.mark.parametrize("kind", ["fused", "split", "others"])
+def test_it_samples_as_the_dequantised_model_with_the_lora_merged(kind, host):
+    split = {f"layers.0.attention.to_{part}": (256, 256) for part in "qv"}
+    name = {
+        "fused": "z_image.safetensors",
+        "split": host.put("loras", "split", random_lora(split, size=0.5)),
+        "others": other_adapters(host),
+    }[kind]
+    path, fp8 = host.save(model=host.model("z_image.safetensors", "fp8_scaled"))
+    wide = host.put("diffusion_models", "z_image_wide", {n: t.float() for n, t in dequantised(read(path)).items()})
+    stack_of_two = host.stack(name, -0.3, lora_stack=host.stack(name, 0.9))
+    expected = host.sample(host.model(wide, lora_stack=stack_of_two))
+    base = host.ours("ZImageLoader", model_name=fp8, precision="keep")
+    applied = apply(host, apply(host, base, name, 0.9), name, -0.3)
+    assert relative_error(host.sample(applied), expected) < 1e-5
+    assert relative_error(host.sample(applied.clone(force_deepcopy=True)), expected) < 1e-5
+    assert relative_error(host.sample(base), expected) > 0.01
+
+
+def test_int8_layers_keep_their_kernel_and_factors_are_joined_once_a_run(host):
+    def calls(model, steps):
+        with torch.profiler.profile() as profile:
+            host.sample(model, steps=steps)
+        events = [event.name for event in profile.events()]
+        return sum("int8_linear" in name for name in events), events.count("aten::cat")
+
+    base = host.model("z_image.safetensors", "int8")
+    applied = apply(host, base)
+    (kernels, joins), (more_kernels, more_joins) = calls(applied, 1), calls(applied, 2)
+    assert more_kernels - kernels == kernels == calls(base, 1)[0] >= len(LAYERS)
+    assert more_joins - joins == calls(base, 2)[1] - calls(base, 1)[1]
+
+
+@pytest.mark.parametrize("kind", ["plain", "others"])
+def test_a_new_strength_does_not_compile_again(kind, host):
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+    small = random_model("z_image", depth=2, refiners=1)
+    name = host.put("loras", "one", random_lora({QKV: LAYERS[QKV]})) if kind == "plain" else other_adapters(host)
+    base, graphs, counts = host.model(host.put("diffusion_models", "z_image", small), "fp8_scaled"), [], []
+    torch.compiler.reset()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for strength in (0.5, 0.8, 1.1):
+        model = apply(host, base, name, strength)
+        expected = host.sample(model, steps=1)
+        layers = ["diffusion_model.layers.0.attention", "diffusion_model.layers.1.attention"]
+        set_torch_compile_wrapper(model, backend, keys=layers)
+        assert relative_error(host.sample(model, steps=1), expected) < 1e-5
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0
+
+
+def test_a_layer_that_a_fused_kernel_reads_directly_gets_its_lora(host):
+    import comfy.ops
+
+    class Mlp(torch.nn.Module):  # as the host's MiniMax does it
+        def forward(self, x):
+            return comfy.ops.linear_input_act(self.w2, torch.cat([self.w1(x), self.w3(x)], dim=-1), "swiglu")
+
+    name = "layers.0.feed_forward.w2.weight"
+    lora, outputs = host.put("loras", "w2", random_lora({name: LAYERS[name]}, size=1)), []
+    for fused in (False, True):
+        base = host.model("z_image.safetensors", "int8")
+        if fused:
+            base.model.diffusion_model.layers[0].feed_forward.__class__ = Mlp
+        outputs.append(host.sample(apply(host, base, lora)))
+    assert relative_error(*outputs) < relative_error(host.sample(base), outputs[0]) / 4
+
+
+def test_a_stock_saver_that_was_not_foreseen_stops(host):
+    base = host.model("z_image.safetensors", "fp8_scaled")
+    with pytest.raises(WeightloomError, match=r"without its LoRAs.*Save Model"):
+        host.stock("ModelSave", model=apply(host, base), filename_prefix="diffusion_models/scratch/stock")
+    host.stock("ModelSave", model=base, filename_prefix="diffusion_models/scratch/stock")
+    assert len(list(host.base.glob("output/diffusion_models/scratch/stock*"))) == 1
+
+
+def test_wiring_a_stock_saver_later_bakes_the_lora_in_and_says_so(server):
+    graph = sampling("anima", node("WeightloomQwen3Loader", encoder_name="qwen3.safetensors", precision="int8")) | {
+        "base": loader("anima", precision="int8"),
+        "stack": stack("anima"),
+        "applied": node("WeightloomApplyLoras", model=["base", 0], clip=["clip", 0], lora_stack=["stack", 0]),
+        "model": node("ModelSamplingAuraFlow", model=["applied", 0], shift=3.0),
+    }
+    assert server.run(graph)["applied"]["weightloom"][0]["warnings"] == []
+    graph["save"] = node("ModelSave", model=["model", 0], filename_prefix="wired/model")
+    graph["save clip"] = node("CLIPSave", clip=["applied", 1], filename_prefix="wired/clip")
+    for warning, saver in zip(
+        server.run(graph)["applied"]["weightloom"][0]["warnings"], ("ModelSave", "CLIPSave"), strict=True
+    ):
+        assert f"a second time. That is because {saver} would miss" in warning
+    lora = read(server.base / "models/loras/anima.safetensors")
+    for saved, family, strength, wrapper, name in (
+        ("model", "anima", 0.8, "lora_unet", "blocks.0.mlp.layer1.weight"),
+        ("clip", "qwen3", 0.5, "lora_te", "layers.0.mlp.up_proj.weight"),
+    ):
+        (path,) = server.base.glob(f"output/wired/{saved}*")
+        found = next(t for key, t in dequantised(read(path)).items() if key.endswith(name) and "adapter" not in key)
+        assert relative_error(found, with_kohya_lora(random_model(family), lora, strength, wrapper)[name]) < 0.02
+
+
+def test_a_stock_merge_scales_the_lora_as_it_does_a_stock_one(server):
+    def merged(lora_node):
+        graph = sampling("anima") | {
+            "base": loader("anima", precision="int8"),
+            "other": loader("anima", "anima_b.safetensors"),
+            "stack": stack("anima"),
+            "lora": lora_node,
+            "model": node("ModelMergeSimple", model1=["lora", 0], model2=["other", 0], ratio=0.3),
+        }
+        return samples(server, server.run(graph))
+
+    ours = merged(node("WeightloomApplyLoras", model=["base", 0], lora_stack=["stack", 0]))
+    stock = merged(node("LoraLoaderModelOnly", model=["base", 0], lora_name="anima.safetensors", strength_model=0.8))
+    assert relative_error(ours, stock) < 1e-3
