@@ -118,6 +118,21 @@ def merge_and_save() -> None:
         run("SaveModel", model=merged, filename_prefix="merged", precision="keep", layout="native")
 
 
+def steps(compute: str) -> None:
+    import_pack()
+    import step_cost
+    import torch
+    from card_states import computing_in
+    from in_process import Host
+
+    host = Host(BASE)
+    step_cost.write_models(BASE / "models", 2)
+    with torch.inference_mode(), computing_in(compute):
+        for precision in ("fp8_scaled", "int8"):
+            for label, cost in step_cost.measure(host, precision, steps=4, rounds=3).items():
+                RESULT[f"{precision}, {label}"] = cost.step_seconds
+
+
 def load_into(precision: str) -> None:
     from accelerate import init_empty_weights
     from diffusers import ZImageTransformer2DModel

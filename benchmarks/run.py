@@ -198,6 +198,17 @@ def load(bench: Bench) -> None:
         target(f"{label}, GB above the module's {found.result / GB:.2f}", (found.rise - found.result) / GB, at_most=1.0)
 
 
+def steps(bench: Bench) -> None:
+    for compute in ("float32", "bf16"):
+        command = [sys.executable, *map(str, bench.job("steps", compute))]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        seconds = json.loads(output.splitlines()[-1])
+        for label, value in seconds.items():
+            print(f"  {compute}, {label}: {value:.3f} s a step")
+        ratio = seconds["fp8_scaled, Apply LoRAs"] / seconds["fp8_scaled, no LoRA"]
+        target(f"{compute}, an FP8 step with five LoRAs against one with none", ratio, at_most=1.15)
+
+
 def start(bench: Bench) -> None:
     commands = {"inspect": [ROOT, "inspect", bench.model("anima")], "import torch": ["-c", "import torch"]}
     inspect, torch, host = bench.compare(commands | {"host start-up, then the pack": bench.job("register")})
@@ -228,7 +239,7 @@ def fidelity(bench: Bench) -> None:
     run(sys.executable, HERE / "fidelity.py")
 
 
-PARTS = {part.__name__: part for part in (convert, merge, load, start, depth, peer, fidelity)}
+PARTS = {part.__name__: part for part in (convert, merge, load, steps, start, depth, peer, fidelity)}
 
 
 def main() -> None:

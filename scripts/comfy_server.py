@@ -30,6 +30,7 @@ class Server:
     url: str
     base: Path
     process: subprocess.Popen[bytes]
+    log: Path
 
     def request(self, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -64,17 +65,20 @@ def serve(
     options: Sequence[str] = (),
     python: str | Path = sys.executable,
     host: Path | None = None,
+    launcher: Path | None = None,
 ) -> Iterator[Server]:
+    """`launcher` is a script that is given main.py and its arguments, to run in its own way."""
     (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [str(python), str((host or comfyui_path()) / "main.py"), "--listen", "127.0.0.1", "--port", str(port)]
+    command = [str(part) for part in (python, launcher, (host or comfyui_path()) / "main.py") if part]
+    command += ["--listen", "127.0.0.1", "--port", str(port)]
     command += ["--disable-api-nodes", "--disable-auto-launch", "--database-url", "sqlite:///:memory:"]
     command += ["--base-directory", str(base), *["--cpu"] * cpu, *options]
-    log = base / "server.log"
+    log = base / f"server-{port}.log"
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output, cwd=base) as process:
-        server, deadline = Server(f"http://127.0.0.1:{port}", base, process), time.monotonic() + _START_SECONDS
+        server, deadline = Server(f"http://127.0.0.1:{port}", base, process, log), time.monotonic() + _START_SECONDS
         try:
             while True:
                 try:

@@ -1,0 +1,170 @@
+"""The rows of the card table: small graphs that between them use every node. A new node gets a row here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from random_models import main_layers, random_lora, random_model, write
+from shared_models import as_tensor, spiece_model
+
+CAST = "cast to FP8"
+"""As by the stock loader's weight_dtype, or by --fp8_e4m3fn-unet."""
+PRECISIONS = ("keep", "fp8_scaled", "int8", CAST)
+# Anima has layers of under 16 KB too, which dynamic VRAM treats differently and rounds again.
+_SIZES = {
+    "anima": {"width": 128, "mlp_width": 512, "depth": 1, "adapter_depth": 1},
+    "z_image": {"depth": 1, "width": 128, "mlp_width": 192, "time_width": 128},
+    "qwen3": {"vocabulary": 64, "depth": 1},
+    "umt5": {"width": 160, "mlp_width": 160, "head": 80},
+}
+
+
+@dataclass
+class Row:
+    name: str
+    run: Callable[[], torch.Tensor]
+    control: str | None = None
+    """The stock row that shows how far the host's own results move between states."""
+    base: str | None = None
+    """The row that this one must differ from."""
+    save: Callable[[], object] | None = None
+    tolerance: float = 0.0
+    """Added to what the compute type and the control allow."""
+
+
+def _every_adapter(layers):
+    """The layers take turns at DoRA by rows, LoKr, LoHa, a full diff and DoRA by columns."""
+    generator, tensors = torch.Generator().manual_seed(7), {}
+
+    def noise(*shape):
+        return torch.randn(shape, generator=generator) / 8
+
+    for index, (name, (rows, columns)) in enumerate(layers.items()):
+        pair = {"lora_up.weight": noise(rows, 4), "lora_down.weight": noise(4, columns)}
+        kinds = [
+            pair | {"dora_scale": 1 + noise(rows, 1)},
+            {"lokr_w1": noise(2, 2), "lokr_w2": noise(rows // 2, columns // 2)},
+            {f"hada_w{side}_{f}": 2 * noise(*s) for side in "12" for f, s in (("a", (rows, 2)), ("b", (2, columns)))},
+            {"diff": noise(rows, columns) / 8},
+            pair | {"dora_scale": (1 + noise(1, columns)) * (rows / columns) ** 0.5},
+        ]
+        tensors |= {f"{name.removesuffix('weight')}{role}": t for role, t in kinds[index % len(kinds)].items()}
+    return tensors
+
+
+def write_models(models):
+    for family in ("anima", "z_image"):
+        layers = main_layers(family, **_SIZES[family])
+        for seed, name in enumerate((family, f"{family}_b")):
+            write(models / f"diffusion_models/{name}.safetensors", random_model(family, seed=seed, **_SIZES[family]))
+            write(models / f"loras/{name}.safetensors", random_lora(layers, size=0.3, seed=seed))
+        write(models / f"loras/{family}_faint.safetensors", random_lora(layers, size=0.005))
+        write(models / f"loras/{family}_mixed.safetensors", _every_adapter(layers))
+    write(models / "model_patches/control.safetensors", random_model("z_image_control", **_SIZES["z_image"]))
+    write(models / "text_encoders/qwen3.safetensors", random_model("qwen3", **_SIZES["qwen3"]), "model.")
+    write(
+        models / "text_encoders/umt5.safetensors",
+        random_model("umt5", **_SIZES["umt5"]) | {"spiece_model": as_tensor(spiece_model())},
+    )
+    for family, wrapper in (("qwen3", "qwen3_06b.transformer.model"), ("umt5", "umt5xxl.transformer")):
+        lora = random_lora(main_layers("anima", **_SIZES["anima"]))
+        for seed, (name, shape) in enumerate(main_layers(family, **_SIZES[family]).items()):
+            module = f"text_encoders.{wrapper}.{name.removesuffix('.weight')}"  # a spelling that stock knows
+            for key, tensor in random_lora({"": shape}, size=0.3, seed=seed).items():
+                lora[f"{module}.{key.partition('.')[2]}"] = tensor
+        write(models / f"loras/{family}.safetensors", lora)
+    write(models / "vae/wan.safetensors", random_model("wan2.1_vae"))
+    write(models / "vae/flux.safetensors", random_model("flux_vae", width=32, encoder=128))
+
+
+def _apply(host, model, *names, clip=None, **options):
+    stack = None
+    for name in names:
+        stack = host.stack(f"{name}.safetensors", 0.8, lora_stack=stack)
+    return host.ours("ApplyLoras", model=model, clip=clip, lora_stack=stack, **options)[clip is not None]
+
+
+def model_rows(host, family, precision):
+    def load(name, **inputs):
+        return host.model(f"{name}.safetensors", "keep" if precision == CAST else precision, **inputs)
+
+    def stock_lora(model):
+        return host.stock("LoraLoaderModelOnly", model=model, lora_name=f"{family}.safetensors", strength_model=0.8)
+
+    def merge(a, b):
+        return host.ours("Merge", model_a=a, model_b=b, method="blend", ratio=0.4)
+
+    def row(name, model, control="loader", base="loader", *, saved=False):
+        save = (lambda: host.save(model=model)[0]) if saved else None
+        return Row(name, partial(host.sample, model), control, base, save)
+
+    apply, a, b = partial(_apply, host), load(family), load(f"{family}_b")
+    applied, merged = apply(a, family, f"{family}_b"), merge(a, b)
+    # On quantised layers Apply LoRAs must be as steady as the bare model. On others it is a patch like the stock one.
+    steady = "stock LoRA" if precision == "keep" else "loader"
+    has_small_quantised_layers = precision == CAST or (family == "anima" and precision != "keep")
+    yield row("loader", a, None if has_small_quantised_layers else "", None)
+    yield row("stock LoRA", stock_lora(a), None)
+    yield row("loader with LoRAs", load(family, lora_stack=host.stack(f"{family}.safetensors")))
+    yield row("Apply LoRAs", applied, steady, saved=True)
+    yield row("Apply, every adapter", apply(a, f"{family}_mixed"), steady)
+    if precision != "keep" and a.model.get_dtype_inference() == torch.float32:  # 16 bits would drown it
+        faint = apply(a, f"{family}_faint")
+        yield Row("effect of a faint LoRA", lambda: host.sample(faint) - host.sample(a), "loader", tolerance=0.1)
+    yield row("Apply with merge", apply(a, family, on_quantised="merge"), "stock LoRA")
+    yield row("Apply, stock LoRA, Apply", apply(stock_lora(applied), f"{family}_mixed"), "stock LoRA", "Apply LoRAs")
+    yield row("Merge", merged, saved=True)
+    yield row("Merge, Apply", apply(merged, f"{family}_mixed", family), steady, "Merge")
+    yield row("Apply, Merge, Merge", merge(merge(applied, b), a), saved=True)
+    if precision != CAST:  # the stock merges fail on that under dynamic VRAM, and on a second model with scales
+        unquantised = host.model(f"{family}_b.safetensors")
+        stock_merge = host.stock("ModelMergeSimple", model1=a, model2=unquantised, ratio=0.3)
+        yield row("stock merge", stock_merge, None)
+        yield row("Apply after a stock merge", apply(stock_merge, f"{family}_mixed"), "stock merge", "stock merge")
+    if family == "z_image":
+        inputs = {
+            "model_patch": host.ours("ZImageControlLoader", patch_name="control.safetensors"),
+            "vae": host.ours("VAELoader", vae_name="flux.safetensors"),
+            "image": torch.linspace(0, 1, 64 * 64 * 3).reshape(1, 64, 64, 3),
+        }
+        controlled = host.stock("ZImageFunControlnet", model=applied, strength=1.0, **inputs)
+        yield row("Apply, ControlNet", controlled, "stock LoRA", "Apply LoRAs")
+
+
+def encoder_rows(host, family, precision):
+    def row(name, clip, control="", base="loader", *, saved=False):
+        def encode():
+            tokens = {key: [[(3 + index, 1.0) for index in range(8)]] for key in clip.tokenize("")}
+            return [clip.encode_from_tokens(tokens) for _ in range(2)][-1].float().cpu()
+
+        return Row(name, encode, control, base, (lambda: host.save("SaveTextEncoder", clip=clip)[0]) if saved else None)
+
+    node, options = ("Qwen3Loader", {}) if family == "qwen3" else ("T5Loader", {"type": "wan"})
+    clip = host.ours(node, encoder_name=f"{family}.safetensors", precision=precision, **options)
+    strengths = {"strength_model": 0, "strength_clip": 0.8}
+    stock = host.stock("LoraLoader", model=None, clip=clip, lora_name=f"{family}.safetensors", **strengths)[1]
+    applied = _apply(host, host.model("anima.safetensors"), family, clip=clip)
+    yield row("loader", clip, base=None)
+    yield row("stock LoRA", stock, None)
+    yield row("Apply LoRAs", applied, "stock LoRA" if precision == "keep" else "", saved=True)
+
+
+def vae_rows(host, family, precision):
+    def decode(vae):
+        latent = torch.randn(1, 16, *[1] * (family == "wan"), 4, 4, generator=torch.Generator().manual_seed(3))
+        return [vae.decode(latent) for _ in range(2)][-1].float().cpu()
+
+    vae, name = host.ours("VAELoader", vae_name=f"{family}.safetensors"), f"vae/{family}.safetensors"
+    yield Row("stock loader", partial(decode, host.stock("VAELoader", vae_name=f"{family}.safetensors")))
+    yield Row("loader", partial(decode, vae), "stock loader", save=lambda: host.save("SaveVAE", vae=vae)[0])
+    host.ours("Inspect", file_name=name)
+    converted = host.ours("VAELoader", vae_name=host.save("Convert", file_name=name)[1])
+    yield Row("Convert, loader", partial(decode, converted), "stock loader")
+
+
+GROUPS = [
+    *((model_rows, family, precision) for family in ("anima", "z_image") for precision in PRECISIONS),
+    *((encoder_rows, family, precision) for family in ("qwen3", "umt5") for precision in PRECISIONS[:3]),
+    (vae_rows, "wan", "keep"),
+]

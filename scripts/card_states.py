@@ -1,0 +1,60 @@
+"""The ways in which ComfyUI holds a model on a card, and the types that it computes in. Each can be switched on."""
+
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+PLAIN, PARTLY_UNLOADED, RESIDENT, STREAMED = "plain", "partly unloaded", "dynamic, resident", "dynamic, streamed"
+STATES = {False: (PLAIN, PARTLY_UNLOADED), True: (RESIDENT, STREAMED)}
+"""By whether dynamic VRAM is on."""
+COMPUTE_TYPES = ("float32", "bf16", "fp16")
+
+
+@contextmanager
+def computing_in(name):
+    """As on a card of that generation."""
+    import comfy.model_management as management
+
+    with (
+        patch.object(management, "should_use_bf16", lambda *arguments, **options: name == "bf16"),
+        patch.object(management, "should_use_fp16", lambda *arguments, **options: name != "float32"),
+        patch.dict(management.LORA_COMPUTE_DTYPES, clear=True),
+    ):
+        yield
+
+
+@contextmanager
+def dynamic_vram(on):
+    """For the models that are loaded meanwhile."""
+    import comfy.model_management
+    import comfy.model_patcher as patchers
+
+    with (
+        patch.object(patchers, "CoreModelPatcher", patchers.ModelPatcherDynamic if on else patchers.ModelPatcher),
+        patch("comfy.memory_management.aimdo_enabled", on),
+    ):
+        try:
+            yield
+        finally:
+            comfy.model_management.unload_all_models()
+
+
+@contextmanager
+def held(state):
+    import comfy.model_management as management
+
+    load = management.load_models_gpu
+
+    def load_then_lose_most(patchers, *arguments, **options):
+        load(patchers, *arguments, **options)
+        for patcher in patchers:
+            patcher.partially_unload(patcher.offload_device, patcher.model_size() * 0.8)
+
+    with ExitStack() as stack:
+        if state == PARTLY_UNLOADED:
+            stack.enter_context(patch.object(management, "load_models_gpu", load_then_lose_most))
+        if state == STREAMED:  # the answer of a card that is full
+            stack.enter_context(patch("comfy_aimdo.model_vbar.vbar_fault", lambda allocation: None))
+        try:
+            yield
+        finally:
+            management.unload_all_models()

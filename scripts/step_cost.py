@@ -1,0 +1,65 @@
+"""What LoRAs cost at each sampling step, ours beside the stock nodes', on Anima blocks of the real width."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+from random_models import BY_NAME, main_layers, random_lora, random_model, write
+
+LORAS, RANK, PIXELS, TOKENS = 5, 32, 512, 512
+NO_LORA, STOCK, OURS = "no LoRA", "stock LoRA nodes", "Apply LoRAs"
+
+
+@dataclass
+class Cost:
+    first_seconds: float
+    """From the start of sampling to the end of the first step."""
+    step_seconds: float
+    card_bytes: int
+
+
+def write_models(models, depth):
+    sizes = {**BY_NAME["anima"].published[0], "depth": depth, "adapter_depth": 1}
+    write(models / "diffusion_models/wide.safetensors", random_model("anima", **sizes))
+    for seed in range(LORAS):
+        lora = random_lora(main_layers("anima", **sizes), rank=RANK, size=0.02, seed=seed)
+        write(models / f"loras/wide_{seed}.safetensors", lora)
+
+
+def _card_bytes():
+    """All that is in use on the card, by any program: dynamic VRAM is outside torch's own count."""
+    if not torch.cuda.is_available():
+        return 0
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+def _time(host, model, steps):
+    host.management.unload_all_models()
+    host.management.soft_empty_cache()
+    used, moments = [_card_bytes()], [time.perf_counter()]
+
+    def on_step(*arguments):
+        used.append(_card_bytes())
+        moments.append(time.perf_counter())
+
+    host.sample(model, steps=steps, size=PIXELS, tokens=TOKENS, on_step=on_step)
+    first, *later = (after - before for before, after in zip(moments, moments[1:], strict=False))  # noqa: RUF007
+    return Cost(first, statistics.median(later), max(used) - used[0])
+
+
+def measure(host, precision, *, steps, rounds):
+    """Medians. The three take turns, so that a slow moment of the machine slows them all."""
+    base = stock = host.model("wide.safetensors", precision)
+    stack = None
+    for name in (f"wide_{seed}.safetensors" for seed in range(LORAS)):
+        stack = host.stack(name, 0.7, lora_stack=stack)
+        stock = host.stock("LoraLoaderModelOnly", model=stock, lora_name=name, strength_model=0.7)
+    models = {NO_LORA: base, STOCK: stock, OURS: host.ours("ApplyLoras", model=base, lora_stack=stack)[0]}
+    runs = [{label: _time(host, model, steps) for label, model in models.items()} for _ in range(rounds)]
+    return {
+        label: Cost(*map(statistics.median, zip(*(vars(run[label]).values() for run in runs), strict=True)))
+        for label in models
+    }
