@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -10,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from .errors import WeightloomError
+from .numbers import DASHES, MAX_FACTOR, is_factor, read_number
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 MAX_TEXT_LENGTH = 10_000
 _RANGE = re.compile(r"(?:blocks?|layers?)?[ ._]*([0-9]{1,6})(?: *- *([0-9]{1,6}))?")
-_ANY_STACK = re.compile(r"(?:^|\.)\w*(?:blocks?|layers?)\.([0-9]+)\.")
+_ANY_STACK = re.compile(r"(?:^|\.)\w*(?:blocks?|layers?)\.([0-9]{1,6})\.")
 _EVERYTHING = ("*", "all")
 _TYPOGRAPHY = str.maketrans(
-    {**dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212~\u301c", "-"), "\u3001": ",", "\t": " "}
+    {**DASHES, "~": "-", "\u301c": "-", "\u3001": ",", "\t": " "}
     | dict.fromkeys("\ufeff\u200b\"'`\u201c\u201d\u2018\u2019", "")
 )
 
@@ -72,11 +72,11 @@ def parse_weights(text: str, what: str) -> list[tuple[str, str, float]]:
             hint = "should look like 0-9=0.5, with a point for decimals and a comma between parts"
             raise _bad_part(what, position, part, hint)
         try:
-            value = float(pieces[1].replace("_", " "))
+            value = read_number(pieces[1])
         except ValueError:
-            value = math.nan
-        if not math.isfinite(value):
-            raise _bad_part(what, position, part, "needs a number after the =, such as 0.5")
+            raise _bad_part(what, position, part, "needs a number after the =, such as 0.5") from None
+        if not is_factor(value):
+            raise _bad_part(what, position, part, f"is over the limit of ±{MAX_FACTOR:,}; use a number such as 0.5")
         parsed.append((part, pieces[0].strip().lower(), value))
     return parsed
 
@@ -97,6 +97,10 @@ def _select(selector: str, names: Collection[str], family: Family | None) -> set
         return {name for name, index in indices.items() if first <= index <= last}
     if family and (group := re.sub(r"[ -]", "_", selector)) in family.groups:
         return {name for name in names if group in _groups(name, family)}
+    stack = re.escape(family.stack) if family and family.stack else "blocks|layers"
+    if numbered := re.match(rf"(?:(?:{stack})\.)?([0-9]{{1,6}})\.", selector):  # a main block, not an adapter's
+        names = [name for name in names if block_index(name, family) == int(numbered[1])]
+        selector = f"*.{selector}" if "*" in selector else selector
     pattern = selector if "*" in selector else f"*.{selector}.*"
     found = {name for name in names if any(fnmatchcase(text, pattern) for text in (name.lower(), f".{name.lower()}."))}
     if not found:

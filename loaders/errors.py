@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+
+# Control codes, line and paragraph separators, direction overrides and halves of character pairs.
+_NOT_PLAIN = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def one_line(text: str) -> str:
+    """Spell out whatever would let a name from a file start a line of its own, or drive a terminal."""
+    return _NOT_PLAIN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class WeightloomError(Exception):
     """A refused input. The message names the file, the cause and the remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(one_line(message))
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:

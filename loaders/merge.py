@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from .blocks import block_index, weights_by_name
 from .checkpoint import Checkpoint
 from .errors import WeightloomError, some
 from .families.anima import ANIMA, COMMUNITY_MAP, DEPTHS, block_map
+from .numbers import check_factor
 from .recipe import inherited
 from .report import Report
 from .weights import Derived, Fill, Weight
@@ -84,8 +84,7 @@ def merge_checkpoints(
 def _check_job(method: str, ratio: float, c: Checkpoint | None) -> None:
     if method not in METHODS:
         raise WeightloomError(f"{method!r} is not a merge method. Choose {' or '.join(METHODS)}.")
-    if not math.isfinite(ratio):
-        raise WeightloomError("The merge ratio is not a finite number. Use one such as 0.5.")
+    check_factor(ratio, "The merge ratio")
     if method == "add_difference" and c is None:
         raise WeightloomError("add_difference needs a third model, the one that b was trained from. Give it as c.")
     if method == "blend" and c is not None:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .errors import one_line
+
 Progress = Callable[[int, int], None]
 """Called with (bytes done, bytes in all). Raising from it cancels the job."""
 
@@ -32,15 +34,16 @@ class Report:
     charts: list[Chart] = field(default_factory=list)
 
     def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+        if one_line(text) not in self.notes:
+            self.notes.append(one_line(text))
 
     def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
+        if one_line(text) not in self.warnings:
+            self.warnings.append(one_line(text))
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        lines = {"warnings": list(map(one_line, self.warnings)), "notes": list(map(one_line, self.notes))}
+        return asdict(self) | lines | {"summary": one_line(self.summary)}
 
     def __str__(self) -> str:
         lines = [self.summary, *(f"Warning: {text}" for text in self.warnings), *self.notes]
@@ -48,4 +51,4 @@ class Report:
             values = zip(chart.blocks, chart.change or chart.noise, strict=True)
             figures = ", ".join(f"{block}: {value:.2%}" for block, value in values)
             lines.append(f"{chart.title}, by block: {figures}")
-        return "\n".join(line for line in lines if line)
+        return "\n".join(one_line(line) for line in lines if line)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import WeightloomError
-from ..lora.stack import Lora
+from ..lora.stack import Lora, check_count
+from ..numbers import read_number
 from .catalog import resolve
 
 Stack = Sequence[Sequence[Any]]
@@ -24,7 +25,7 @@ def loras_in(stack: Stack | None, *, allow_unmatched: bool = False) -> tuple[Lor
     loras = []
     for entry in stack or ():
         try:
-            name, model, clip = entry[0], float(entry[1]), float(entry[2] if len(entry) > 2 else entry[1])
+            name, model, clip = entry[0], read_number(entry[1]), read_number(entry[2 if len(entry) > 2 else 1])
             if not isinstance(entry, list | tuple) or not isinstance(name, str | None):
                 raise TypeError
         except (TypeError, ValueError, LookupError):
@@ -36,4 +37,5 @@ def loras_in(stack: Stack | None, *, allow_unmatched: bool = False) -> tuple[Lor
         options = name if isinstance(name, LoraName) else LoraName()
         lenient = allow_unmatched or options.allow_unmatched
         loras.append(Lora(resolve("lora", str(name)), model, clip, options.block_weights, options.depth, lenient))
+    check_count(loras)
     return tuple(loras)

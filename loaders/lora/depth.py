@@ -9,7 +9,7 @@ from ..families.anima import COMMUNITY_MAP, DEPTHS, block_map
 from ..report import Report
 from .names import flatten, recognise
 
-_MAIN_BLOCK = re.compile(r"((?:transformer_)?blocks_)([0-9]+)(_.+)")
+_MAIN_BLOCK = re.compile(r"((?:transformer_)?blocks_)([0-9]{1,4})(_.+)")
 
 
 def _split(name: str) -> tuple[str, int, str] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,34 +12,57 @@ from ..precision.meter import Meter, sample
 from ..recipe import inherited
 from ..report import Report
 from ..weights import Derived, Fill, Weight
-from .maths import Factors, prepare, read_factors
+from .maths import Apply, Factors, prepare, read_factors
 from .names import Target
 from .plan import LoraPlan, Update, plan_lora
 from .stack import Lora
 
 
+@dataclass(frozen=True)
+class _Step:
+    update: Update
+    change: Meter
+    factors: Factors | None
+
+
 class Adapted(Derived):
-    """A weight with one update on top. Its factors are read when it is, unless they are given."""
+    """A weight with an update on top. Its factors are read when it is, unless they are given.
+
+    Updates on updates become one list, so that a long stack is not a deep one.
+    """
+
+    _steps: tuple[_Step, ...]
 
     def __init__(self, base: Weight, update: Update, change: Meter, factors: Factors | None = None) -> None:
+        earlier: tuple[_Step, ...] = ()
+        if isinstance(base, Adapted):
+            earlier = base._steps
+            base = base.sources[0]
         super().__init__(base.shape, [base])
-        self._update, self._change, self._factors = update, change, factors
+        self._steps = (*earlier, _Step(update, change, factors))
 
     def filler(self, device: torch.device) -> Fill:
-        slot, before = self._update.slot, self.sources[0].filler(device)
-        apply = prepare(self._update, self._factors or read_factors(self._update), before, device)
-        size = (slot.stop - slot.start) * self.columns
+        fill_base = self.sources[0].filler(device)
+        prepared: list[tuple[_Step, Apply]] = []
 
         def fill(out: torch.Tensor, start: int) -> None:
-            before(out, start)
-            low, high = max(start, slot.start), min(start + len(out), slot.stop)
-            if low < high:
-                rows = out[low - start : high - start]
-                original = sample(self, rows).clone()
-                apply(rows, low - slot.start)
-                self._change.add(slot.weight, size, original, sample(self, rows) - original, slot.start)
+            fill_base(out, start)
+            for step, apply in prepared:
+                self._apply(step, apply, out, start)
 
+        for step in self._steps:  # meanwhile `fill` gives the weight as it is ahead of this step
+            prepared.append((step, prepare(step.update, step.factors or read_factors(step.update), fill, device)))
         return fill
+
+    def _apply(self, step: _Step, apply: Apply, out: torch.Tensor, start: int) -> None:
+        slot = step.update.slot
+        low, high = max(start, slot.start), min(start + len(out), slot.stop)
+        if low < high:
+            rows = out[low - start : high - start]
+            original = sample(self, rows).clone()
+            apply(rows, low - slot.start)
+            size = (slot.stop - slot.start) * self.columns
+            step.change.add(slot.weight, size, original, sample(self, rows) - original, slot.start)
 
 
 def target_of(checkpoint: Checkpoint) -> Target:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ..errors import WeightloomError, some
 from ..files.container import parse_json, read_json
 from ..files.shards import Tensors
 from ..files.stored import SourceFile
+from ..numbers import read_number
 from .file import Module
 
 HEADER_FIELD = "lora_adapter_metadata"
@@ -29,6 +32,9 @@ _UNMERGEABLE = (
 )
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _MAX_PATTERN_LENGTH = 500
+_MAX_PATTERNS = 5000
+_PATTERN_SECONDS = 0.25
+_MAX_ALPHA = 1e12
 
 
 @dataclass(frozen=True)
@@ -74,10 +80,9 @@ def trained_scale(source: str, module: Module, config: PeftConfig | None) -> tup
     rank = module.rank
     if "alpha" in module.tensors:
         alpha = float(module.tensors["alpha"].read().float())
-        if not math.isfinite(alpha):
-            raise WeightloomError(
-                f"{source} has NaN or infinity in the alpha of {some([module.name])}. Export it again."
-            )
+        if not abs(alpha) <= _MAX_ALPHA:
+            what = f"{alpha:g}, over the limit of {_MAX_ALPHA:g}," if math.isfinite(alpha) else "NaN or infinity"
+            raise WeightloomError(f"{source} has {what} in the alpha of {some([module.name])}. Export it again.")
         if rank is None:
             return 1.0, "scale 1 whatever the alpha, as LyCORIS does for two full factors"
         return (alpha or rank) / rank, "alpha from its .alpha tensors"  # trainers read an alpha of 0 as the rank
@@ -115,7 +120,7 @@ def _peft_scale(config: Mapping[str, Any], name: str, module: Module) -> float:
             f"the rank of {some([name])} is {rank:g}, but its tensors have rank {module.rank}. "
             "That config belongs to another LoRA or was edited; restore the right one, or remove it"
         )
-    if rank <= 0:
+    if rank < 1:
         raise ValueError("the rank is not positive. Correct it")
     rslora = config.get("use_rslora")
     if rslora not in (True, False, None):
@@ -123,20 +128,45 @@ def _peft_scale(config: Mapping[str, Any], name: str, module: Module) -> float:
     return alpha / (math.sqrt(rank) if rslora else rank)
 
 
-def _for_module(config: Mapping[str, Any], field: str, name: str, default: object) -> float:
-    """As in PEFT, the first pattern that matches the end of the name wins."""
-    patterns = config.get(field) or {}
-    if not isinstance(patterns, dict) or any(len(pattern) > _MAX_PATTERN_LENGTH for pattern in patterns):
-        raise ValueError(f"{field} is not a table of names. Correct it")
+@lru_cache(maxsize=2 * _MAX_PATTERNS)
+def _compiled(pattern: str) -> Any:
+    import regex  # unlike re, it can be given a time limit
+
+    if math.prod(int(count) + 1 for count in re.findall(r"\{([0-9]+)", pattern)) > 10_000:  # it unrolls these
+        raise TimeoutError
     try:
-        value: Any = next((v for key, v in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", name)), default)
-        number = float(value)
+        return regex.compile(rf"(.*\.)?({pattern})")
+    except (regex.error, RecursionError):
+        raise re.error(pattern) from None
+
+
+def _first_match(patterns: Mapping[str, Any], name: str, default: object) -> object:
+    """As in PEFT, the first pattern that matches the end of the name wins."""
+    left = _PATTERN_SECONDS
+    for pattern, value in patterns.items():
+        compiled, start = _compiled(pattern), time.thread_time()
+        if compiled.fullmatch(name, timeout=max(left, 0.001)):
+            return value
+        left -= time.thread_time() - start
+    return default
+
+
+def _for_module(config: Mapping[str, Any], field: str, name: str, default: object) -> float:
+    patterns = config.get(field) or {}
+    if not isinstance(patterns, dict):
+        raise ValueError(f"{field} is not a table of names. Correct it")
+    if len(patterns) > _MAX_PATTERNS or any(len(pattern) > _MAX_PATTERN_LENGTH for pattern in patterns):
+        limit = f"{_MAX_PATTERNS:,} patterns of {_MAX_PATTERN_LENGTH} characters"
+        raise ValueError(f"{field} is over the limit of {limit}. Shorten it")
+    try:
+        number = read_number(_first_match(patterns, name, default))
     except re.error:
         raise ValueError(f"{field} holds an invalid pattern. Correct it") from None
-    except (TypeError, ValueError, OverflowError):
+    except TimeoutError:
+        raise ValueError(f"{field} holds a pattern that takes too long to match. Write the layer's name") from None
+    except ValueError:
         number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(
-            f"the {field.removesuffix('_pattern')} of {some([name])} is missing or not a number. Correct it"
-        )
+    if not abs(number) <= _MAX_ALPHA:
+        what = field.removesuffix("_pattern")
+        raise ValueError(f"the {what} of {some([name])} is missing, not a number or over {_MAX_ALPHA:g}. Correct it")
     return number

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sized
 from dataclasses import dataclass
 
 from ..errors import WeightloomError
+from ..families.base import MAX_BLOCKS
 from ..files.sources import Source
+from ..numbers import check_factor
+
+MAX_LORAS = 400
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,19 @@ class Lora:
     """Go on, with a warning, when some of its modules have no place in the model."""
 
     def __post_init__(self) -> None:
-        if not (math.isfinite(self.strength) and math.isfinite(self.text_strength or 0)):
-            raise WeightloomError(f"The strength of {self.source} is not a finite number. Use one such as 0.8.")
+        for strength in (self.strength, self.text_strength or 0):
+            check_factor(strength, f"The strength of {self.source}")
+        if self.depth is not None and not 0 <= self.depth <= MAX_BLOCKS:
+            raise WeightloomError(
+                f"The depth of {self.source} is past the limit of {MAX_BLOCKS:,} blocks. Leave it out."
+            )
 
     def strength_for(self, *, text: bool) -> float:
         return self.text_strength if text and self.text_strength is not None else self.strength
+
+
+def check_count(loras: Sized) -> None:
+    if len(loras) > MAX_LORAS:
+        raise WeightloomError(
+            f"The job has {len(loras):,} LoRAs, over the limit of {MAX_LORAS}. Bake some in first, then add the rest."
+        )

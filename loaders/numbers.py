@@ -1,0 +1,37 @@
+"""Numbers as people type them. Every strength, ratio, weight and count that arrives as text is read here."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+from .errors import WeightloomError
+
+MAX_FACTOR = 1_000_000
+DASHES = dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
+_MAX_LENGTH = 100
+
+
+def read_number(value: object) -> float:
+    """Raises ValueError. Full-width digits and typographic minus signs count; 1_0, nan and inf do not."""
+    if not isinstance(value, str):
+        try:
+            return float(value)  # type: ignore[arg-type]
+        except (TypeError, OverflowError):
+            raise ValueError("not a number") from None
+    text = unicodedata.normalize("NFKC", value).translate(str.maketrans(DASHES)).strip()
+    if len(text) > _MAX_LENGTH or not _NUMBER.fullmatch(text):
+        raise ValueError("not a number")
+    return float(text)
+
+
+def is_factor(value: float) -> bool:
+    return abs(value) <= MAX_FACTOR  # which NaN is not
+
+
+def check_factor(value: float, what: str) -> None:
+    if not is_factor(value):
+        raise WeightloomError(
+            f"{what} is not a finite number within the limit of ±{MAX_FACTOR:,}. Use one such as 0.8."
+        )
