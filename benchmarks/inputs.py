@@ -42,7 +42,7 @@ def main(models: Path, name: str) -> None:
     temporary = models / "diffusion_models" / f"{name}.part"
     temporary.parent.mkdir(parents=True, exist_ok=True)
     temporary.unlink(missing_ok=True)
-    write_file(temporary, name, tensors, lambda digest: {}, lambda size: None)
+    write_file(temporary, name, tensors, lambda final: {}, lambda size: None)
     temporary.replace(temporary.with_suffix(".safetensors"))
 
 

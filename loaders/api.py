@@ -10,14 +10,14 @@ from .errors import WeightloomError
 from .families import FAMILIES
 from .families.base import Family
 from .files.hashes import SourceHashes
+from .files.output import Output
 from .files.sources import Source
-from .lora.stack import Lora
+from .lora.stack import Lora, check_count
 from .merge import merge_checkpoints
 from .opening import open_as_is, open_model, survey
 from .precision.choices import Precision
 from .recipe import files_in
 from .report import Progress, Report, no_progress
-from .sinks.output import Output
 from .sinks.save import SaveOptions, save
 
 LoraLike = Lora | Source | tuple[Source, float]
@@ -34,7 +34,8 @@ COMPONENTS = {
 
 
 def as_loras(loras: Loras) -> list[Lora]:
-    listed = [loras] if isinstance(loras, str | os.PathLike | Lora) else loras
+    listed = [loras] if isinstance(loras, str | os.PathLike | Lora) else list(loras)
+    check_count(listed)
     return [
         lora if isinstance(lora, Lora) else Lora(*lora) if isinstance(lora, tuple | list) else Lora(lora)
         for lora in listed
@@ -105,7 +106,9 @@ def convert(
     `progress(done, total)` is called with bytes; raising from it cancels and leaves nothing behind.
     """
     options = SaveOptions(Precision(precision, keep_layers, convrot), layout, prefix, checked_device(device))
-    output, report = Output.at(out, force=force, folder=layout == "diffusers"), Report()
+    loras = as_loras(loras)
+    named = [source, llm_adapter, *(lora.source for lora in loras)]
+    output, report = Output.at(out, force=force, named=named, folder=layout == "diffusers"), Report()
     checkpoint = open_model(source, report, families_for(component), llm_adapter=llm_adapter)
     with SourceHashes() as hashes:
         hashes.start(files_in(checkpoint.recipe))  # this runs while torch is being imported
@@ -133,7 +136,7 @@ def merge(
 ) -> Report:
     """Write a + ratio * (b - a) for `blend`, or a + ratio * (b - c) for `add_difference`."""
     options = SaveOptions(Precision(precision, keep_layers, convrot), layout, prefix, checked_device(device))
-    output, report = Output.at(out, force=force, folder=layout == "diffusers"), Report()
+    output, report = Output.at(out, force=force, named=[a, b, c], folder=layout == "diffusers"), Report()
     third = None if c is None else open_model(c, report)
     merged = merge_checkpoints(open_model(a, report), open_model(b, report), third, method, ratio, block_ratios, report)
     with SourceHashes() as hashes:

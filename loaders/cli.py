@@ -16,10 +16,11 @@ from dataclasses import replace
 from typing import Any
 
 from .environment import setting
-from .errors import WeightloomError
-from .inspection import inspect
+from .errors import WeightloomError, one_line
+from .inspection import inspect_all
 from .lora.stack import Lora
 from .merge import METHODS
+from .numbers import read_number
 from .precision.choices import PLAIN, PRECISIONS
 from .report import Progress, Report, no_progress
 
@@ -32,11 +33,25 @@ def _lora(text: str) -> Lora:
     if os.path.exists(text) or not path:
         return Lora(text)
     try:
-        return Lora(path, float(strength))
-    except (ValueError, WeightloomError):
-        if os.path.isfile(path):
-            raise argparse.ArgumentTypeError(f"{strength!r} is not a strength; write it like {path}:0.8") from None
+        return Lora(path, read_number(strength))
+    except ValueError:
+        if os.path.exists(path):
+            hint = f"{strength[:40]!r} is not a strength; write it like {path}:0.8"
+            raise argparse.ArgumentTypeError(one_line(hint)) from None
         return Lora(text)
+
+
+def _number(text: str) -> float:
+    try:
+        return read_number(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a number; write it like 0.5") from None
+
+
+def _count(text: str) -> int:
+    if not _number(text).is_integer():
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number")
+    return int(_number(text))
 
 
 class _ForLastLora(argparse.Action):
@@ -71,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     sub = command("inspect", "say what a model or LoRA is, from its headers")
-    sub.add_argument("path")
+    sub.add_argument("paths", nargs="+", metavar="PATH")
     sub.add_argument("--json", action="store_true")
 
     sub = command("convert", "merge LoRAs into a model and change its precision or layout", saves=True)
@@ -82,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         "--lora-depth",
         dest="depth",
         action=_ForLastLora,
-        type=int,
+        type=_count,
         help="blocks that the --lora before it was trained on",
     )
     sub.add_argument("--allow-unmatched", action="store_true", help="go on when some LoRA modules have no place")
@@ -94,14 +109,15 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("b", metavar="B")
     sub.add_argument("c", metavar="C", nargs="?")
     sub.add_argument("--method", default="blend", choices=METHODS)
-    sub.add_argument("--ratio", type=float, default=0.5)
+    sub.add_argument("--ratio", type=_number, default=0.5)
     sub.add_argument("--block-ratios", default="", metavar="TEXT", help='such as "0-9=0.2, llm_adapter=0"')
 
     sub = command("repack", "join shards and components of any model into one file", writes=True)
     sub.add_argument("sources", nargs="+", metavar="[PREFIX=]SOURCE[:PRECISION]")
     sub.add_argument("--remove-sources", action="store_true", help="delete shards and indexes once OUT is verified")
 
-    command("verify", "check a saved file against the hash in its header").add_argument("file")
+    sub = command("verify", "check saved files and folders against their proofs")
+    sub.add_argument("paths", nargs="+", metavar="PATH")
     return parser
 
 
@@ -143,7 +159,7 @@ def _run_job(args: argparse.Namespace, progress: Progress) -> Report:
     from .verify import verify
 
     if args.command == "verify":
-        return verify(args.file, progress=progress)
+        return verify(*args.paths, progress=progress)
     if args.command == "repack":
         return _repack(args, progress)
     options: dict[str, Any] = {name: getattr(args, name) for name in _SAVE_OPTIONS} | {"progress": progress}
@@ -156,28 +172,29 @@ def _run_job(args: argparse.Namespace, progress: Progress) -> Report:
     )
 
 
-def _printable(text: object) -> str:
-    """Text from a file must not be able to drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(text))
+def _inspect(args: argparse.Namespace) -> list[str]:
+    """Returns the first problem of each model."""
+    found = inspect_all(args.paths)
+    if args.json:
+        described = [one.as_dict() for one in found]
+        print(json.dumps(described[0] if len(found) == 1 else described, indent=2))
+    elif reports := [str(replace(one, problems=one.problems[1:]).as_report()) for one in found if one.shards]:
+        print("\n\n".join(reports))
+    return [one.problems[0] for one in found if one.problems]
 
 
 def run(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
     try:
-        if args.command == "inspect":
-            found = inspect(args.path)
-            if args.json:
-                print(json.dumps(found.as_dict(), indent=2))
-            elif found.shards:
-                print(_printable(replace(found, problems=found.problems[1:]).as_report()))
-            if found.problems:
-                raise WeightloomError(found.problems[0])
-        else:
+        args = _parser().parse_args(argv)
+        if args.command != "inspect":
             with _progress_bar() as progress:
                 report = _run_job(args, progress)
-            print(_printable(report))
+            print(report)
+        elif problems := _inspect(args):
+            print(*problems, sep="\n", file=sys.stderr)
+            return 1
     except WeightloomError as error:
-        print(_printable(error), file=sys.stderr)
+        print(error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Cancelled.", file=sys.stderr)

@@ -48,3 +48,7 @@ def to_torch(dtype: str) -> torch.dtype:
 
 def from_torch(dtype: torch.dtype) -> str:
     return _BY_TORCH_NAME[str(dtype)]
+
+
+def is_known(dtype: torch.dtype) -> bool:
+    return str(dtype) in _BY_TORCH_NAME

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from .checkpoint import Checkpoint
 from .errors import WeightloomError, counted, size_text, some
 from .families import FAMILIES
 from .families.anima import ANIMA, ANIMA_ADAPTER
-from .files.sources import Source
+from .files.sources import Source, models_in
 from .lora.file import describe_modules, read_modules, trigger_words
 from .lora.guess import made_for
 from .lora.names import is_text_module
@@ -48,7 +50,7 @@ class Inspection:
     notes: list[str] = field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return copy.deepcopy(vars(self))
 
     def as_report(self) -> Report:
         def pairs(values: dict[str, Any]) -> str:
@@ -89,6 +91,17 @@ def inspect(source: Source) -> Inspection:
     return result
 
 
+def inspect_all(sources: Iterable[Source]) -> list[Inspection]:
+    """Like inspect, with a folder of unrelated models standing for each of them."""
+    found = []
+    for source in sources:
+        try:
+            found += [inspect(path) for path in models_in(source)]
+        except WeightloomError:
+            found.append(inspect(source))
+    return found
+
+
 def _describe(contents: Contents, result: Inspection, report: Report) -> None:
     result.name = contents.name
     result.problems += map(str, contents.errors)
@@ -98,7 +111,7 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
     tensors = found.tensors if found else contents.sets[0]
     result.shards = [shard.path.name for shard in tensors.shards]
     result.bytes = sum(shard.size for one in contents.sets for shard in one.shards)
-    result.metadata, result.recipe = tensors.metadata, read_recipe(tensors.metadata)
+    result.metadata, result.recipe = tensors.metadata, read_recipe(tensors.metadata, report)
 
     def summarise(checkpoint: Checkpoint, *what: str) -> None:
         result.precision, result.parameters = checkpoint.precision, checkpoint.parameters

@@ -69,6 +69,7 @@ def survey(source: Source) -> Contents:
     for path in components_of(contents.path).values():
         try:
             tensors = open_set(one_set(path))
+            _refuse_clashes(tensors)
             weights = attach_scales(tensors.name, tensors.weights, tensors.metadata)
             components, outside = find_components(weights, tensors.metadata)
         except WeightloomError as error:
@@ -80,6 +81,14 @@ def survey(source: Source) -> Contents:
     if not contents.sets:
         raise contents.errors[0]
     return contents
+
+
+def _refuse_clashes(tensors: Tensors) -> None:
+    if clashing := [name for container in tensors.containers for name in container.clashing]:
+        raise WeightloomError(
+            f"{tensors.name} holds two tensors named {some(clashing, 2)}, and Weightloom will not guess between them. "
+            "Export it again as a .safetensors file."
+        )
 
 
 def _what(family: Family) -> str:

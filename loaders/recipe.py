@@ -8,14 +8,13 @@ from typing import Any
 
 from .files.container import parse_json
 from .files.stored import SourceFile
+from .report import Report
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECIPE_FIELD = "weightloom.recipe"
-HASH_FIELD = "weightloom.sha256"
-MODELSPEC_HASH_FIELD = "modelspec.hash_sha256"
 
 
-def _is_licence(key: str) -> bool:
+def is_licence(key: str) -> bool:
     return "license" in key.lower() or "licence" in key.lower()
 
 
@@ -31,14 +30,14 @@ def inherited(sources: Iterable[Mapping[str, str]], licences_from: Iterable[Mapp
     licences: dict[str, list[str]] = {}
     for metadata in (*sources, *licences_from):
         for key, value in metadata.items():
-            if _is_licence(key) and not any(f"; {value}; " in f"; {known}; " for known in licences.get(key, [])):
+            if is_licence(key) and not any(f"; {value}; " in f"; {known}; " for known in licences.get(key, [])):
                 licences.setdefault(key, []).append(value)
     return fields | {key: "; ".join(values) for key, values in licences.items()}
 
 
 def source_recipe(name: str, files: Iterable[SourceFile], metadata: Mapping[str, str]) -> dict[str, Any]:
     recipe: dict[str, Any] = {"source": name, "files": list(files)}
-    if licences := {key: value for key, value in sorted(metadata.items()) if _is_licence(key)}:
+    if licences := {key: value for key, value in sorted(metadata.items()) if is_licence(key)}:
         recipe["licence"] = licences
     return recipe
 
@@ -59,8 +58,10 @@ def recipe_text(recipe: Mapping[str, Any], hash_of: Callable[[SourceFile], str])
     )
 
 
-def read_recipe(metadata: Mapping[str, str]) -> dict[str, Any] | None:
+def read_recipe(metadata: Mapping[str, str], report: Report | None = None) -> dict[str, Any] | None:
     try:
-        return parse_json(metadata[RECIPE_FIELD])
-    except (KeyError, ValueError):
+        return parse_json(metadata[RECIPE_FIELD]) if RECIPE_FIELD in metadata else None
+    except ValueError as error:
+        if report:
+            report.warn(f"Its recipe cannot be read: {str(error)[:100]}. The weights do not depend on it.")
         return None

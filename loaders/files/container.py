@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .. import dtypes
-from ..errors import WeightloomError, size_text
+from ..errors import WeightloomError, size_text, some
 from ..weights import Weight
 from .stored import FileWeight, SourceFile
 
 MAX_JSON_BYTES = 32 * 10**6
+MAX_JSON_DEPTH = 250
 MAX_TENSORS = 100_000
 MAX_DIMENSIONS = 8
-SUFFIXES = (".safetensors", ".sft", ".pth", ".pt", ".bin", ".ckpt")
+MAX_NAME_LENGTH = 1000
+PICKLE_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
+SUFFIXES = (".safetensors", ".sft", *PICKLE_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class Container:
     weights: dict[str, Weight]
     metadata: dict[str, str]
     data_start: int = 0
+    left_out: tuple[str, ...] = ()
+    """The names of whatever else a pickle holds, such as settings or tensors in lists."""
+    clashing: tuple[str, ...] = ()
+    """Names that several of a pickle's tensors would get. Only the first is among the weights."""
 
 
 def open_container(path: Path) -> Container:
@@ -39,7 +47,9 @@ def open_container(path: Path) -> Container:
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         from .pickles import open_pickle
 
-        return Container(file, open_pickle(file, zipped=head.startswith(b"PK")), {})
+        found = open_pickle(file, zipped=head.startswith(b"PK"))
+        check_names(file.name, found.weights)
+        return Container(file, found.weights, {}, 0, tuple(found.left_out), tuple(found.clashing))
     raise WeightloomError(f"{file.name} {_what_it_is(head)}")
 
 
@@ -67,13 +77,19 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parse_json(text: bytes | str) -> dict[str, Any]:
     """A JSON object in any encoding that an editor saves. Raises ValueError for anything else."""
+    too_deep = ValueError(f"it is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
     try:
         value = json.loads(text, object_pairs_hook=_unique_keys)
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise too_deep from None
     if not isinstance(value, dict):
         raise ValueError("it is not a JSON object")
-    return value
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+            return value
+    raise too_deep
 
 
 def read_json(file: SourceFile) -> dict[str, Any]:
@@ -87,11 +103,23 @@ def read_json(file: SourceFile) -> dict[str, Any]:
         raise WeightloomError(f"{file.name} is not valid JSON ({error}). Correct it or download it again.") from None
 
 
-def check_tensor_count(name: str, count: int) -> None:
-    if count > MAX_TENSORS:
+def check_names(name: str, names: Collection[str]) -> None:
+    if (count := len(names)) > MAX_TENSORS:
         raise WeightloomError(
             f"{name} lists {count:,} tensors, over the limit of {MAX_TENSORS:,}. Check that it is a model file."
         )
+    if (longest := max(map(len, names), default=0)) > MAX_NAME_LENGTH:
+        raise WeightloomError(
+            f"{name} has a tensor name of {longest:,} characters, over the limit of {MAX_NAME_LENGTH:,}. "
+            "Check that it is a model file."
+        )
+    if odd := [key for key in names if key == "__metadata__" or _as_text(key) != key]:
+        raise WeightloomError(f"{name} has a tensor name that no safetensors file can hold: {some(odd, 1)}. Rename it.")
+
+
+def _as_text(value: str) -> str:
+    """JSON can spell half of a character pair, which is no text and which the safetensors library refuses."""
+    return value.encode(errors="replace").decode()
 
 
 def _open_safetensors(file: SourceFile, length: int) -> Container:
@@ -106,7 +134,7 @@ def _open_safetensors(file: SourceFile, length: int) -> Container:
     try:
         header = parse_json(file.read_bytes(8, length))
         metadata = _text_fields(header.pop("__metadata__", None) or {})
-        check_tensor_count(file.name, len(header))
+        check_names(file.name, header)
         weights = [_entry(file, key, entry, start) for key, entry in header.items()]
         weights.sort(key=lambda weight: (weight.offset, weight.nbytes))
         end = start
@@ -134,7 +162,7 @@ def _open_safetensors(file: SourceFile, length: int) -> Container:
 def _text_fields(metadata: object) -> dict[str, str]:
     if not isinstance(metadata, dict):
         raise ValueError("its metadata is not a JSON object")
-    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
+    return {_as_text(k): _as_text(v) if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
 
 
 def _are_sizes(values: object) -> bool:

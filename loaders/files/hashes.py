@@ -29,14 +29,14 @@ def cache_folder() -> Path:
     return Path(setting("WEIGHTLOOM_CACHE") or user_cache_dir("weightloom", appauthor=False, opinion=False))
 
 
-def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] = lambda done: None) -> str:
-    digest, buffer, done = hashlib.sha256(), block_buffer(), 0
+def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] = lambda size: None) -> str:
+    """`on_block` is given the size of each block as it is read."""
+    digest, buffer = hashlib.sha256(), block_buffer()
     with file.opened() as stream:
         stream.seek(start)
         while count := stream.readinto(buffer):
             digest.update(buffer[:count])
-            done += count
-            on_block(done)
+            on_block(count)
     return digest.hexdigest()
 
 
@@ -78,7 +78,7 @@ class SourceHashes:
             while_waiting()
         return self._futures[file].result()
 
-    def _check_stopped(self, done: int) -> None:
+    def _check_stopped(self, size: int) -> None:
         if self._stopped.is_set():
             raise _StoppedError
 

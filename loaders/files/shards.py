@@ -8,10 +8,12 @@ from pathlib import Path, PureWindowsPath
 
 from ..errors import WeightloomError, counted, some
 from ..weights import Weight
-from .container import check_tensor_count, open_container, read_json
+from .container import MAX_TENSORS, Container, check_names, open_container, read_json
 from .stored import SourceFile, display_name, unreadable
 
 MAX_SHARDS = 1000
+UNFINISHED = "weightloom-unfinished.txt"
+"""Is in a component's folder while a save replaces its files."""
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,9})-of-(?P<total>[0-9]{1,9})(?P<suffix>\..+)")
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
 
@@ -34,8 +36,12 @@ class Tensors:
     name: str
     weights: dict[str, Weight]
     metadata: dict[str, str]
-    shards: tuple[SourceFile, ...]
+    containers: tuple[Container, ...]
     index: SourceFile | None = None
+
+    @property
+    def shards(self) -> list[SourceFile]:
+        return [container.file for container in self.containers]
 
     @property
     def files(self) -> list[SourceFile]:
@@ -66,7 +72,16 @@ def indexed_sets(folder: Path) -> dict[Path, ShardSet]:
     return sets
 
 
+def refuse_unfinished(folder: Path) -> None:
+    if (folder / UNFINISHED).exists():
+        raise WeightloomError(
+            f"{folder.parent.name}/{folder.name} is unfinished: a save was stopped while it replaced the model there. "
+            "Run the same save again."
+        )
+
+
 def find_set(path: Path, indexed: dict[Path, ShardSet] | None = None) -> ShardSet:
+    refuse_unfinished(path.parent)
     if is_index(path):
         return _from_index(path)
     numbered = _NUMBERED.fullmatch(path.name)
@@ -105,7 +120,7 @@ def _from_index(path: Path) -> ShardSet:
     weight_map = read_json(file).get("weight_map")
     if not (isinstance(weight_map, dict) and weight_map and all(isinstance(v, str) for v in weight_map.values())):
         raise WeightloomError(f"{file.name} has no valid weight_map, so it is not a shard index. Download it again.")
-    check_tensor_count(file.name, len(weight_map))
+    check_names(file.name, weight_map)
     names = sorted(set(weight_map.values()))
     _check_shard_count(path, len(names))
     shards = []
@@ -137,7 +152,7 @@ def open_set(shard_set: ShardSet) -> Tensors:
     weights: dict[str, Weight] = {}
     homes: dict[str, str] = {}
     metadata: dict[str, str] = {}
-    files = []
+    containers = []
     for shard in shard_set.shards:
         container = open_container(shard)
         for key in container.weights:
@@ -148,11 +163,13 @@ def open_set(shard_set: ShardSet) -> Tensors:
                 )
             homes[key] = shard.name
         weights.update(container.weights)
-        check_tensor_count(name, len(weights))
+        if len(weights) > MAX_TENSORS:
+            check_names(name, weights)
         metadata = {**container.metadata, **metadata}
-        files.append(container.file)
+        containers.append(container)
     if absent := sorted(shard_set.listed - weights.keys()):
         raise WeightloomError(f"{name} lists {some(absent)}, which no shard holds. Download the set again.")
     if not weights:
         raise WeightloomError(f"{name} holds no tensors. Check that it is the model file, and download it again.")
-    return Tensors(name, weights, metadata, tuple(files), SourceFile.at(shard_set.index) if shard_set.index else None)
+    index = SourceFile.at(shard_set.index) if shard_set.index else None
+    return Tensors(name, weights, metadata, tuple(containers), index)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import WeightloomError, some
 from . import hub
 from .container import SUFFIXES
-from .shards import ShardSet, entries, find_set, indexed_sets, is_index
+from .shards import UNFINISHED, ShardSet, entries, find_set, indexed_sets, is_index, refuse_unfinished
 from .stored import SourceFile
 
 Source = str | os.PathLike[str]
@@ -52,17 +53,57 @@ def components_of(path: Path) -> dict[str, Path]:
     """What to open for a source: itself, or for a pipeline folder each subfolder that holds weights."""
     if not path.is_dir() or (sets_in(path) and not (path / "model_index.json").exists()):
         return {"": path}
-    subfolders = {
-        folder.name: folder
-        for folder in entries(path)
-        if folder.is_dir() and any(file.suffix.lower() in SUFFIXES or is_index(file) for file in entries(folder))
-    }
+    subfolders = {folder.name: folder for folder in entries(path) if _holds_weights(folder)}
     return subfolders or {"": path}
+
+
+def _holds_weights(path: Path) -> bool:
+    return path.is_dir() and any(
+        file.suffix.lower() in SUFFIXES or is_index(file) or file.name == UNFINISHED for file in entries(path)
+    )
+
+
+def models_in(source: Source) -> list[Path]:
+    """A source as it is, or each model in it if it is a folder of unrelated ones."""
+    path = locate(source)
+    return _models_under(path, set()) or [path]
+
+
+def _models_under(path: Path, seen: set[Path]) -> list[Path]:
+    if not path.is_dir() or (path / UNFINISHED).exists() or (path / "model_index.json").exists():
+        return [path]
+    if path.resolve() in seen:  # a link that leads back up
+        return []
+    seen.add(path.resolve())
+    files = [file for file in entries(path) if file.suffix.lower() in SUFFIXES and not file.is_dir()]
+    folders = [folder for folder in entries(path) if folder.is_dir()]
+    parts = [path] if files else list(filter(_holds_weights, folders))
+    if parts and all(map(_is_component, parts)):
+        return [path]
+    models: list[Path] = []
+    covered: set[Path] = set()
+    indexed = indexed_sets(path)
+    for file in files:
+        if file not in covered:
+            models.append(file)
+            with suppress(WeightloomError):  # it says what is wrong when it is opened
+                covered.update(find_set(file, indexed).shards)
+    return models + [model for folder in folders for model in _models_under(folder, seen)]
+
+
+def _is_component(folder: Path) -> bool:
+    """Whether it holds one model under a library's name for it."""
+    try:
+        sets = sets_in(folder)
+    except WeightloomError:
+        return True
+    return len(sets) <= 1 and all(found.shards[0].name.startswith(_LIBRARY_STEMS) for found in sets)
 
 
 def one_set(path: Path) -> ShardSet:
     if not path.is_dir():
         return find_set(path)
+    refuse_unfinished(path)
     sets = sets_in(path)
     if not sets:
         raise WeightloomError(f"The folder {path.name} holds no model files. Choose the folder or file that does.")

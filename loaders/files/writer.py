@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from ..errors import WeightloomError, size_text
 from ..weights import Weight
 from .container import MAX_JSON_BYTES
 from .hashes import BLOCK_BYTES, block_buffer
+from .proof import HASH_FIELD, MODELSPEC_HASH_FIELD, PROOF_FIELD, Digest, library_objection, proof_of, tensor_digest
 from .stored import Extent, bytes_of
 
 UNKNOWN_HASH = "0" * 64
@@ -28,12 +30,22 @@ _QUEUE_BYTES = 48 << 20
 _FLUSH_BYTES = 64 << 20
 _READ_AHEAD_BYTES = 128 << 20
 
-Metadata = Callable[[str], Mapping[str, str]]
-"""Gives the metadata for a hash of the data. Its length must not depend on any hash's value."""
+Metadata = Callable[[bool], Mapping[str, str]]
+"""Gives the metadata: with False a draft, before the data is written, and with True the last word, of equal length."""
 
 
-def _header(tensors: Mapping[str, Weight], metadata: Mapping[str, str]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
+@dataclass(frozen=True)
+class Written:
+    sha256: str = UNKNOWN_HASH
+    """Of everything after the header."""
+    proof: str = UNKNOWN_HASH
+
+
+def _header(tensors: Mapping[str, Weight], metadata: Mapping[str, str], written: Written) -> bytes:
+    fields = {**metadata, HASH_FIELD: written.sha256, PROOF_FIELD: written.proof}
+    if any(key.startswith("modelspec.") for key in fields):
+        fields[MODELSPEC_HASH_FIELD] = f"0x{written.sha256}"
+    entries: dict[str, object] = {"__metadata__": dict(sorted(fields.items()))}
     offset = 0
     for name, tensor in tensors.items():
         entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, offset + tensor.nbytes)}
@@ -45,18 +57,18 @@ def _header(tensors: Mapping[str, Weight], metadata: Mapping[str, str]) -> bytes
 
 def write_file(
     path: Path, label: str, tensors: Mapping[str, Weight], metadata: Metadata, advance: Callable[[int], None]
-) -> str:
-    """Write, flush and check a new file. Returns the SHA-256 of its tensor data."""
+) -> Written:
+    """Write, flush and check a new file."""
     # Odd sizes go last, so that every tensor is aligned for readers that map the file.
     tensors = dict(sorted(tensors.items(), key=lambda item: -math.gcd(item[1].nbytes, 16)))
-    length = len(_header(tensors, metadata(UNKNOWN_HASH)))
+    length = len(_header(tensors, metadata(False), Written()))
     if length > MAX_JSON_BYTES:
         raise WeightloomError(
             f"{label} would have a header of {size_text(length)}, over the limit of {size_text(MAX_JSON_BYTES)}. "
             "Save it without the workflow."
         )
     with ExitStack() as stack:
-        stream = _VerifiedStream(stack, path, length)
+        stream = _VerifiedStream(stack, path, length, [tensor.nbytes for tensor in tensors.values()])
         read_ahead = _ReadAhead(stack, list(tensors.values()))
         for tensor in tensors.values():
             read_ahead.next_tensor()
@@ -64,16 +76,46 @@ def write_file(
                 data = bytes_of(chunk)
                 stream.append(data)
                 advance(len(data))
-        digest = stream.end_data()
-        header = _header(tensors, metadata(digest))
-        assert len(header) == length, "the header must fit the room that was left for it"
+        sha256, digests = stream.end_data()
         assert stream.written == sum(tensor.nbytes for tensor in tensors.values())
+        fields = metadata(True)
+        written = Written(sha256, proof_of(tensors, dict(zip(tensors, digests, strict=True)), fields))
+        header = _header(tensors, fields, written)
+        assert len(header) == length, "the header must fit the room that was left for it"
         if not stream.finish(header):
             raise WeightloomError(
                 f"{label} was not saved: what was read back differs from what was written. "
                 "The drive may be failing; check it, or save to another."
             )
-    return digest
+    if objection := library_objection(path):
+        raise WeightloomError(
+            f"{label} was not saved, because the safetensors library would not open it ({objection}). "
+            "Update that library, or leave out the source that has such a tensor."
+        )
+    return written
+
+
+class _TensorDigests:
+    """A digest of each tensor in a stream of bytes, wherever the pieces that it comes in are cut."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self._sizes, self._done = sizes, list[str]()
+        self._digest: Digest = tensor_digest()
+        self._seen = 0
+
+    def update(self, data: memoryview) -> None:
+        while len(self._done) < len(self._sizes):
+            wanted = self._sizes[len(self._done)] - self._seen
+            self._digest.update(data[:wanted])
+            if len(data) < wanted:
+                self._seen += len(data)
+                return
+            self._done.append(self._digest.hexdigest())
+            data, self._digest, self._seen = data[wanted:], tensor_digest(), 0
+
+    def result(self) -> list[str]:
+        self.update(memoryview(b""))  # closes tensors of no bytes
+        return self._done
 
 
 def _thread(stack: ExitStack, name: str) -> ThreadPoolExecutor:
@@ -90,14 +132,14 @@ def _write_all(file: FileIO, data: memoryview) -> None:
 class _VerifiedStream:
     """The header goes in last, so an unfinished file is never a readable model."""
 
-    def __init__(self, stack: ExitStack, path: Path, data_start: int) -> None:
+    def __init__(self, stack: ExitStack, path: Path, data_start: int, sizes: list[int]) -> None:
         self._out = stack.enter_context(open(path, "xb", buffering=0))  # noqa: SIM115
         # Open for writing too, since Windows flushes only such handles.
         self._back = stack.enter_context(open(path, "r+b", buffering=0))  # noqa: SIM115
         self._checker, self._writer = _thread(stack, "verify"), _thread(stack, "write")
         self._out.seek(data_start)
         self._back.seek(data_start)
-        self._meant, self._found = hashlib.sha256(), hashlib.sha256()
+        self._sha256, self._meant, self._found = hashlib.sha256(), _TensorDigests(sizes), _TensorDigests(sizes)
         self._buffer = block_buffer()
         self._writes: deque[tuple[Future[None], int]] = deque()
         self._checks: list[Future[None]] = []
@@ -111,11 +153,12 @@ class _VerifiedStream:
             future.result()
             self._queued -= size
 
-    def end_data(self) -> str:
+    def end_data(self) -> tuple[str, list[str]]:
+        """The SHA-256 of all the data, and each tensor's digest."""
         for future, _ in self._writes:
             future.result()
         self._check_written()
-        return self._meant.hexdigest()
+        return self._sha256.hexdigest(), self._meant.result()
 
     def finish(self, header: bytes) -> bool:
         for check in self._checks:
@@ -124,9 +167,10 @@ class _VerifiedStream:
         _write_all(self._out, memoryview(header))
         self._flush(0, len(header))
         self._back.seek(0)
-        return self._back.read(len(header)) == header and self._found.digest() == self._meant.digest()
+        return self._back.read(len(header)) == header and self._found.result() == self._meant.result()
 
     def _write(self, data: memoryview) -> None:
+        self._sha256.update(data)
         self._meant.update(data)
         _write_all(self._out, data)
         self.written += len(data)

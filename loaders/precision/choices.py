@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..errors import WeightloomError
+from ..report import Report
 
 PLAIN = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
 QUANTISED = ("fp8_scaled", "int8")
@@ -26,6 +27,21 @@ class Precision:
     @property
     def quantises(self) -> bool:
         return self.name in QUANTISED
+
+    def after(self, loaded_as: Precision | None) -> Precision:
+        """What `keep` means for a model that a loader rounded. This one's options are added to the loader's."""
+        if self.name != "keep" or loaded_as is None:
+            return self
+        layers = ", ".join(
+            filter(None, (loaded_as.keep_layers.strip() * loaded_as.quantises, self.keep_layers.strip()))
+        )
+        return Precision(loaded_as.name, layers, self.convrot or (loaded_as.convrot and loaded_as.name == "int8"))
+
+    def warn_of_idle_options(self, report: Report) -> None:
+        if self.keep_layers.strip() and not self.quantises:
+            report.warn(f"keep_layers does nothing with precision {self.name}. Choose fp8_scaled or int8, or clear it.")
+        if self.convrot and self.name != "int8":
+            report.warn(f"convrot does nothing with precision {self.name}. Choose int8, or turn it off.")
 
     def as_recipe(self) -> dict[str, object]:
         recipe: dict[str, object] = {"precision": self.name}

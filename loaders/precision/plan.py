@@ -42,8 +42,8 @@ def with_precision(
 
     ComfyUI can on the CPU, but its CUDA kernel insists on a single scale.
     """
-    if precision.name == "keep" and checkpoint.loaded_as:
-        precision = checkpoint.loaded_as
+    precision = precision.after(checkpoint.loaded_as)
+    precision.warn_of_idle_options(report)
     family = checkpoint.known_family
     if precision.quantises and not family.quantisable:
         report.warn(f"{checkpoint.name} is too sensitive to quantise, so it stays in high precision.")
@@ -74,11 +74,20 @@ class _Planner:
         is_matrix = len(weight.shape) == 2 and weight.numel > 0
         if self._precision.quantises and quantisable and is_matrix and not kept:
             rotates = self._precision.convrot and weight.columns % CONVROT_GROUP == 0
+            if self._precision.convrot and self._precision.name == "int8" and not rotates:
+                self.warnings[
+                    f"convrot does nothing for {{layers}} of {{name}}, whose width is no multiple of {CONVROT_GROUP}."
+                ] += 1
             int8 = replace(INT8, rotation=CONVROT_GROUP if rotates else 0)
             return self._quantised(name, weight, int8 if self._precision.name == "int8" else FP8)
         if not weight.narrow:
             return self.rounder.cast(name, weight, weight.dtype)
         if weight.exact and (not weight.quant or self._runs(weight)):
+            if kept:
+                self.warnings[
+                    "keep_layers names {layers} that {name} has only in quantised form, so they stay as they are. "
+                    "Start from the bf16 file."
+                ] += 1
             return weight
         if weight.exact:
             self.warnings[

@@ -74,6 +74,10 @@ class Quantised(Weight):
         scales = {module + suffix: scale for suffix, scale in sorted(self.scales.items())}
         return {name: self.data, **scales, module + "comfy_quant": Bytes(self.quant.marker())}
 
+    def numbers(self) -> list[Weight]:
+        """Its data, then its scales."""
+        return [self.data, *(scale for _, scale in sorted(self.scales.items()))]
+
     def extents(self) -> list[Extent]:
         return self.data.extents()
 

@@ -25,8 +25,10 @@ _SMALLEST_SCALE = 1e-30  # keeps 1 / scale finite for a weight of zeros
 class Rounder:
     """What the weights of one job share: a device, a reused buffer and the measured error."""
 
-    def __init__(self, source: str, device: torch.device | str, report: Report) -> None:
+    def __init__(self, source: str, device: torch.device | str, report: Report, *, masks: bool = False) -> None:
         self.source, self.device, self.report = source, torch.device(device), report
+        self.masks = masks
+        """Whether a tensor may be an attention mask, in which minus infinity is no damage."""
         self.noise = Meter()
         self._buffer: torch.Tensor | None = None
 
@@ -116,7 +118,10 @@ class _Rounded(Weight):
         for start, stop in self.spans(device):
             values = self._rounder.buffer(stop - start, self.columns) if whole is None else whole[start:stop]
             fill(values, start)
-            if not math.isfinite(peak := largest(values)):
+            peak = largest(values)
+            if peak == math.inf and self._rounder.masks and self._weight.exact and self.dtype not in ("I8", "F8_E4M3"):
+                peak = largest(values.masked_fill(values == -math.inf, 0))
+            if not math.isfinite(peak):
                 raise not_finite(self._rounder.source, self._name)
             yield values, peak
 
@@ -126,7 +131,7 @@ class _Cast(_Rounded):
         dtype = dtypes.to_torch(self.dtype)
         for values, peak in self._values():
             rounded = values.to(dtype, copy=True)
-            if peak > torch.finfo(dtype).max and not math.isfinite(largest(rounded)):
+            if peak > torch.finfo(dtype).max and not torch.tensor(peak).to(dtype).isfinite():
                 raise WeightloomError(
                     f"{self._rounder.source} overflows {dtypes.label(self.dtype)} in {self._name}, "
                     f"which reaches {peak:.3g}. Choose bf16 or fp32."

@@ -42,6 +42,7 @@ class ModuleSlots:
         blanks: dict[str, Weight] = {name: InMemory(t.detach().to("meta")) for name, t in self._tensors.items()}
         found = min(find_components(blanks)[0], key=lambda one: FAMILIES.index(one.family), default=None)
         self.family = found.family if found else None
+        self._rounder.masks = self.family is None
         self._prefix = found.prefix if found else ""
         layouts = found.family.layouts if found else ()
         self._layout = next((layout for layout in layouts if found and layout.name == found.layout), NATIVE)
@@ -50,6 +51,7 @@ class ModuleSlots:
             self.label, self.family.to_native(self.label, inside) if self.family else inside, family=self.family
         )
         """The module's own shapes under our names."""
+        precision.warn_of_idle_options(report)
         self._kept = select_layers(precision.keep_layers, self.outline) if precision.quantises else set()
         if precision.quantises and not any(map(self._may_quantise, self.shapes)):
             report.warn(f"No layer of {self.label} is known to be safe to quantise, so it is loaded as bf16.")

@@ -5,27 +5,29 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from .. import dtypes
 from ..errors import WeightloomError, counted, size_text, some
-from ..files import hub
-from ..files.container import open_container, parse_json
+from ..files.container import Container, open_container, parse_json
 from ..files.hashes import SourceHashes
-from ..files.shards import open_set
+from ..files.output import Output, remove_source
+from ..files.proof import HASH_FIELD, PROOF_FIELD
+from ..files.shards import Tensors, open_set
 from ..files.sources import Source, components_of, files_behind, locate, one_set
 from ..files.staging import staged
 from ..files.stored import SourceFile, bytes_of
+from ..lora.scaling import HEADER_FIELD as PEFT_FIELD
+from ..lora.scaling import read_config
 from ..precision.choices import PLAIN
 from ..precision.formats import HEADER_FIELD, SIDE_TENSORS
-from ..recipe import HASH_FIELD, MODELSPEC_HASH_FIELD, RECIPE_FIELD, files_in, inherited, read_recipe, source_recipe
+from ..recipe import RECIPE_FIELD, files_in, inherited, is_licence, source_recipe
 from ..report import Progress, Report, no_progress
 from ..verify import verify
 from ..weights import Weight
-from .output import Output
+from .receipt import Receipt, read_receipt, receipt_place
 from .save import FileJob, key_prefix
 
 CASTS = ("keep", *PLAIN)
@@ -52,62 +54,92 @@ def repack(
 ) -> Report:
     """Write every tensor of every source into `out`, and compare each with its source.
 
-    `precision` casts the floating-point tensors. `remove_sources` then deletes the shards and
-    indexes, but nothing in a Hugging Face cache. Repeating an interrupted call finishes it.
+    `precision` casts the floating-point tensors. `remove_sources` then deletes the shards and indexes that are wholly
+    in `out`, but nothing in a Hugging Face cache. Repeating an interrupted call finishes it.
     """
     parts = [part if isinstance(part, Part) else Part(part) for part in sources]
     parts = [Part(part.source, key_prefix(part.prefix), part.precision or precision) for part in parts]
     if not parts or any(part.precision not in CASTS for part in parts):
         raise WeightloomError(f"A repack needs at least one source, and a precision from {', '.join(CASTS)}.")
-    output, report = Output.at(out, force=force), Report()
+    output, report = Output.at(out, force=force, named=[part.source for part in parts]), Report()
+    named = (f"{part.prefix}={os.path.abspath(os.path.expanduser(part.source))}:{part.precision}" for part in parts)
+    place = receipt_place([str(output.path), *named])
     with SourceHashes() as hashes:
-        files = _already_repacked(parts, output.path, hashes, progress)
-        if files is None:
-            files = _write(parts, output, hashes, report, progress)
-        else:
+        receipt = read_receipt(place)
+        resumes = bool(receipt and receipt.removing and remove_sources)
+        if receipt and (resumes or not force) and _is_done(receipt, parts, output.path, hashes, progress, resumes):
             report.summary = f"{output.path.name} is already the verified repack of these sources."
-    if remove_sources:
-        _remove(files, report)
+        else:
+            receipt = _write(parts, output, place, hashes, report, progress)
+        if remove_sources:
+            receipt.removing = True
+            receipt.store(place)
+            _remove(receipt, hashes, report)
     return report
 
 
+@dataclass(frozen=True, eq=False)
+class _Opened:
+    """One set of shards, and what becomes of it."""
+
+    tensors: Tensors
+    prefix: str
+    dtype: str | None
+
+
 def _write(
-    parts: list[Part], output: Output, hashes: SourceHashes, report: Report, progress: Progress
-) -> list[SourceFile]:
+    parts: list[Part], output: Output, place: Path, hashes: SourceHashes, report: Report, progress: Progress
+) -> Receipt:
+    opened, recipes = [], []
+    for part in parts:
+        path = locate(part.source)
+        sets = {folder: open_set(one_set(component)) for folder, component in components_of(path).items()}
+        for folder, found in sets.items():
+            opened.append(
+                _Opened(found, part.prefix + (f"{folder}." if folder else ""), PLAIN.get(part.precision or ""))
+            )
+        files = [file for found in sets.values() for file in found.files]
+        files += [config.file for found in sets.values() if (config := read_config(found)) and config.file]
+        recipes.append({**source_recipe(path.name, files, {}), "prefix": part.prefix, "precision": part.precision})
+    originals, tensors = _named_tensors(opened, report)
+    metadata = _joined(opened)
+    kept = _not_wholly_copied(opened, metadata, report)
+    output.check(files_in(recipes))
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    job = FileJob(metadata, {"repack": recipes}, hashes, progress, 2 * size)
+    with staged(output.path, size) as result:
+        written = job.write(result.path, output.path.name, tensors)
+        copy = open_container(result.path)
+        _compare(copy.weights, output.path.name, originals, tensors, job)
+        read = {str(file.path): hashes.result(file) for file in files_in(recipes)}
+        removable = [str(file.path) for one in opened if one not in kept for file in one.tensors.files]
+        receipt = Receipt(written.proof, copy.metadata[RECIPE_FIELD], read, removable, list(kept.values()))
+        receipt.store(place)
+        output.publish(result, report)
+    report.summary = f"Saved {output.path.name} · {counted(len(tensors), 'tensor')} · {size_text(size)} · verified"
+    report.note("Every tensor was read back and compared with its source.")
+    return receipt
+
+
+def _named_tensors(opened: list[_Opened], report: Report) -> tuple[dict[str, Weight], dict[str, Weight]]:
+    """Every tensor under its new name: as it is, and as it will be."""
     from ..precision.rounding import Rounder
 
     originals: dict[str, Weight] = {}
     tensors: dict[str, Weight] = {}
     homes: dict[str, str] = {}
-    recipes, headers = [], []
-    for part in parts:
-        path, files = locate(part.source), []
-        for folder, component in components_of(path).items():
-            found = open_set(one_set(component))
-            prefix = part.prefix + (f"{folder}." if folder else "")
-            rounder = Rounder(found.name, "cpu", report)
-            for key, weight in found.weights.items():
-                if (name := prefix + key) in homes:
-                    raise WeightloomError(
-                        f"{some([name])} is a duplicate: it is in both {homes[name]} and {found.name}. "
-                        "Give one of them a prefix, as in PREFIX=SOURCE."
-                    )
-                homes[name], originals[name] = found.name, weight
-                cast = _cast(key, weight, PLAIN.get(part.precision or ""))
-                tensors[name] = rounder.cast(name, weight, cast) if cast else weight
-            files += found.files
-            headers.append((prefix, found.metadata))
-        recipes.append({**source_recipe(path.name, files, {}), "prefix": part.prefix, "precision": part.precision})
-    output.check(files_in(recipes))
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    job = FileJob(_joined(headers), {"repack": recipes}, hashes, progress, 2 * size)
-    with staged(output.path, size) as temporary:
-        job.write(temporary, output.path.name, tensors)
-        _compare(temporary, output.path.name, originals, tensors, job)
-        output.publish(temporary)
-    report.summary = f"Saved {output.path.name} · {counted(len(tensors), 'tensor')} · {size_text(size)} · verified"
-    report.note("Every tensor was read back and compared with its source.")
-    return list(files_in(recipes))
+    for one in opened:
+        rounder = Rounder(one.tensors.name, "cpu", report, masks=True)
+        for key, weight in one.tensors.weights.items():
+            if (name := one.prefix + key) in homes:
+                raise WeightloomError(
+                    f"{some([name])} is a duplicate: it is in both {homes[name]} and {one.tensors.name}. "
+                    "Give one of them a prefix, as in PREFIX=SOURCE."
+                )
+            homes[name], originals[name] = one.tensors.name, weight
+            cast = _cast(key, weight, one.dtype)
+            tensors[name] = rounder.cast(name, weight, cast) if cast else weight
+    return originals, tensors
 
 
 def _cast(key: str, weight: Weight, dtype: str | None) -> str | None:
@@ -119,25 +151,80 @@ def _cast(key: str, weight: Weight, dtype: str | None) -> str | None:
     return dtype if is_plain and dtype != weight.dtype else None
 
 
-def _joined(headers: list[tuple[str, dict[str, str]]]) -> dict[str, str]:
-    fields = {key: value for _, metadata in reversed(headers) for key, value in metadata.items()}
-    fields |= inherited(metadata for _, metadata in headers)
+def _is_made_anew(key: str) -> bool:
+    return key in ("format", RECIPE_FIELD, HASH_FIELD, PROOF_FIELD) or key.startswith("modelspec.hash")
+
+
+def _joined(opened: list[_Opened]) -> dict[str, str]:
+    """The first source to have a field gives it. Those that name layers are joined, under the layers' new names."""
+    fields = {key: value for one in reversed(opened) for key, value in one.tensors.metadata.items()}
+    fields |= inherited(container.metadata for one in opened for container in one.tensors.containers)
     layers: dict[str, object] = {}
-    for prefix, metadata in headers:
-        if HEADER_FIELD in metadata:
+    settings: dict[str, object] = {}
+    for one in opened:
+        for container in (c for c in one.tensors.containers if HEADER_FIELD in c.metadata):
             try:
-                layers |= {prefix + name: value for name, value in parse_json(metadata[HEADER_FIELD])["layers"].items()}
+                described = parse_json(container.metadata[HEADER_FIELD])["layers"]
+                layers |= {one.prefix + name: value for name, value in described.items()}
             except (ValueError, KeyError, AttributeError):
-                raise WeightloomError(f"A source has a damaged {HEADER_FIELD} field. Download it again.") from None
+                raise WeightloomError(
+                    f"{container.file.name} has a damaged {HEADER_FIELD} field. Download it again."
+                ) from None
+        config = read_config(one.tensors)
+        for component, values in config.by_component.items() if config else ():
+            for key, value in values.items():
+                if settings.setdefault(one.prefix + component + key, value) != value:
+                    raise WeightloomError(
+                        f"{one.tensors.name} and another source are LoRAs with different settings ({some([key])}). "
+                        "Give one of them a prefix, as in PREFIX=SOURCE."
+                    )
     if layers:
         fields[HEADER_FIELD] = json.dumps({"format_version": "1.0", "layers": layers})
-    return {key: value for key, value in fields.items() if key not in (RECIPE_FIELD, HASH_FIELD, MODELSPEC_HASH_FIELD)}
+    if settings:
+        fields[PEFT_FIELD] = json.dumps(settings)
+    return {key: value for key, value in fields.items() if not _is_made_anew(key)}
+
+
+def _lost_from(container: Container, metadata: Mapping[str, str]) -> list[str]:
+    """What the output will lack of one file."""
+    joined = (HEADER_FIELD, PEFT_FIELD)
+    fields = [
+        key
+        for key, value in container.metadata.items()
+        if metadata.get(key) != value and not (_is_made_anew(key) or is_licence(key) or key in joined)
+    ]
+    lost = {
+        "entries that are not named tensors": container.left_out,
+        "a second tensor of the same name": container.clashing,
+        "metadata that another source has too": fields,
+    }
+    return [f"{what} ({some(names, 3)})" for what, names in lost.items() if names]
+
+
+def _not_wholly_copied(opened: list[_Opened], metadata: Mapping[str, str], report: Report) -> dict[_Opened, str]:
+    """Each with the reason. A set of shards is of no use in part, so it stays or goes whole."""
+    kept = {}
+    for one in opened:
+        lost = []
+        for container in one.tensors.containers:
+            if lacking := " or ".join(_lost_from(container, metadata)):
+                report.warn(f"Not copied from {container.file.name}: {lacking}.")
+                lost.append(f"its {lacking}")
+        casts = {weight.dtype for key, weight in one.tensors.weights.items() if _cast(key, weight, one.dtype)}
+        if casts and (one.dtype != "F32" or "F64" in casts):
+            lost.append(f"its exact values, which were rounded to {dtypes.label(one.dtype or '')}")
+        if lost:
+            kept[one] = f"{one.tensors.name} was kept, because the output does not have {lost[0]}."
+    return kept
 
 
 def _compare(
-    path: Path, label: str, originals: Mapping[str, Weight], meant: Mapping[str, Weight], job: FileJob
+    written: Mapping[str, Weight],
+    label: str,
+    originals: Mapping[str, Weight],
+    meant: Mapping[str, Weight],
+    job: FileJob,
 ) -> None:
-    written = open_container(path).weights
     for name, original in originals.items():
         copy = written[name]
         same = (copy.shape, copy.dtype) == (original.shape, meant[name].dtype)
@@ -155,45 +242,32 @@ def _compare(
             )
 
 
-def _already_repacked(
-    parts: list[Part], out: Path, hashes: SourceHashes, progress: Progress
-) -> list[SourceFile] | None:
-    """The sources that are left, if `out` is this very job's intact result. Some may be deleted by now."""
+def _is_done(
+    receipt: Receipt, parts: list[Part], out: Path, hashes: SourceHashes, progress: Progress, resumes: bool
+) -> bool:
+    """Whether `out` is this very job's intact result. If it `resumes`, some sources may be gone by now."""
     try:
-        recorded: Any = (read_recipe(open_container(out).metadata) or {})["repack"]
-        left = []
-        for part, entry in zip(parts, recorded, strict=True):
-            path = Path(os.path.abspath(os.path.expanduser(part.source)))
-            path = path if path.exists() else hub.find(os.fspath(part.source)) or path
-            if (path.name, part.prefix, part.precision) != (entry["source"], entry["prefix"], entry["precision"]):
-                return None
-            known = {(file["name"], file["sha256"]) for file in entry["files"]}
-            folders = set(components_of(path).values()) if path.is_dir() else {path.parent}
-            paths = (folder / Path(name).name for folder in sorted(folders) for name in sorted({n for n, _ in known}))
-            files = [SourceFile.at(file) for file in paths if file.exists()]
-            if any((file.path.name, hashes.result(file)) not in known or file.path.samefile(out) for file in files):
-                return None
-            with suppress(WeightloomError):  # a set that is partly deleted no longer opens
-                if not set(files_behind(path)) <= set(files):
-                    return None
-            left += files
+        header = open_container(out).metadata
+        if (header.get(PROOF_FIELD), header.get(RECIPE_FIELD)) != (receipt.proof, receipt.recipe):
+            return False
+        for part in parts:
+            with suppress(WeightloomError) if resumes else nullcontext():  # a partly deleted set no longer opens
+                if any(str(file.path) not in receipt.sources for file in files_behind(locate(part.source))):
+                    return False
+        for path, sha256 in receipt.sources.items():
+            if (os.path.exists(path) or not resumes) and hashes.result(SourceFile.at(Path(path))) != sha256:
+                return False
         verify(out, progress=progress)
-    except (WeightloomError, KeyError, TypeError, ValueError):
-        return None
-    return left
+    except WeightloomError:
+        return False
+    return True
 
 
-def _remove(files: list[SourceFile], report: Report) -> None:
+def _remove(receipt: Receipt, hashes: SourceHashes, report: Report) -> None:
     removed = 0
-    for file in dict.fromkeys(files):
-        if hub.holds(file.path):
-            report.note("Files in the Hugging Face cache were left in place.")
-        elif file.changed():
-            report.warn(f"{file.name} changed during the job, so it was not removed.")
-        else:
-            try:
-                file.path.unlink()
-                removed += 1
-            except OSError as error:
-                report.warn(f"{file.name} could not be removed ({error.strerror}). Delete it by hand.")
+    for reason in receipt.reasons_to_keep:
+        report.warn(reason)
+    for path in filter(os.path.exists, receipt.removable):
+        file = SourceFile.at(Path(path))
+        removed += remove_source(file, hashes.result(file) == receipt.sources[path], report)
     report.note(f"Removed {counted(removed, 'source file')}.")

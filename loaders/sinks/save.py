@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -15,14 +13,14 @@ from ..checkpoint import Checkpoint
 from ..errors import WeightloomError, size_text
 from ..fidelity import report_fidelity
 from ..files.hashes import SourceHashes
-from ..files.staging import TEMPORARY_SUFFIX, staged
-from ..files.stored import small_bytes
-from ..files.writer import UNKNOWN_HASH, write_file
+from ..files.output import Output
+from ..files.staging import staged
+from ..files.writer import UNKNOWN_HASH, Written, write_file
 from ..precision.choices import KEEP, Precision
-from ..recipe import HASH_FIELD, MODELSPEC_HASH_FIELD, RECIPE_FIELD, files_in, recipe_text
+from ..recipe import RECIPE_FIELD, files_in, recipe_text
 from ..report import Progress, Report, no_progress
 from ..weights import Weight
-from .output import SUFFIX, Output
+from .folder import FolderPlan
 
 if TYPE_CHECKING:
     import torch
@@ -76,16 +74,12 @@ class FileJob:
         self._done += size
         self._progress(self._done, self.total)
 
-    def write(self, path: Path, label: str, tensors: Mapping[str, Weight]) -> str:
-        def metadata(digest: str) -> dict[str, str]:
-            known = digest != UNKNOWN_HASH
+    def write(self, path: Path, label: str, tensors: Mapping[str, Weight]) -> Written:
+        def metadata(final: bool) -> dict[str, str]:
             recipe = recipe_text(
-                self._recipe, lambda file: self._hashes.result(file, self.advance) if known else digest
+                self._recipe, lambda file: self._hashes.result(file, self.advance) if final else UNKNOWN_HASH
             )
-            fields = {**self._metadata, "format": "pt", RECIPE_FIELD: recipe, HASH_FIELD: digest}
-            if any(key.startswith("modelspec.") for key in fields):
-                fields[MODELSPEC_HASH_FIELD] = f"0x{digest}"
-            return fields
+            return {**self._metadata, "format": "pt", RECIPE_FIELD: recipe}
 
         return write_file(path, label, tensors, metadata, self.advance)
 
@@ -98,11 +92,6 @@ def save(
     hashes: SourceHashes,
     progress: Progress = no_progress,
 ) -> Path:
-    output.check(files_in(checkpoint.recipe))
-    hashes.start(files_in(checkpoint.recipe))  # before the import below, which takes seconds
-    from ..precision.plan import with_precision
-    from ..precision.rounding import Finite
-
     family, as_folder = checkpoint.known_family, options.layout == "diffusers"
     if family.folders is None:
         raise WeightloomError(f"{checkpoint.name} is {family.label}, which is not converted. Use `weightloom repack`.")
@@ -111,6 +100,13 @@ def save(
     # Renaming comes first where it may split weights, since rounding has to be the last step.
     layout = family.diffusers if as_folder else family.saved_layout
     renamed = replace(checkpoint, weights=layout.from_native(checkpoint.weights))
+    folder = FolderPlan(family, family.folders(checkpoint), renamed.weights) if as_folder else None
+    components = folder.components if folder else []
+    output.check(files_in(checkpoint.recipe), components)
+    hashes.start(files_in(checkpoint.recipe))  # before the import below, which takes seconds
+    from ..precision.plan import with_precision
+    from ..precision.rounding import Finite
+
     rounded = with_precision(renamed, options.precision, report, device=options.device)
     tensors = {
         name: Finite(checkpoint.name, name, part) if part.dtype in dtypes.FLOATS and not part.checked else part
@@ -125,19 +121,20 @@ def save(
     }
     job = FileJob({**checkpoint.metadata, **options.metadata}, recipe, hashes, progress, size)
 
-    with staged(output.path, size) as temporary:
-        if as_folder:
-            _write_folder(temporary, checkpoint, tensors, job, options.shard_bytes)
-            proof = "every shard matches its SHA-256"
+    with staged(output.path, size) as result:
+        if folder:
+            folder.leave_tokenizers(output, tensors, report)
+            folder.write(result.path, tensors, job.write, options.shard_bytes)
+            checked = "every shard"
         else:
             prefix = family.prefix if options.prefix is None else key_prefix(options.prefix)
-            digest = job.write(temporary, output.path.name, {prefix + name: t for name, t in tensors.items()})
-            proof = f"it matches SHA-256 {digest}"
+            written = job.write(result.path, output.path.name, {prefix + name: t for name, t in tensors.items()})
+            checked = f"every tensor. The SHA-256 of its data is {written.sha256}"
         job.advance()  # the last chance to cancel
-        path = output.publish(temporary)
+        path = output.publish(result, report, components)
     what = " · ".join([*family.describe(checkpoint.sizes), rounded.checkpoint.precision, size_text(size)])
     report.summary = f"Saved {path.name} · {what} · verified"
-    report.note(f"Read back from the disk: {proof}.")
+    report.note(f"Read back from the disk and compared: {checked}.")
     report_fidelity(report, family, checkpoint.loras, rounded.noise)
     return path
 
@@ -145,60 +142,10 @@ def save(
 def _check_folder(checkpoint: Checkpoint, precision: Precision) -> None:
     if checkpoint.sizes.get("encoder") == 0:
         raise WeightloomError(f"{checkpoint.name} is only a decoder, which diffusers cannot load. Use layout native.")
-    if precision.name == "keep":
-        precision = checkpoint.loaded_as or precision
+    precision = precision.after(checkpoint.loaded_as)
     narrow = any(weight.narrow for weight in checkpoint.weights.values())
     if precision.quantises or (precision.name == "keep" and narrow):
         raise WeightloomError(
             f"{checkpoint.name} would be saved quantised, and a diffusers folder cannot hold that. "
             "Choose precision bf16, or layout native."
         )
-
-
-def _write_folder(root: Path, checkpoint: Checkpoint, tensors: dict[str, Weight], job: FileJob, limit: int) -> None:
-    family = checkpoint.known_family
-    assert family.folders
-    stem = "model" if family.kind == "text_encoder" else "diffusion_pytorch_model"
-    finished: list[tuple[Path, Path]] = []
-    for name in filter(tensors.__contains__, family.extras):
-        _write_small(root / "tokenizer" / name.replace("_", "."), small_bytes(tensors.pop(name)))
-    for folder in family.folders(checkpoint):
-        names = [name for name in tensors if name.startswith(folder.prefix)]
-        shards = _shards({name.removeprefix(folder.prefix): tensors.pop(name) for name in names}, limit)
-        _write_small(root / folder.name / "config.json", _json(folder.config))
-        weight_map: dict[str, str] = {}
-        for number, shard in enumerate(shards, 1):
-            path = root / folder.name / f"{stem}-{number:05}-of-{len(shards):05}{SUFFIX}"
-            # Model lists look inside hidden folders too, so each shard has a temporary name of its own.
-            finished.append((path.with_suffix(TEMPORARY_SUFFIX), path))
-            job.write(finished[-1][0], f"{folder.name}/{path.name}", shard)
-            weight_map |= dict.fromkeys(shard, path.name)
-        total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        _write_small(root / folder.name / f"{stem}{SUFFIX}.index.json", _json(index))
-    for temporary, path in finished:
-        temporary.rename(path)
-
-
-def _shards(tensors: Mapping[str, Weight], limit: int) -> list[dict[str, Weight]]:
-    shards: list[dict[str, Weight]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if not shards or tensor.nbytes > room:
-            shards.append({})
-            room = limit
-        shards[-1][name] = tensor
-        room -= tensor.nbytes
-    return shards
-
-
-def _json(value: Mapping[str, Any]) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()
-
-
-def _write_small(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("xb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
