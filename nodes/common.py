@@ -72,6 +72,11 @@ class Node(io.ComfyNode):  # type: ignore[misc]
         return ",".join(catalog.fingerprint(shelf, value) for shelf, value in chosen if is_chosen(value))
 
     @classmethod
+    def node_id(cls) -> str | None:
+        """For a node that asks for it in HIDDEN, and runs in a workflow."""
+        return cls.hidden.unique_id if cls.hidden else None
+
+    @classmethod
     def file_input(cls, name: str, tooltip: str, first: str | None = None) -> Any:
         return io.Combo.Input(
             name, options=[*filter(None, [first]), *catalog.names_on(cls.FILES[name])], tooltip=tooltip

@@ -109,7 +109,7 @@ class WeightloomApplyLoras(Node):
 
     @classmethod
     def readers(cls) -> dict[str, list[str]]:
-        node_id = cls.hidden.unique_id if cls.hidden else None
+        node_id = cls.node_id()
         return {"model": patch_readers(node_id, 0, "MODEL"), "text_encoder": patch_readers(node_id, 1, "CLIP")}
 
     @classmethod

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from comfy_api.latest import io
 
-from ..loaders.host.saving import convert_file, save_live, workflow_metadata
+from ..loaders.host.graph import upstream_signature
+from ..loaders.host.saving import SavedFiles, convert_file, save_live, workflow_metadata
 from ..loaders.host.stacks import loras_in
 from ..loaders.report import Report
 from ..loaders.sinks.save import LAYOUTS, SaveOptions
@@ -21,9 +23,27 @@ from .common import (
     quantising_inputs,
 )
 
+_SAVED = SavedFiles()
+
 
 class _Writer(Node):
+    """A subclass gives `inputs` and `write`."""
+
     ALWAYS_RUNS = True
+    HIDDEN = (io.Hidden.unique_id,)
+
+    @classmethod
+    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
+        raise NotImplementedError
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        _SAVED.remember(upstream_signature(cls.node_id()), cls.write(report, inputs))
+        return []
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        return f"{super().fingerprint_inputs(**inputs)} {_SAVED.losses(upstream_signature(cls.node_id()))}"
 
     @classmethod
     def file_inputs(cls, default_prefix: str) -> list[Any]:
@@ -79,9 +99,8 @@ class _LiveWriter(_Writer):
         return [source, *cls.file_inputs(f"{folder}/weightloom"), *cls.advanced_inputs()]
 
     @classmethod
-    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        save_live(inputs[cls.SAVES[0]], cls.SAVES[2], inputs["filename_prefix"], cls.options(inputs), report)
-        return []
+    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
+        return save_live(inputs[cls.SAVES[0]], cls.SAVES[2], inputs["filename_prefix"], cls.options(inputs), report)
 
 
 class WeightloomSaveModel(_LiveWriter):
@@ -131,8 +150,7 @@ class WeightloomConvert(_Writer):
         return cls.check_files(file_name=file_name, llm_adapter_name=llm_adapter_name)
 
     @classmethod
-    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
         loras = loras_in(inputs.get("lora_stack"), allow_unmatched=inputs.get("allow_unmatched", False))
         path, adapter = cls.path("file_name", inputs), cls.adapter_path(inputs)
-        convert_file(path, adapter, loras, inputs["filename_prefix"], cls.options(inputs), report)
-        return []
+        return convert_file(path, adapter, loras, inputs["filename_prefix"], cls.options(inputs), report)

@@ -14,7 +14,7 @@ PRECISIONS = ("keep", "fp8_scaled", "int8", CAST)
 # Anima has layers of under 16 KB too, which dynamic VRAM treats differently and rounds again.
 _SIZES = {
     "anima": {"width": 128, "mlp_width": 512, "depth": 1, "adapter_depth": 1},
-    "z_image": {"depth": 1, "width": 128, "mlp_width": 192, "time_width": 128},
+    "z_image": {"depth": 1, "mlp_width": 128},
     "qwen3": {"vocabulary": 64, "depth": 1},
     "umt5": {"width": 160, "mlp_width": 160, "head": 80},
 }
@@ -78,6 +78,12 @@ def write_models(models):
     write(models / "vae/flux.safetensors", random_model("flux_vae", width=32, encoder=128))
 
 
+def _save(host, *node, **inputs):
+    path = host.save(*node, **inputs)[0]
+    assert "in place" not in host.report["text"], "the host's own handling of the weights was taken for an edit"
+    return path
+
+
 def _apply(host, model, *names, clip=None, **options):
     stack = None
     for name in names:
@@ -96,7 +102,7 @@ def model_rows(host, family, precision):
         return host.ours("Merge", model_a=a, model_b=b, method="blend", ratio=0.4)
 
     def row(name, model, control="loader", base="loader", *, saved=False):
-        save = (lambda: host.save(model=model)[0]) if saved else None
+        save = partial(_save, host, model=model) if saved else None
         return Row(name, partial(host.sample, model), control, base, save)
 
     apply, a, b = partial(_apply, host), load(family), load(f"{family}_b")
@@ -138,7 +144,7 @@ def encoder_rows(host, family, precision):
             tokens = {key: [[(3 + index, 1.0) for index in range(8)]] for key in clip.tokenize("")}
             return [clip.encode_from_tokens(tokens) for _ in range(2)][-1].float().cpu()
 
-        return Row(name, encode, control, base, (lambda: host.save("SaveTextEncoder", clip=clip)[0]) if saved else None)
+        return Row(name, encode, control, base, partial(_save, host, "SaveTextEncoder", clip=clip) if saved else None)
 
     node, options = ("Qwen3Loader", {}) if family == "qwen3" else ("T5Loader", {"type": "wan"})
     clip = host.ours(node, encoder_name=f"{family}.safetensors", precision=precision, **options)
@@ -157,7 +163,7 @@ def vae_rows(host, family, precision):
 
     vae, name = host.ours("VAELoader", vae_name=f"{family}.safetensors"), f"vae/{family}.safetensors"
     yield Row("stock loader", partial(decode, host.stock("VAELoader", vae_name=f"{family}.safetensors")))
-    yield Row("loader", partial(decode, vae), "stock loader", save=lambda: host.save("SaveVAE", vae=vae)[0])
+    yield Row("loader", partial(decode, vae), "stock loader", save=partial(_save, host, "SaveVAE", vae=vae))
     host.ours("Inspect", file_name=name)
     converted = host.ours("VAELoader", vae_name=host.save("Convert", file_name=name)[1])
     yield Row("Convert, loader", partial(decode, converted), "stock loader")

@@ -289,11 +289,27 @@ def test_a_source_that_changed_on_disk_is_reported(host):
     assert 0.02 < relative_error(saved[MLP], ANIMA[MLP]) < 0.028
 
 
-def test_weights_that_another_pack_edited_in_place_are_saved(host):
-    model = host.model("anima.safetensors")
-    model.model.diffusion_model.blocks[0].mlp.layer1.weight.mul_(2)
-    assert_same(read(host.save(model=model)[0], "net."), ANIMA | {MLP: ANIMA[MLP] * 2})
-    assert MLP in host.report["warnings"][0]
+@pytest.mark.parametrize("lora", [None, "z_image.safetensors"])
+@pytest.mark.parametrize("precision", ["keep", "fp16", "fp8_scaled", "int8"])
+def test_an_edit_in_place_to_the_last_row_of_a_fused_weight_is_saved(precision, lora, host):
+    name = "layers.1.attention.qkv.weight"
+    model = host.model("z_image.safetensors", precision, lora_stack=lora and host.stack(lora))
+    before = dequantised(read(host.save(model=model)[0]))
+    assert "in place" not in host.report["text"]
+    weight = model.model.diffusion_model.layers[1].attention.qkv.weight
+    data = getattr(weight, "_qdata", weight)
+    data[-1] = (-data[-1].float()).to(data.dtype)
+    before[name][-1] *= -1
+    assert_same(dequantised(read(host.save(model=model)[0])), before)
+    assert f"changed {name} in place" in host.report["text"]
+
+
+def test_the_savers_options_are_added_to_the_loaders(host):
+    model = host.model("z_image.safetensors", "int8", keep_layers="0")
+    saved = read(host.save(model=model, keep_layers="refiners", convrot=True)[0])
+    markers = {name: bytes(tensor.tolist()) for name, tensor in saved.items() if name.endswith("comfy_quant")}
+    assert {name.partition(".attention")[0] for name in markers if "attention" in name} == {"layers.1"}
+    assert b"convrot" in markers["layers.1.attention.qkv.comfy_quant"]
 
 
 @pytest.mark.parametrize(("precision", "convrot"), [("fp8_scaled", False), ("int8", False), ("int8", True)])

@@ -121,6 +121,24 @@ def test_extra_model_paths_and_a_file_that_changes_reloads(server):
     assert relative_error(*results) > 0.1
 
 
+def test_a_save_runs_again_only_when_its_own_file_is_gone(server):
+    def saved(ratio):
+        merge = node("WeightloomMerge", model_a=["a", 0], model_b=["b", 0], method="blend", ratio=ratio)
+        graph = {"a": loader("anima"), "b": loader("anima", "anima_b.safetensors"), "merge": merge}
+        graph["save"] = node("WeightloomSaveModel", model=["merge", 0], **SAVE | {"filename_prefix": "again/model"})
+        return server.base / "output/diffusion_models" / saved_name(server.run(graph))
+
+    first, second = saved(0.1), saved(0.2)
+    content = second.read_bytes()
+    first.unlink()
+    assert [saved(0.2), *second.parent.iterdir()] == [second, second]
+    second.unlink()
+    again = saved(0.2)
+    assert [saved(0.2), *second.parent.iterdir()] == [again, again]
+    assert again.read_bytes() == content
+    assert saved(0.1).exists()
+
+
 def test_a_refusal_reaches_the_user(server):
     with pytest.raises(PromptError, match=r"z_image\.safetensors is a Z-Image model, not an Anima model"):
         server.run(sampling("anima") | {"model": loader("anima", "z_image.safetensors")})

@@ -21,9 +21,10 @@ from .api import host
 from .beside import kept_beside
 from .deferred import is_waiting
 from .handover import ORIGIN
-from .live import Live, read_live, unpatched
+from .live import Live, read_live
 from .patches import LoraChanges, host_patches, our_changes
 from .settings import others_objects
+from .unrounded import unpatched
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 _PROBE_COLUMNS = 1024

@@ -8,6 +8,7 @@ from ..families.z_image_control import refiner_is_idle
 from ..report import Report
 from .api import host
 from .diffusion import block_config
+from .edits import Handed
 from .handover import LoadJob, attach, check_fits, new_patcher, state_dict
 
 
@@ -15,7 +16,8 @@ def load_control(job: LoadJob, report: Report | None = None, disable_dynamic: bo
     report = report or Report()
     source = job.open(report)
     checkpoint = job.round(source, report, host("comfy.model_management:get_torch_device")()).checkpoint
-    tensors = state_dict(checkpoint)
+    handed = Handed()
+    tensors = state_dict(checkpoint, handed)
     model = host("comfy.ldm.lumina.controlnet:ZImage_Control")(
         **block_config(source.sizes),
         n_control_layers=source.sizes["depth"],
@@ -29,5 +31,5 @@ def load_control(job: LoadJob, report: Report | None = None, disable_dynamic: bo
     check_fits(model, checkpoint)
     patcher = new_patcher(model, source, disable_dynamic)
     model.load_state_dict(tensors, assign=patcher.is_dynamic())
-    attach(job, patcher, source, load_control)
+    attach(job, patcher, source, load_control, handed=handed)
     return patcher

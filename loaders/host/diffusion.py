@@ -15,6 +15,7 @@ from ..fidelity import report_fidelity
 from ..precision.choices import PLAIN
 from ..report import Report
 from .api import host
+from .edits import Handed
 from .handover import LoadJob, attach, check_fits, new_patcher, state_dict
 
 
@@ -132,11 +133,11 @@ def empty_model(config: Any, checkpoint: Checkpoint, precision: str, device: tor
     return model
 
 
-def fill_model(model: Any, checkpoint: Checkpoint, *, dynamic: bool) -> None:
+def fill_model(model: Any, checkpoint: Checkpoint, handed: Handed, *, dynamic: bool) -> None:
     # The plain patcher would copy every tensor. Read in its own types, they can be adopted instead.
     held = {name: parameter.dtype for name, parameter in model.diffusion_model.named_parameters()}
     unbuilt = model.get_dtype_inference() if model.model_config.quant_config else model.get_dtype()
-    tensors = state_dict(checkpoint, cast=None if dynamic else lambda name: held.get(name, unbuilt))
+    tensors = state_dict(checkpoint, handed, cast=None if dynamic else lambda name: held.get(name, unbuilt))
     model.load_model_weights(tensors, "", assign=True)
     if (offload_device := host("comfy.model_management:unet_offload_device")()).type != "cpu":
         model.to(offload_device)
@@ -149,7 +150,8 @@ def load_model(job: LoadJob, report: Report | None = None, disable_dynamic: bool
     rounded = job.round(source, report, device)
     model = empty_model(_detect_config(rounded.checkpoint), rounded.checkpoint, job.precision.name, device, report)
     patcher = new_patcher(model, source, disable_dynamic)
-    fill_model(model, rounded.checkpoint, dynamic=patcher.is_dynamic())
-    attach(job, patcher, source, load_model)
+    handed = Handed()
+    fill_model(model, rounded.checkpoint, handed, dynamic=patcher.is_dynamic())
+    attach(job, patcher, source, load_model, handed=handed)
     report_fidelity(report, source.family, source.loras, rounded.noise)
     return patcher

@@ -15,6 +15,7 @@ from ..fidelity import report_fidelity
 from ..opening import missing_tokenizer
 from ..report import Report
 from .api import host
+from .edits import Handed
 from .handover import LoadJob, attach, state_dict, unbuildable
 
 
@@ -79,7 +80,8 @@ def load_encoder(job: LoadJob, t5_type: str, report: Report, disable_dynamic: bo
     is_qwen3 = source.family is qwen3.QWEN3
     encoder = _qwen3_encoder(source) if is_qwen3 else _t5_encoder(source, t5_type)
     rounded = job.round(source, report, host("comfy.model_management:text_encoder_device")())
-    tensors = state_dict(rounded.checkpoint, source.known_family.prefix)
+    handed = Handed()
+    tensors = state_dict(rounded.checkpoint, handed, source.known_family.prefix)
     quantisation = host("comfy.utils:detect_layer_quantization")(tensors, "")
     # As in the stock loader, the last norm's type is the type that the encoder is held in.
     dtype = tensors["model.norm.weight" if is_qwen3 else "encoder.final_layer_norm.weight"].dtype
@@ -97,7 +99,7 @@ def load_encoder(job: LoadJob, t5_type: str, report: Report, disable_dynamic: bo
         model_options={f"{encoder.name}_model_config": (qwen3 if is_qwen3 else t5).size_config(source.sizes)},
         disable_dynamic=disable_dynamic,
     )
-    attach(job, clip.patcher, source, _load_patcher, t5_type)
+    attach(job, clip.patcher, source, _load_patcher, t5_type, handed=handed)
     report_fidelity(report, source.family, source.loras, rounded.noise)
     return clip
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +26,10 @@ def _running_prompt() -> Mapping[str, Any]:
     return prompt
 
 
+def _is_link(value: object) -> bool:
+    return isinstance(value, list) and [type(part) for part in value] == [str, int]
+
+
 def _outputs_carrying(class_type: str, kind: str) -> list[int]:
     node = host("nodes:NODE_CLASS_MAPPINGS").get(class_type)
     types = enumerate(getattr(node, "RETURN_TYPES", ()))
@@ -36,7 +42,7 @@ def patch_readers(node_id: str | None, slot: int, kind: str) -> list[str]:
     consumers: dict[tuple[str, int], list[str]] = {}
     for consumer, node in prompt.items():
         for value in node.get("inputs", {}).values():
-            if isinstance(value, list) and [type(part) for part in value] == [str, int]:
+            if _is_link(value):
                 consumers.setdefault((value[0], value[1]), []).append(consumer)
     readers = set()
     outputs = [(str(node_id), slot)]
@@ -48,3 +54,14 @@ def patch_readers(node_id: str | None, slot: int, kind: str) -> list[str]:
             elif not class_type.startswith(_BAKES_ITS_INPUTS):
                 outputs += [(consumer, onward) for onward in _outputs_carrying(class_type, kind)]
     return sorted(readers)
+
+
+def upstream_signature(node_id: str | None) -> str:
+    """Equal for two runs in which a node and everything that feeds it are set the same."""
+    prompt, found, waiting = _running_prompt(), {}, [str(node_id)]
+    while waiting:
+        if (current := waiting.pop()) in prompt and current not in found:
+            inputs = prompt[current].get("inputs", {})
+            found[current] = [prompt[current].get("class_type"), inputs]
+            waiting += [value[0] for value in inputs.values() if _is_link(value)]
+    return hashlib.sha256(json.dumps([node_id, found], sort_keys=True, default=str).encode()).hexdigest()

@@ -24,6 +24,7 @@ from ..precision.plan import Rounded, with_precision
 from ..recipe import files_in
 from ..report import Progress, Report
 from .api import host
+from .edits import Handed, checksum, is_read_only
 
 ORIGIN = "weightloom"
 
@@ -60,9 +61,11 @@ class LoadJob:
         return rounded
 
 
-def attach(job: Job, patcher: Any, checkpoint: Checkpoint, factory: Callable[..., Any], *arguments: object) -> None:
+def attach(
+    job: Job, patcher: Any, checkpoint: Checkpoint, factory: Callable[..., Any], *arguments: object, handed: Handed
+) -> None:
     patcher.cached_patcher_init = (factory, (job, *arguments))
-    patcher.set_attachments(ORIGIN, Origin(job, tuple(files_in(checkpoint.recipe)), dict(checkpoint.metadata)))
+    patcher.set_attachments(ORIGIN, Origin(job, tuple(files_in(checkpoint.recipe)), dict(checkpoint.metadata), handed))
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class Origin:
     job: Job
     files: tuple[SourceFile, ...]
     metadata: Mapping[str, str]
+    handed: Handed
 
 
 def compute_device() -> torch.device:
@@ -95,9 +99,9 @@ def progress_bar() -> Progress:
 
 
 def state_dict(
-    checkpoint: Checkpoint, prefix: str = "", cast: Callable[[str], torch.dtype] | None = None
+    checkpoint: Checkpoint, handed: Handed, prefix: str = "", cast: Callable[[str], torch.dtype] | None = None
 ) -> dict[str, torch.Tensor]:
-    """Read a rounded checkpoint for the host.
+    """Read a rounded checkpoint for the host, and note in `handed` what it was given.
 
     An unchanged tensor is the host's own mapped one, which its offloader can stream from the file.
     With `cast`, each is instead read into memory in the type that the model will hold it in.
@@ -115,6 +119,10 @@ def state_dict(
             elif cast and not weight.quant and cast(key) != dtypes.to_torch(part.dtype):
                 tensor = part.read_as(cast(key))
             tensors[prefix + key] = part.read() if tensor is None else tensor
+        handed.dtypes[name] = weight.dtype
+        if weight.quant:
+            data, *scales = (tensors[prefix + key] for key in weight.parts(name) if not key.endswith("comfy_quant"))
+            handed.checksums[name] = checksum(scales if is_read_only(data) else [data, *scales])
         done += weight.numel
         progress(done, total)
     return tensors

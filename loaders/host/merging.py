@@ -16,6 +16,7 @@ from ..report import Report
 from .baking import bake
 from .deferred import defer
 from .diffusion import empty_model, fill_model
+from .edits import Handed
 from .handover import attach, compute_device, new_patcher
 from .settings import carry_settings, settings_of
 
@@ -62,8 +63,9 @@ def _waiting_model(job: _MergeJob, report: Report, disable_dynamic: bool = False
     vars(config).update(vars(job.config), unet_config=dict(job.config.unet_config))
     model = empty_model(config, rounded, job.precision.name, job.device, report)
     patcher = new_patcher(model, job.merged, disable_dynamic, job.device)
-    defer(model, partial(fill_model, checkpoint=rounded, dynamic=patcher.is_dynamic()))
-    attach(job, patcher, job.merged, _computed_model)
+    handed = Handed()
+    defer(model, partial(fill_model, checkpoint=rounded, handed=handed, dynamic=patcher.is_dynamic()))
+    attach(job, patcher, job.merged, _computed_model, handed=handed)
     report.summary = rounded.summary()
     return patcher
 

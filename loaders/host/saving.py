@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
@@ -14,10 +15,11 @@ from ..checkpoint import Checkpoint
 from ..errors import WeightloomError
 from ..families.t5 import TOKENIZER, UMT5
 from ..files.hashes import SourceHashes
+from ..files.output import SUFFIX, Output
+from ..files.stored import SourceFile
 from ..lora.stack import Lora
 from ..opening import open_model
 from ..report import Report
-from ..sinks.output import SUFFIX, Output
 from ..sinks.save import SaveOptions, save
 from ..weights import InMemory
 from .api import host
@@ -29,6 +31,23 @@ _FOLDERS = {"text_encoder": "clip", "vae": "vae", "control": "model_patches"}
 _SYNONYMS = {"unet": "diffusion_models", "text_encoders": "clip"}
 _NOT_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f]|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 _MAX_NAME_BYTES = 200
+
+
+class SavedFiles:
+    """What each graph last saved. The host reruns a node when its fingerprint changes, so a loss must change it."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, list[SourceFile]] = {}
+        self._losses: Counter[str] = Counter()
+
+    def remember(self, graph: str, path: Path) -> None:
+        self._files[graph] = [SourceFile.at(file) for file in (path, *path.glob("*/*")) if file.is_file()]
+
+    def losses(self, graph: str) -> int:
+        if any(file.changed() for file in self._files.get(graph, ())):
+            del self._files[graph]
+            self._losses[graph] += 1
+        return self._losses[graph]
 
 
 def workflow_metadata(prompt: Mapping[str, Any] | None, extra: Mapping[str, Any] | None) -> dict[str, str]:
@@ -74,16 +93,17 @@ def _output(filename_prefix: str, kind: str, layout: str) -> Output:
     return Output(numbered(0), another=numbered)
 
 
-def _save(checkpoint: Checkpoint, filename_prefix: str, options: SaveOptions, report: Report) -> None:
+def _save(checkpoint: Checkpoint, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
     output = _output(filename_prefix, checkpoint.known_family.kind, options.layout)
     with SourceHashes() as hashes:
         path = save(checkpoint, output, replace(options, device=compute_device()), report, hashes, progress_bar())
     report.notes.insert(
         0, f"In the output folder: {path.relative_to(host('folder_paths:get_output_directory')()).as_posix()}"
     )
+    return path
 
 
-def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions, report: Report) -> None:
+def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
     """Save a MODEL, a CLIP or a VAE."""
     patcher = value if kind == "model" else value.patcher
     checkpoint = bake(patcher, kind, report)
@@ -92,7 +112,7 @@ def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions,
     if checkpoint.family is UMT5 and TOKENIZER not in checkpoint:
         tokenizer = InMemory(value.tokenizer.state_dict()[TOKENIZER])
         checkpoint = replace(checkpoint, weights={**checkpoint.weights, TOKENIZER: tokenizer})
-    _save(checkpoint, filename_prefix, options, report)
+    return _save(checkpoint, filename_prefix, options, report)
 
 
 def convert_file(
@@ -102,6 +122,6 @@ def convert_file(
     filename_prefix: str,
     options: SaveOptions,
     report: Report,
-) -> None:
+) -> Path:
     checkpoint = merged_with(open_model(path, report, llm_adapter=llm_adapter), loras, report)
-    _save(checkpoint, filename_prefix, options, report)
+    return _save(checkpoint, filename_prefix, options, report)

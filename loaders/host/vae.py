@@ -12,6 +12,7 @@ from ..families.flux_vae import FLUX_VAE
 from ..families.wan_vae import WAN_21_VAE
 from ..report import Report
 from .api import host
+from .edits import Handed
 from .handover import LoadJob, attach, state_dict, unbuildable
 
 
@@ -42,7 +43,8 @@ def _check_sizes(checkpoint: Checkpoint) -> None:
 def load_vae(job: LoadJob, report: Report) -> Any:
     source = job.open(report)
     _check_sizes(source)
-    tensors = state_dict(job.round(source, report, torch.device("cpu")).checkpoint)
+    handed = Handed()
+    tensors = state_dict(job.round(source, report, torch.device("cpu")).checkpoint, handed)
     decoder_only = not source.sizes["encoder"]
     if decoder_only and source.family is WAN_21_VAE:  # the host counts the image's channels on this one
         tensors["encoder.conv1.weight"] = torch.zeros(source.sizes["width"], 3, 3, 3, 3)
@@ -50,7 +52,7 @@ def load_vae(job: LoadJob, report: Report) -> Any:
     if decoder_only:
         vae.first_stage_model.encoder = _NoEncoder(source.name)
         report.note("This file can decode, but not encode.")
-    attach(job, vae.patcher, source, _load_patcher)
+    attach(job, vae.patcher, source, _load_patcher, handed=handed)
     return vae
 
 
