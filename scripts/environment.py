@@ -98,6 +98,13 @@ def _download_host(python: Path, destination: Path) -> None:
         (folder / "host").rename(destination)
 
 
+def requirements(*, tools: bool) -> list[str]:
+    lists = [comfyui_path() / "requirements.txt", ROOT / "requirements.txt", ROOT / "scripts/requirements-run.txt"]
+    lists += [ROOT / "scripts/requirements-tools.txt"] * tools
+    # The host's own templates are large, and it only logs their absence.
+    return [line for path in lists for line in path.read_text("utf-8").splitlines() if "workflow-templates" not in line]
+
+
 def prepare(*, tools: bool) -> Path:
     """Returns the environment's Python. `tools` adds what only tests and benchmarks need."""
     if sys.version_info < (3, 10):  # noqa: UP036
@@ -108,13 +115,7 @@ def prepare(*, tools: bool) -> Path:
         venv.create(environment, with_pip=True, clear=True)
     if not os.environ.get("COMFYUI_PATH") and not (cache() / "ComfyUI-0.30.0").exists():
         _download_host(python, cache() / "ComfyUI-0.30.0")
-    lists = [comfyui_path() / "requirements.txt", ROOT / "requirements.txt", ROOT / "scripts/requirements-run.txt"]
-    lists += [ROOT / "scripts/requirements-tools.txt"] * tools
-    # The host's own templates are large, and it only logs their absence.
-    lines = [
-        line for path in lists for line in path.read_text("utf-8").splitlines() if "workflow-templates" not in line
-    ]
-    wanted = "\n".join(lines)
+    wanted = "\n".join(requirements(tools=tools))
     done = environment / f"installed-{hashlib.sha256(wanted.encode()).hexdigest()[:16]}.txt"
     if not done.exists():
         print(f"Installing packages into {environment} (several minutes, once)", flush=True)

@@ -1,6 +1,6 @@
 """Install the committed pack in each way that users do, and run the main job on it. Slow: run it before a release.
 
-Arguments choose among the routes: git_url, wheel, packed_zip and manager.
+Arguments choose among the routes: git_url, wheel, packed_zip, manager and windows.
 """
 
 from __future__ import annotations
@@ -17,8 +17,13 @@ from pathlib import Path
 
 from comfy_server import serve
 from environment import ROOT, comfyui_path, enter, python_in, run
+from wine import windows_python
 from workflows import as_prompt, example
 
+_FILE_TESTS = [
+    f"tests/test_{name}.py"
+    for name in ("cli", "odd_input", "refusals", "repack", "saving", "sources", "users_files", "verify")
+]
 _TORCH = "import torch; print(torch.__version__, torch.__file__)"
 
 
@@ -111,11 +116,22 @@ def git_url(folder: Path, repository: Path) -> None:
     _with_pip("pip, from a git URL", folder, f"git+{repository.as_uri()}")
 
 
+def windows(folder: Path, repository: Path) -> None:
+    """Under Wine, from a folder whose name has a space and an accent."""
+    run("git", "clone", "-q", repository, clone := folder / "My nodes é")
+    if status := windows_python("scripts/demo.py", cwd=clone) or windows_python(
+        "-m", "pytest", "-q", *_FILE_TESTS, cwd=clone
+    ):
+        raise SystemExit(status)
+    assert list(clone.glob("demo_output/output/*.png"))
+    print("passed: the demo and the file tests on Windows' Python", flush=True)
+
+
 def main() -> None:
     enter(tools=True)
     with tempfile.TemporaryDirectory() as temporary:
         run("git", "clone", "-q", "--bare", ROOT, repository := Path(temporary, "ComfyUI-Weightloom.git"))
-        for route in (git_url, wheel, packed_zip, manager):
+        for route in (git_url, wheel, packed_zip, windows, manager):
             if route.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 (folder := Path(temporary, route.__name__)).mkdir()
                 route(folder, repository)
