@@ -11,17 +11,17 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .loaders.api import convert, merge, open_checkpoint
-    from .loaders.checkpoint import Checkpoint
-    from .loaders.errors import WeightloomError
-    from .loaders.inspection import inspect
-    from .loaders.lora.stack import Lora
-    from .loaders.report import Report
-    from .loaders.sinks.mlx_arrays import load_mlx
-    from .loaders.sinks.repack import Part, repack
-    from .loaders.sinks.text_encoder import load_text_encoder
-    from .loaders.sinks.torch_module import load_into
-    from .loaders.verify import verify
+    from .loaders.core.errors import WeightloomError
+    from .loaders.core.report import Report
+    from .loaders.families.checkpoint import Checkpoint
+    from .loaders.jobs.api import convert, merge, open_checkpoint
+    from .loaders.jobs.inspection import inspect
+    from .loaders.jobs.load_into import load_into
+    from .loaders.jobs.load_mlx import load_mlx
+    from .loaders.jobs.load_text_encoder import load_text_encoder
+    from .loaders.jobs.repack import Part, repack
+    from .loaders.jobs.verify import verify
+    from .loaders.recipe.lora import Lora
 
 WEB_DIRECTORY = "./js"
 
@@ -43,20 +43,20 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Checkpoint": "checkpoint",
-    "Lora": "lora.stack",
-    "Part": "sinks.repack",
-    "Report": "report",
-    "WeightloomError": "errors",
-    "convert": "api",
-    "inspect": "inspection",
-    "load_into": "sinks.torch_module",
-    "load_mlx": "sinks.mlx_arrays",
-    "load_text_encoder": "sinks.text_encoder",
-    "merge": "api",
-    "open_checkpoint": "api",
-    "repack": "sinks.repack",
-    "verify": "verify",
+    "Checkpoint": "families.checkpoint",
+    "Lora": "recipe.lora",
+    "Part": "jobs.repack",
+    "Report": "core.report",
+    "WeightloomError": "core.errors",
+    "convert": "jobs.api",
+    "inspect": "jobs.inspection",
+    "load_into": "jobs.load_into",
+    "load_mlx": "jobs.load_mlx",
+    "load_text_encoder": "jobs.load_text_encoder",
+    "merge": "jobs.api",
+    "open_checkpoint": "jobs.api",
+    "repack": "jobs.repack",
+    "verify": "jobs.verify",
 }
 
 

@@ -10,8 +10,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 import torch
 from random_models import BY_NAME, main_layers, random_lora, random_tensor, write
 
+from weightloom.loaders.core.weights import Weight
 from weightloom.loaders.files.writer import write_file
-from weightloom.loaders.weights import Weight
 
 NARROW = {"width": 512, "mlp_width": 2048}
 MODELS = {

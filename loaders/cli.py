@@ -15,14 +15,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from .environment import setting
-from .errors import WeightloomError, one_line
-from .inspection import inspect_all
-from .lora.stack import Lora
-from .merge import METHODS
-from .numbers import read_number
-from .precision.choices import PLAIN, PRECISIONS
-from .report import Progress, Report, no_progress
+from .core.environment import setting
+from .core.errors import WeightloomError
+from .core.numbers import read_number
+from .core.report import Progress, Report, no_progress
+from .core.wording import one_line
+from .jobs.inspection import inspect_all
+from .merge.merging import METHODS
+from .quant.choices import PLAIN, PRECISIONS
+from .recipe.lora import Lora
 
 _SAVE_OPTIONS = ("precision", "layout", "prefix", "keep_layers", "convrot", "device", "force")
 
@@ -138,7 +139,7 @@ def _progress_bar() -> Iterator[Progress]:
 
 
 def _repack(args: argparse.Namespace, progress: Progress) -> Report:
-    from .sinks.repack import CASTS, Part, repack
+    from .jobs.repack import CASTS, Part, repack
 
     parts = []
     for text in args.sources:
@@ -155,8 +156,8 @@ def _repack(args: argparse.Namespace, progress: Progress) -> Report:
 
 
 def _run_job(args: argparse.Namespace, progress: Progress) -> Report:
-    from . import api
-    from .verify import verify
+    from .jobs import api
+    from .jobs.verify import verify
 
     if args.command == "verify":
         return verify(*args.paths, progress=progress)

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 
 from comfy_api.latest import io
 
-from ..loaders.errors import WeightloomError
+from ..loaders.core.errors import WeightloomError
+from ..loaders.core.report import Report
 from ..loaders.families.base import Family
 from ..loaders.host import catalog
 from ..loaders.host.api import explained
-from ..loaders.precision.choices import PRECISIONS, Precision
-from ..loaders.report import Report
+from ..loaders.quant.choices import PRECISIONS, Precision
 
 LoraStack = io.Custom("LORA_STACK")
 FROM_THE_MODEL = "from the model file"

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from comfy_api.latest import ComfyExtension
 
-from ..loaders.errors import WeightloomError
+from ..loaders.core.errors import WeightloomError
 from ..loaders.host.api import host
 from . import inspecting, loading, loras, merging, saving
 from .common import Node

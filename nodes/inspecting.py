@@ -9,13 +9,13 @@ from typing import Any
 from aiohttp import web
 from comfy_api.latest import io
 
-from ..loaders.errors import WeightloomError
+from ..loaders.building.opening import open_model
+from ..loaders.core.errors import WeightloomError
+from ..loaders.core.report import Report
 from ..loaders.host import catalog
-from ..loaders.inspection import inspect
+from ..loaders.jobs.inspection import inspect
 from ..loaders.lora.plan import open_lora
-from ..loaders.lora.stack import Lora
-from ..loaders.opening import open_model
-from ..loaders.report import Report
+from ..loaders.recipe.lora import Lora
 from .common import Node
 
 ROUTE = "/weightloom/describe"

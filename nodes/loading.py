@@ -7,6 +7,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..loaders.core.report import Report
 from ..loaders.families import FAMILIES
 from ..loaders.families.anima import ANIMA
 from ..loaders.families.qwen3 import QWEN3
@@ -19,7 +20,6 @@ from ..loaders.host.encoders import T5_TYPES, load_encoder
 from ..loaders.host.handover import LoadJob
 from ..loaders.host.stacks import loras_in
 from ..loaders.host.vae import load_vae
-from ..loaders.report import Report
 from .common import (
     Node,
     adapter_input,

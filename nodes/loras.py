@@ -7,13 +7,13 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..loaders.blocks import parse_weights
+from ..loaders.core.report import Report
 from ..loaders.families.anima import DEPTHS
+from ..loaders.families.blocks import parse_weights
 from ..loaders.host.applying import ON_QUANTISED, apply_loras
 from ..loaders.host.graph import patch_readers
 from ..loaders.host.stacks import LoraName, loras_in
-from ..loaders.inspection import inspect
-from ..loaders.report import Report
+from ..loaders.jobs.inspection import inspect
 from .common import LoraStack, Node, allow_unmatched_input, is_chosen
 
 

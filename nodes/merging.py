@@ -7,9 +7,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..loaders.core.report import Report
 from ..loaders.host.merging import merge_models
-from ..loaders.merge import METHODS
-from ..loaders.report import Report
+from ..loaders.merge.merging import METHODS
 from .common import Node
 
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from comfy_api.latest import io
 
+from ..loaders.core.report import Report
 from ..loaders.host.graph import upstream_signature
 from ..loaders.host.saving import SavedFiles, convert_file, save_live, workflow_metadata
 from ..loaders.host.stacks import loras_in
-from ..loaders.report import Report
 from ..loaders.sinks.save import LAYOUTS, SaveOptions
 from .common import (
     Node,

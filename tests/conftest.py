@@ -61,7 +61,7 @@ def _free_the_disk(request):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Make small weights take several chunks, with edges that fall anywhere, as real ones do."""
-    monkeypatch.setattr("weightloom.loaders.weights.CHUNK_ELEMENTS", 25_000)
+    monkeypatch.setattr("weightloom.loaders.core.weights.CHUNK_ELEMENTS", 25_000)
 
 
 @pytest.fixture(scope="session")

@@ -175,7 +175,8 @@ def test_with_the_lazy_layers_that_the_host_builds_for_dynamic_vram(name, precis
 def test_unchanged_tensors_are_the_hosts_own_mapped_ones(host, monkeypatch):
     import comfy.utils
 
-    from weightloom.loaders.host.handover import Handed, state_dict
+    from weightloom.loaders.host.edits import Handed
+    from weightloom.loaders.host.handover import state_dict
 
     path = host.base / "models/diffusion_models/anima.safetensors"
     mapped = comfy.utils.load_torch_file(str(path))

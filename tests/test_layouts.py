@@ -10,7 +10,7 @@ from support import oracles
 from support.files import assert_same, metadata_of, published_layouts, read, write_hollow
 
 import weightloom
-from weightloom.loaders.weights import InMemory
+from weightloom.loaders.core.weights import InMemory
 
 ANIMATE_TAG = {"config": '{"transformer": {"model_type": "animate2"}}'}
 PUBLISHED = {

@@ -13,10 +13,10 @@ from support.quantised import FP8_SOURCES, in_kitchen_format
 
 import weightloom
 from weightloom import WeightloomError
-from weightloom.loaders.precision.kernels import largest, widen
-from weightloom.loaders.precision.quantised import FP8
-from weightloom.loaders.precision.rounding import Rounder
-from weightloom.loaders.weights import InMemory
+from weightloom.loaders.core.kernels import largest, widen
+from weightloom.loaders.core.weights import InMemory
+from weightloom.loaders.quant.quantised import FP8
+from weightloom.loaders.quant.rounding import Rounder
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 

@@ -11,7 +11,7 @@ from support.files import assert_same, hub_repository, metadata_of, read, write_
 
 import weightloom
 from weightloom import Part, WeightloomError
-from weightloom.loaders.precision import rounding
+from weightloom.loaders.quant import rounding
 
 torch.manual_seed(0)
 ENCODER = {

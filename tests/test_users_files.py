@@ -41,7 +41,7 @@ def test_only_one_module_replaces_or_removes_what_we_did_not_make():
     for path in [*ROOT.glob("loaders/**/*.py"), *ROOT.glob("nodes/*.py")]:
         nodes = ast.walk(ast.parse(path.read_text("utf-8")))
         users |= {path.name for node in nodes if isinstance(node, ast.Attribute) and node.attr in destructive}
-    assert users == {"output.py", "staging.py", "torch_module.py", "shard_stream.py"}  # the last two rename tensors
+    assert users == {"output.py", "staging.py", "load_into.py", "shard_stream.py"}  # the last two rename tensors
 
 
 @pytest.mark.parametrize("force", [False, True])

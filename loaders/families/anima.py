@@ -8,7 +8,7 @@ from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, under, w
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 ADAPTER_PREFIX = "llm_adapter."
 ADAPTER_FOLDERS = ("text_conditioner", "llm_adapter")

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..errors import WeightloomError, some
-from ..weights import Shape, Weight
+from ..core.errors import WeightloomError
+from ..core.weights import Shape, Weight
+from ..core.wording import some
 from .layout import NATIVE, Layout
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 Sizes = Mapping[str, int]
 Shapes = dict[str, Shape]

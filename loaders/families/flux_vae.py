@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from ..weights import Shape
+from ..core.weights import Shape
 from .base import Family, Folder, Ruler, Shapes, Sizes, biased
 from .layout import Layout, Rule, rename
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 _MULTIPLIERS = (1, 2, 4, 4)
 _LATENT = 16

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .. import dtypes
-from ..errors import WeightloomError, counted, some
-from ..report import Report
-from ..weights import Weight
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.report import Report
+from ..core.weights import Weight
+from ..core.wording import counted, some
 from . import FAMILIES
 from .base import Family, Ruler, Sizes, template
 from .layout import NATIVE

@@ -11,9 +11,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from ..errors import WeightloomError, some
-from ..precision.quantised import stack
-from ..weights import Weight, reshaped
+from ..core.errors import WeightloomError
+from ..core.weights import Weight, reshaped
+from ..core.wording import some
+from ..quant.quantised import stack
 
 _PLACEHOLDERS = {"i": "[0-9]+", "j": "[0-9]+", "param": "[^.]+"}
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .base import Family, Folder, Ruler, Shapes, Sizes, repeat, weight
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 SERVES = {1024: "Anima", 2560: "Z-Image"}
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..weights import Shape
+from ..core.weights import Shape
 from .base import Family, Folder, Ruler, Shapes, Sizes, repeat, weight
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 TOKENIZER = "spiece_model"
 TOKENIZER_FILES = ("spiece.model", "tokenizer/spiece.model", "google/umt5-xxl/spiece.model", "umt5-xxl/spiece.model")

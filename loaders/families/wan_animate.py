@@ -8,7 +8,7 @@ from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, weight
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 _HEAD = 128  # the norms span all heads, so no tensor shows this
 

@@ -10,7 +10,7 @@ from .base import Family, Folder, Ruler, Shapes, Sizes, biased, under
 from .layout import Layout, Rule, rename
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 _MULTIPLIERS = (1, 2, 4, 4)
 _RESIDUAL_NAMES = {

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..weights import Shape
+from ..core.weights import Shape
 from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, weight
 from .layout import Layout, rename, split
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 _PAD_TOKENS = ("x_pad_token", "cap_pad_token")
 _MING_MARKER = "__ming_image__"  # for the variant that does have pad tokens

@@ -9,7 +9,7 @@ from .layout import Layout, rename
 from .z_image import ATTENTION_RULES, BLOCK_SIZES, block_shapes, diffusers_sizes, measure_blocks
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 REFINER = "control_noise_refiner"
 _BASE_DEPTH = 30

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import dtypes
-from ..errors import WeightloomError, size_text, some
-from ..weights import Weight
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.weights import Weight
+from ..core.wording import size_text, some
 from .stored import FileWeight, SourceFile
 
 MAX_JSON_BYTES = 32 * 10**6

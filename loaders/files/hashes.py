@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-from ..environment import setting
+from ..core.environment import setting
 from .stored import SourceFile
 
 BLOCK_BYTES = 1 << 20

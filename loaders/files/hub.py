@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..environment import setting
+from ..core.environment import setting
 
 PREFIX = "hf:"
 _ID = re.compile(r"(?:hf:)?(?P<repository>[\w][\w.-]*/[\w][\w.-]*)(?P<inside>(?:/[^/\\:]+)*)/?")

@@ -19,8 +19,9 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from ..errors import WeightloomError, some
-from ..report import Report
+from ..core.errors import WeightloomError
+from ..core.report import Report
+from ..core.wording import some
 from . import hub, staging
 from .container import SUFFIXES, open_container
 from .shards import UNFINISHED, entries

@@ -18,9 +18,10 @@ from io import FileIO
 
 import torch
 
-from .. import dtypes
-from ..errors import WeightloomError, some
-from ..weights import InMemory, Weight
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.weights import InMemory, Weight
+from ..core.wording import some
 from .stored import FileWeight, SourceFile
 
 _MAX_NESTING = 4

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..weights import Weight
+from ..core.weights import Weight
 
 PROOF_FIELD = "weightloom.proof"
 HASH_FIELD = "weightloom.sha256"

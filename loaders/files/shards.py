@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from ..errors import WeightloomError, counted, some
-from ..weights import Weight
+from ..core.errors import WeightloomError
+from ..core.weights import Weight
+from ..core.wording import counted, some
 from .container import MAX_TENSORS, Container, check_names, open_container, read_json
 from .stored import SourceFile, display_name, unreadable
 

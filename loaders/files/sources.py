@@ -7,7 +7,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import WeightloomError, some
+from ..core.errors import WeightloomError
+from ..core.wording import some
 from . import hub
 from .container import SUFFIXES
 from .shards import UNFINISHED, ShardSet, entries, find_set, indexed_sets, is_index, refuse_unfinished

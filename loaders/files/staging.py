@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import WeightloomError, size_text
+from ..core.errors import WeightloomError
+from ..core.wording import size_text
 
 TEMPORARY_SUFFIX = ".weightloom-part"
 _LOCK_SUFFIX = ".weightloom-lock"

@@ -14,9 +14,9 @@ from io import FileIO
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from .. import dtypes
-from ..errors import WeightloomError
-from ..weights import Shape, Weight
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.weights import Shape, Weight
 
 if TYPE_CHECKING:
     import torch

@@ -18,8 +18,9 @@ from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
-from ..errors import WeightloomError, size_text
-from ..weights import Weight
+from ..core.errors import WeightloomError
+from ..core.weights import Weight
+from ..core.wording import size_text
 from .container import MAX_JSON_BYTES
 from .hashes import BLOCK_BYTES, block_buffer
 from .proof import HASH_FIELD, MODELSPEC_HASH_FIELD, PROOF_FIELD, Digest, library_objection, proof_of, tensor_digest

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
-from ..errors import WeightloomError
+from ..core.errors import WeightloomError
 
 _T5_OPTIONS = ("dtype_t5", "t5_quantization_metadata")
 _QWEN3_OPTIONS = ("dtype_llama", "llama_quantization_metadata")

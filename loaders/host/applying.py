@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from ..errors import counted, some
-from ..fidelity import report_fidelity
+from ..core.meter import Meter
+from ..core.report import Report
+from ..core.weights import Weight
+from ..core.wording import counted, some
+from ..lora.apply import Adapted
 from ..lora.maths import read_factors
-from ..lora.merging import Adapted
 from ..lora.names import Slot, Target
 from ..lora.plan import LoraPlan, plan_lora
-from ..lora.stack import Lora
-from ..precision.meter import Meter
-from ..precision.quantised import PACKED_FORMATS
-from ..report import Report
-from ..weights import Weight
+from ..quant.quantised import PACKED_FORMATS
+from ..recipe.lora import Lora
+from ..sinks.fidelity import report_fidelity
 from .api import host
 from .beside import can_keep_beside, keep_beside
 from .live import Live, Unreadable, outline

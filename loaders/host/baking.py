@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from ..checkpoint import Checkpoint
-from ..errors import WeightloomError, counted
-from ..lora.merging import Adapted, record
+from ..core.errors import WeightloomError
+from ..core.meter import Meter
+from ..core.report import Report
+from ..core.weights import Derived, Fill, InMemory, Weight
+from ..core.wording import counted
+from ..families.checkpoint import Checkpoint
+from ..lora.apply import Adapted, record
 from ..lora.plan import LoraPlan
-from ..precision.meter import Meter
-from ..report import Report
-from ..weights import Derived, Fill, InMemory, Weight
 from .api import host
 from .beside import kept_beside
 from .deferred import is_waiting

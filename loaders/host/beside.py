@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..errors import WeightloomError
+from ..core.errors import WeightloomError
 from ..lora.maths import with_strength_as_data
 from .api import host
 from .patches import OURS, LoraChange, LoraChanges, layer_of

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from ..errors import WeightloomError
+from ..building.opening import survey
+from ..core.errors import WeightloomError
 from ..families.anima import ADAPTER_FOLDERS
 from ..families.t5 import TOKENIZER_FILES
 from ..files import hub
@@ -19,7 +20,6 @@ from ..files.shards import ShardSet, find_set, indexed_sets
 from ..files.sources import beside, files_behind
 from ..files.stored import SourceFile
 from ..lora.scaling import CONFIG_FILE
-from ..opening import survey
 from .api import host
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core.report import Report
 from ..families.z_image_control import refiner_is_idle
-from ..report import Report
 from .api import host
 from .diffusion import block_config
 from .edits import Handed

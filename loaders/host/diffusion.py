@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from .. import dtypes
-from ..checkpoint import Checkpoint
+from ..core import dtypes
+from ..core.report import Report
 from ..families.anima import ANIMA, ANIMA_ADAPTER
 from ..families.base import Sizes
+from ..families.checkpoint import Checkpoint
 from ..families.z_image import rope_axes
-from ..fidelity import report_fidelity
-from ..precision.choices import PLAIN
-from ..report import Report
+from ..quant.choices import PLAIN
+from ..sinks.fidelity import report_fidelity
 from .api import host
 from .edits import Handed
 from .handover import LoadJob, attach, check_fits, new_patcher, state_dict

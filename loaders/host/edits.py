@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.weights import Derived, Fill, Weight
 from ..files.proof import tensor_digest
 from ..files.stored import bytes_of
-from ..weights import Derived, Fill, Weight
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from .. import dtypes
-from ..checkpoint import Checkpoint
-from ..errors import WeightloomError
+from ..building.opening import missing_tokenizer
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.report import Report
 from ..families import qwen3, t5
-from ..fidelity import report_fidelity
-from ..opening import missing_tokenizer
-from ..report import Report
+from ..families.checkpoint import Checkpoint
+from ..sinks.fidelity import report_fidelity
 from .api import host
 from .edits import Handed
 from .handover import LoadJob, attach, state_dict, unbuildable

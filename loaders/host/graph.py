@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import WeightloomError
+from ..core.errors import WeightloomError
 from .api import host
 
 # The host's savers and merges, and other packs' that are named after them. They see patches and nothing else.

@@ -11,18 +11,19 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import dtypes
-from ..checkpoint import Checkpoint
-from ..errors import WeightloomError, some
+from ..building.opening import open_model
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.report import Progress, Report
+from ..core.wording import some
 from ..families.base import Family
+from ..families.checkpoint import Checkpoint
 from ..files.stored import FileWeight, SourceFile
-from ..lora.merging import with_loras
-from ..lora.stack import Lora
-from ..opening import open_model
-from ..precision.choices import KEEP, Precision
-from ..precision.plan import Rounded, with_precision
-from ..recipe import files_in
-from ..report import Progress, Report
+from ..lora.apply import with_loras
+from ..quant.choices import KEEP, Precision
+from ..quant.plan import Rounded, with_precision
+from ..recipe.lora import Lora
+from ..recipe.metadata import files_in
 from .api import host
 from .edits import Handed, checksum, is_read_only
 

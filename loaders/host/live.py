@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from .. import dtypes
-from ..errors import WeightloomError
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.weights import InMemory, Weight
 from ..families import FAMILIES
 from ..families.base import Family
 from ..families.identify import find_components, is_stray
-from ..precision.formats import attach_scales
-from ..precision.quantised import Quant
-from ..weights import InMemory, Weight
+from ..quant.formats import attach_scales
+from ..quant.quantised import Quant
 from .api import host
 from .edits import is_read_only
 from .patches import layer_of

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..checkpoint import Checkpoint
-from ..merge import merge_checkpoints, takes_shape_of_b
-from ..precision.choices import KEEP, Precision
-from ..precision.plan import with_precision
-from ..report import Report
+from ..core.report import Report
+from ..families.checkpoint import Checkpoint
+from ..merge.merging import merge_checkpoints, takes_shape_of_b
+from ..quant.choices import KEEP, Precision
+from ..quant.plan import with_precision
 from .baking import bake
 from .deferred import defer
 from .diffusion import empty_model, fill_model

@@ -10,18 +10,18 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..api import merged_with
-from ..checkpoint import Checkpoint
-from ..errors import WeightloomError
+from ..building.opening import open_model
+from ..core.errors import WeightloomError
+from ..core.report import Report
+from ..core.weights import InMemory
+from ..families.checkpoint import Checkpoint
 from ..families.t5 import TOKENIZER, UMT5
 from ..files.hashes import SourceHashes
 from ..files.output import SUFFIX, Output
 from ..files.stored import SourceFile
-from ..lora.stack import Lora
-from ..opening import open_model
-from ..report import Report
+from ..jobs.api import merged_with
+from ..recipe.lora import Lora
 from ..sinks.save import SaveOptions, save
-from ..weights import InMemory
 from .api import host
 from .baking import bake
 from .handover import compute_device, progress_bar

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..errors import some
-from ..report import Report
+from ..core.report import Report
+from ..core.wording import some
 from .api import host
 from .beside import CALLBACK_KEY, FORCE_FORWARD, without_beside
 from .handover import ORIGIN

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import WeightloomError
-from ..lora.stack import Lora, check_count
-from ..numbers import read_number
+from ..core.errors import WeightloomError
+from ..core.numbers import read_number
+from ..recipe.lora import Lora, check_count
 from .catalog import resolve
 
 Stack = Sequence[Sequence[Any]]

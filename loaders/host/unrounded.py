@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from ..checkpoint import Checkpoint
-from ..errors import WeightloomError, some
+from ..building.opening import open_model
+from ..core.errors import WeightloomError
+from ..core.report import Report
+from ..core.weights import Weight
+from ..core.wording import some
+from ..families.checkpoint import Checkpoint
 from ..families.identify import check
-from ..opening import open_model
-from ..precision.choices import Precision
-from ..precision.quantised import Quantised
-from ..report import Report
-from ..weights import Weight
+from ..quant.choices import Precision
+from ..quant.quantised import Quantised
 from .edits import UnlessEdited, checksum
 from .handover import ORIGIN, Origin
 from .live import Live, is_still_mapped

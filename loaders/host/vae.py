@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..checkpoint import Checkpoint
-from ..errors import WeightloomError
+from ..core.errors import WeightloomError
+from ..core.report import Report
+from ..families.checkpoint import Checkpoint
 from ..families.flux_vae import FLUX_VAE
 from ..families.wan_vae import WAN_21_VAE
-from ..report import Report
 from .api import host
 from .edits import Handed
 from .handover import LoadJob, attach, state_dict, unbuildable

@@ -6,7 +6,7 @@ import logging
 import re
 from functools import cache
 
-from ..errors import WeightloomError
+from ..core.errors import WeightloomError
 from .api import host
 
 OLDEST = (0, 30)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from ..errors import WeightloomError
+from ..core.errors import WeightloomError
+from ..core.report import Report
 from ..families.anima import COMMUNITY_MAP, DEPTHS, block_map
-from ..report import Report
 from .names import flatten, recognise
 
 _MAIN_BLOCK = re.compile(r"((?:transformer_)?blocks_)([0-9]{1,4})(_.+)")

@@ -11,10 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from .. import dtypes
-from ..errors import WeightloomError, some
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.weights import Shape, Weight
+from ..core.wording import some
 from ..files.shards import Tensors
-from ..weights import Shape, Weight
 
 _ROLES = {
     **dict.fromkeys(("lora_down", "lora_A", "lora_a", "lora.down", "lora_linear_layer.down"), "down"),

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import torch
 
-from ..errors import WeightloomError, some
-from ..precision.kernels import largest
-from ..weights import CHUNK_ELEMENTS, Fill
+from ..core.errors import WeightloomError
+from ..core.kernels import largest
+from ..core.weights import CHUNK_ELEMENTS, Fill
+from ..core.wording import some
 from .file import is_by_column
 from .plan import Update
 

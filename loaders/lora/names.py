@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from ..blocks import block_index
+from ..core.weights import Shape
 from ..families import FAMILIES
 from ..families.anima import ADAPTER_PREFIX, ANIMA
 from ..families.base import Family
+from ..families.blocks import block_index
 from ..families.layout import NATIVE
-from ..weights import Shape
 
 _NUMBER = re.compile(r"(?<![^_])[0-9]+(?![^_])")
 _TEXT_WRAPPER = re.compile(r"(^|_)(te[0-9]?|text_encoders?|text_model|cond_stage_model)(_|$)")

@@ -7,23 +7,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..blocks import weights_by_name
-from ..errors import WeightloomError, counted, some, with_article
+from ..building.opening import survey
+from ..core.errors import WeightloomError
+from ..core.meter import Meter
+from ..core.report import Report
+from ..core.weights import Weight
+from ..core.wording import counted, some, with_article
 from ..families.anima import ANIMA
 from ..families.base import Family
+from ..families.blocks import weights_by_name
 from ..families.qwen3 import QWEN3, SERVES
 from ..files.shards import Tensors
-from ..opening import survey
-from ..precision.meter import Meter
-from ..recipe import source_recipe
-from ..report import Report
-from ..weights import Weight
+from ..recipe.lora import Lora
+from ..recipe.metadata import source_recipe
 from .depth import remap
 from .file import Module, describe_modules, read_modules, trigger_words
 from .guess import family_of, made_for
 from .names import Slot, Target, is_text_module, recognise
 from .scaling import read_config, trained_scale
-from .stack import Lora
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from ..errors import WeightloomError, some
+from ..core.errors import WeightloomError
+from ..core.numbers import read_number
+from ..core.wording import some
 from ..files.container import parse_json, read_json
 from ..files.shards import Tensors
 from ..files.stored import SourceFile
-from ..numbers import read_number
 from .file import Module
 
 HEADER_FIELD = "lora_adapter_metadata"

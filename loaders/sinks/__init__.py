@@ -1,1 +1,1 @@
-"""Where a checkpoint ends up outside ComfyUI: a file, a torch module or MLX arrays."""
+"""Where a checkpoint can go. A sink is given one, and never opens one."""

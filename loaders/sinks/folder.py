@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..core.report import Report
+from ..core.weights import Weight
 from ..families.base import Family, Folder
 from ..files.output import CONFIG, SUFFIX, Component, Output
 from ..files.proof import FOLDER_KEY, config_proof
 from ..files.staging import TEMPORARY_SUFFIX, write_new
 from ..files.stored import small_bytes
 from ..files.writer import Written
-from ..report import Report
-from ..weights import Weight
 
 WriteFile = Callable[[Path, str, Mapping[str, Weight]], Written]
 _TOKENIZER_FOLDER = "tokenizer"

@@ -6,19 +6,20 @@ from collections.abc import Mapping
 
 import torch
 
-from .. import dtypes
-from ..blocks import select_layers
-from ..checkpoint import Checkpoint
-from ..errors import WeightloomError, counted, some
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.report import Progress, Report
+from ..core.weights import InMemory, Weight
+from ..core.wording import counted, some
 from ..families import FAMILIES
 from ..families.anima import ADAPTER_PREFIX, ANIMA
+from ..families.blocks import select_layers
+from ..families.checkpoint import Checkpoint
 from ..families.identify import find_components, is_stray
 from ..families.layout import NATIVE
-from ..precision.choices import PLAIN, Precision
-from ..precision.quantised import FP8, INT8, SCALE, Quantised
-from ..precision.rounding import Rounder
-from ..report import Progress, Report
-from ..weights import InMemory, Weight
+from ..quant.choices import PLAIN, Precision
+from ..quant.quantised import FP8, INT8, SCALE, Quantised
+from ..quant.rounding import Rounder
 from .quantised_linear import QuantisedLinear
 
 

@@ -8,18 +8,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import dtypes
-from ..checkpoint import Checkpoint
-from ..errors import WeightloomError, size_text
-from ..fidelity import report_fidelity
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.report import Progress, Report, no_progress
+from ..core.weights import Weight
+from ..core.wording import size_text
+from ..families.checkpoint import Checkpoint
 from ..files.hashes import SourceHashes
 from ..files.output import Output
 from ..files.staging import staged
 from ..files.writer import UNKNOWN_HASH, Written, write_file
-from ..precision.choices import KEEP, Precision
-from ..recipe import RECIPE_FIELD, files_in, recipe_text
-from ..report import Progress, Report, no_progress
-from ..weights import Weight
+from ..quant.choices import KEEP, Precision
+from ..recipe.metadata import RECIPE_FIELD, files_in, recipe_text
+from .fidelity import report_fidelity
 from .folder import FolderPlan
 
 if TYPE_CHECKING:
@@ -104,8 +105,8 @@ def save(
     components = folder.components if folder else []
     output.check(files_in(checkpoint.recipe), components)
     hashes.start(files_in(checkpoint.recipe))  # before the import below, which takes seconds
-    from ..precision.plan import with_precision
-    from ..precision.rounding import Finite
+    from ..quant.plan import with_precision
+    from ..quant.rounding import Finite
 
     rounded = with_precision(renamed, options.precision, report, device=options.device)
     tensors = {

@@ -1,0 +1,1 @@
+"""Weights, errors, reports and the other things that every part uses."""

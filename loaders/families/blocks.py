@@ -1,0 +1,131 @@
+"""Blocks and groups of layers, as users name them in text such as `0-9=0.5, llm_adapter=0`."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from ..core.errors import WeightloomError
+from ..core.numbers import DASHES, MAX_FACTOR, is_factor, read_number
+
+if TYPE_CHECKING:
+    from .base import Family
+    from .checkpoint import Checkpoint
+
+MAX_TEXT_LENGTH = 10_000
+_RANGE = re.compile(r"(?:blocks?|layers?)?[ ._]*([0-9]{1,6})(?: *- *([0-9]{1,6}))?")
+_ANY_STACK = re.compile(r"(?:^|\.)\w*(?:blocks?|layers?)\.([0-9]{1,6})\.")
+_EVERYTHING = ("*", "all")
+_TYPOGRAPHY = str.maketrans(
+    {**DASHES, "~": "-", "\u301c": "-", "\u3001": ",", "\t": " "}
+    | dict.fromkeys("\ufeff\u200b\"'`\u201c\u201d\u2018\u2019", "")
+)
+
+
+def block_index(name: str, family: Family | None) -> int | None:
+    """The number of the main block that a weight is in."""
+    if family is None:
+        match = _ANY_STACK.search(name)
+        return int(match[1]) if match else None
+    if family.stack and name.startswith(family.stack + "."):
+        return int(name[len(family.stack) + 1 :].partition(".")[0])
+    return None
+
+
+def _groups(name: str, family: Family | None) -> list[str]:
+    return [group for group, starts in family.groups.items() if name.startswith(starts)] if family else []
+
+
+def by_block(names: Iterable[str], family: Family | None) -> dict[str, list[str]]:
+    """Weights by block number, then by group."""
+    numbered: dict[int, list[str]] = {}
+    grouped: dict[str, list[str]] = {}
+    for name in names:
+        if (index := block_index(name, family)) is not None:
+            numbered.setdefault(index, []).append(name)
+        else:
+            grouped.setdefault(next(iter(_groups(name, family)), "other"), []).append(name)
+    return {str(index): numbered[index] for index in sorted(numbered)} | dict(sorted(grouped.items()))
+
+
+def _parts(text: str, what: str) -> list[str]:
+    if len(text) > MAX_TEXT_LENGTH:
+        raise WeightloomError(f"The {what} are over the limit of {MAX_TEXT_LENGTH:,} characters. Use ranges.")
+    text = unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
+    text = re.sub(r"#.*", "", text)
+    return [part.strip() for part in re.split(r"[,;\r\n]", text) if part.strip()]
+
+
+def _bad_part(what: str, position: int, part: str, cause: str) -> WeightloomError:
+    return WeightloomError(f"Part {position} of the {what}, {part[:60]!r}, {cause}.")
+
+
+def parse_weights(text: str, what: str) -> list[tuple[str, str, float]]:
+    """Each part as typed, its selector and its number. Needs no model, so a typo is caught at once."""
+    parsed = []
+    for position, part in enumerate(_parts(text, what), 1):
+        pieces = re.split(r"[=:]", part)
+        if len(pieces) != 2 or not pieces[0].strip():
+            hint = "should look like 0-9=0.5, with a point for decimals and a comma between parts"
+            raise _bad_part(what, position, part, hint)
+        try:
+            value = read_number(pieces[1])
+        except ValueError:
+            raise _bad_part(what, position, part, "needs a number after the =, such as 0.5") from None
+        if not is_factor(value):
+            raise _bad_part(what, position, part, f"is over the limit of ±{MAX_FACTOR:,}; use a number such as 0.5")
+        parsed.append((part, pieces[0].strip().lower(), value))
+    return parsed
+
+
+def _select(selector: str, names: Collection[str], family: Family | None) -> set[str]:
+    """Raises ValueError, worded to follow the part that it is about."""
+    if selector in _EVERYTHING:
+        return set(names)
+    if match := _RANGE.fullmatch(selector):
+        first, last = int(match[1]), int(match[2] or match[1])
+        indices = {name: index for name in names if (index := block_index(name, family)) is not None}
+        highest = max(indices.values(), default=-1)
+        if first > last:
+            raise ValueError(f"runs backwards; write {last}-{first}")
+        if last > highest:
+            has = f"blocks 0-{highest}" if indices else "no numbered blocks"
+            raise ValueError(f"goes past the end: this model has {has}")
+        return {name for name, index in indices.items() if first <= index <= last}
+    if family and (group := re.sub(r"[ -]", "_", selector)) in family.groups:
+        return {name for name in names if group in _groups(name, family)}
+    stack = re.escape(family.stack) if family and family.stack else "blocks|layers"
+    if numbered := re.match(rf"(?:(?:{stack})\.)?([0-9]{{1,6}})\.", selector):  # a main block, not an adapter's
+        names = [name for name in names if block_index(name, family) == int(numbered[1])]
+        selector = f"*.{selector}" if "*" in selector else selector
+    pattern = selector if "*" in selector else f"*.{selector}.*"
+    found = {name for name in names if any(fnmatchcase(text, pattern) for text in (name.lower(), f".{name.lower()}."))}
+    if not found:
+        groups = "".join(f"{group}, " for group in family.groups) if family else ""
+        raise ValueError(f"names nothing in this model; use a block, a range, {groups}all, or part of a layer's name")
+    return found
+
+
+def weights_by_name(text: str, what: str, names: Collection[str], family: Family | None) -> dict[str, float]:
+    """The number for each weight that the text mentions. A later part wins."""
+    values: dict[str, float] = {}
+    for position, (part, selector, value) in enumerate(parse_weights(text, what), 1):
+        try:
+            values |= dict.fromkeys(_select(selector, names, family), value)
+        except ValueError as error:
+            raise _bad_part(what, position, part, str(error)) from None
+    return values
+
+
+def select_layers(text: str, checkpoint: Checkpoint) -> set[str]:
+    what = f"layers to keep in {checkpoint.name}"
+    selected: set[str] = set()
+    for position, part in enumerate(_parts(text, what), 1):
+        try:
+            selected |= _select(part.lower(), checkpoint.weights, checkpoint.family)
+        except ValueError as error:
+            raise _bad_part(what, position, part, str(error)) from None
+    return selected

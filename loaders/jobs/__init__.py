@@ -1,0 +1,1 @@
+"""Whole jobs, from paths to a result. The Python API and the command call these."""

@@ -1,0 +1,274 @@
+"""Join shards and components of any model, known or not, into one file."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.report import Progress, Report, no_progress
+from ..core.weights import Weight
+from ..core.wording import counted, size_text, some
+from ..files.container import Container, open_container, parse_json
+from ..files.hashes import SourceHashes
+from ..files.output import Output, remove_source
+from ..files.proof import HASH_FIELD, PROOF_FIELD
+from ..files.shards import Tensors, open_set
+from ..files.sources import Source, components_of, files_behind, locate, one_set
+from ..files.staging import staged
+from ..files.stored import SourceFile, bytes_of
+from ..lora.scaling import HEADER_FIELD as PEFT_FIELD
+from ..lora.scaling import read_config
+from ..quant.choices import PLAIN
+from ..quant.formats import HEADER_FIELD, SIDE_TENSORS
+from ..recipe.metadata import RECIPE_FIELD, files_in, inherited, is_licence, source_recipe
+from ..sinks.save import FileJob, key_prefix
+from .receipt import Receipt, read_receipt, receipt_place
+from .verify import verify
+
+CASTS = ("keep", *PLAIN)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One source of a repack."""
+
+    source: Source
+    prefix: str = ""
+    precision: str | None = None
+    """A cast for this source alone."""
+
+
+def repack(
+    sources: Sequence[Part | Source],
+    out: Source,
+    *,
+    precision: str = "keep",
+    remove_sources: bool = False,
+    force: bool = False,
+    progress: Progress = no_progress,
+) -> Report:
+    """Write every tensor of every source into `out`, and compare each with its source.
+
+    `precision` casts the floating-point tensors. `remove_sources` then deletes the shards and indexes that are wholly
+    in `out`, but nothing in a Hugging Face cache. Repeating an interrupted call finishes it.
+    """
+    parts = [part if isinstance(part, Part) else Part(part) for part in sources]
+    parts = [Part(part.source, key_prefix(part.prefix), part.precision or precision) for part in parts]
+    if not parts or any(part.precision not in CASTS for part in parts):
+        raise WeightloomError(f"A repack needs at least one source, and a precision from {', '.join(CASTS)}.")
+    output, report = Output.at(out, force=force, named=[part.source for part in parts]), Report()
+    named = (f"{part.prefix}={os.path.abspath(os.path.expanduser(part.source))}:{part.precision}" for part in parts)
+    place = receipt_place([str(output.path), *named])
+    with SourceHashes() as hashes:
+        receipt = read_receipt(place)
+        resumes = bool(receipt and receipt.removing and remove_sources)
+        if receipt and (resumes or not force) and _is_done(receipt, parts, output.path, hashes, progress, resumes):
+            report.summary = f"{output.path.name} is already the verified repack of these sources."
+        else:
+            receipt = _write(parts, output, place, hashes, report, progress)
+        if remove_sources:
+            receipt.removing = True
+            receipt.store(place)
+            _remove(receipt, hashes, report)
+    return report
+
+
+@dataclass(frozen=True, eq=False)
+class _Opened:
+    """One set of shards, and what becomes of it."""
+
+    tensors: Tensors
+    prefix: str
+    dtype: str | None
+
+
+def _write(
+    parts: list[Part], output: Output, place: Path, hashes: SourceHashes, report: Report, progress: Progress
+) -> Receipt:
+    opened, recipes = [], []
+    for part in parts:
+        path = locate(part.source)
+        sets = {folder: open_set(one_set(component)) for folder, component in components_of(path).items()}
+        for folder, found in sets.items():
+            opened.append(
+                _Opened(found, part.prefix + (f"{folder}." if folder else ""), PLAIN.get(part.precision or ""))
+            )
+        files = [file for found in sets.values() for file in found.files]
+        files += [config.file for found in sets.values() if (config := read_config(found)) and config.file]
+        recipes.append({**source_recipe(path.name, files, {}), "prefix": part.prefix, "precision": part.precision})
+    originals, tensors = _named_tensors(opened, report)
+    metadata = _joined(opened)
+    kept = _not_wholly_copied(opened, metadata, report)
+    output.check(files_in(recipes))
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    job = FileJob(metadata, {"repack": recipes}, hashes, progress, 2 * size)
+    with staged(output.path, size) as result:
+        written = job.write(result.path, output.path.name, tensors)
+        copy = open_container(result.path)
+        _compare(copy.weights, output.path.name, originals, tensors, job)
+        read = {str(file.path): hashes.result(file) for file in files_in(recipes)}
+        removable = [str(file.path) for one in opened if one not in kept for file in one.tensors.files]
+        receipt = Receipt(written.proof, copy.metadata[RECIPE_FIELD], read, removable, list(kept.values()))
+        receipt.store(place)
+        output.publish(result, report)
+    report.summary = f"Saved {output.path.name} · {counted(len(tensors), 'tensor')} · {size_text(size)} · verified"
+    report.note("Every tensor was read back and compared with its source.")
+    return receipt
+
+
+def _named_tensors(opened: list[_Opened], report: Report) -> tuple[dict[str, Weight], dict[str, Weight]]:
+    """Every tensor under its new name: as it is, and as it will be."""
+    from ..quant.rounding import Rounder
+
+    originals: dict[str, Weight] = {}
+    tensors: dict[str, Weight] = {}
+    homes: dict[str, str] = {}
+    for one in opened:
+        rounder = Rounder(one.tensors.name, "cpu", report, masks=True)
+        for key, weight in one.tensors.weights.items():
+            if (name := one.prefix + key) in homes:
+                raise WeightloomError(
+                    f"{some([name])} is a duplicate: it is in both {homes[name]} and {one.tensors.name}. "
+                    "Give one of them a prefix, as in PREFIX=SOURCE."
+                )
+            homes[name], originals[name] = one.tensors.name, weight
+            cast = _cast(key, weight, one.dtype)
+            tensors[name] = rounder.cast(name, weight, cast) if cast else weight
+    return originals, tensors
+
+
+def _cast(key: str, weight: Weight, dtype: str | None) -> str | None:
+    """Quantised data and its scales mean something only as they are."""
+    is_plain = weight.dtype in dtypes.FLOATS - dtypes.FP8 and key.rpartition(".")[2] not in (
+        *SIDE_TENSORS,
+        "scaled_fp8",
+    )
+    return dtype if is_plain and dtype != weight.dtype else None
+
+
+def _is_made_anew(key: str) -> bool:
+    return key in ("format", RECIPE_FIELD, HASH_FIELD, PROOF_FIELD) or key.startswith("modelspec.hash")
+
+
+def _joined(opened: list[_Opened]) -> dict[str, str]:
+    """The first source to have a field gives it. Those that name layers are joined, under the layers' new names."""
+    fields = {key: value for one in reversed(opened) for key, value in one.tensors.metadata.items()}
+    fields |= inherited(container.metadata for one in opened for container in one.tensors.containers)
+    layers: dict[str, object] = {}
+    settings: dict[str, object] = {}
+    for one in opened:
+        for container in (c for c in one.tensors.containers if HEADER_FIELD in c.metadata):
+            try:
+                described = parse_json(container.metadata[HEADER_FIELD])["layers"]
+                layers |= {one.prefix + name: value for name, value in described.items()}
+            except (ValueError, KeyError, AttributeError):
+                raise WeightloomError(
+                    f"{container.file.name} has a damaged {HEADER_FIELD} field. Download it again."
+                ) from None
+        config = read_config(one.tensors)
+        for component, values in config.by_component.items() if config else ():
+            for key, value in values.items():
+                if settings.setdefault(one.prefix + component + key, value) != value:
+                    raise WeightloomError(
+                        f"{one.tensors.name} and another source are LoRAs with different settings ({some([key])}). "
+                        "Give one of them a prefix, as in PREFIX=SOURCE."
+                    )
+    if layers:
+        fields[HEADER_FIELD] = json.dumps({"format_version": "1.0", "layers": layers})
+    if settings:
+        fields[PEFT_FIELD] = json.dumps(settings)
+    return {key: value for key, value in fields.items() if not _is_made_anew(key)}
+
+
+def _lost_from(container: Container, metadata: Mapping[str, str]) -> list[str]:
+    """What the output will lack of one file."""
+    joined = (HEADER_FIELD, PEFT_FIELD)
+    fields = [
+        key
+        for key, value in container.metadata.items()
+        if metadata.get(key) != value and not (_is_made_anew(key) or is_licence(key) or key in joined)
+    ]
+    lost = {
+        "entries that are not named tensors": container.left_out,
+        "a second tensor of the same name": container.clashing,
+        "metadata that another source has too": fields,
+    }
+    return [f"{what} ({some(names, 3)})" for what, names in lost.items() if names]
+
+
+def _not_wholly_copied(opened: list[_Opened], metadata: Mapping[str, str], report: Report) -> dict[_Opened, str]:
+    """Each with the reason. A set of shards is of no use in part, so it stays or goes whole."""
+    kept = {}
+    for one in opened:
+        lost = []
+        for container in one.tensors.containers:
+            if lacking := " or ".join(_lost_from(container, metadata)):
+                report.warn(f"Not copied from {container.file.name}: {lacking}.")
+                lost.append(f"its {lacking}")
+        casts = {weight.dtype for key, weight in one.tensors.weights.items() if _cast(key, weight, one.dtype)}
+        if casts and (one.dtype != "F32" or "F64" in casts):
+            lost.append(f"its exact values, which were rounded to {dtypes.label(one.dtype or '')}")
+        if lost:
+            kept[one] = f"{one.tensors.name} was kept, because the output does not have {lost[0]}."
+    return kept
+
+
+def _compare(
+    written: Mapping[str, Weight],
+    label: str,
+    originals: Mapping[str, Weight],
+    meant: Mapping[str, Weight],
+    job: FileJob,
+) -> None:
+    for name, original in originals.items():
+        copy = written[name]
+        same = (copy.shape, copy.dtype) == (original.shape, meant[name].dtype)
+        for start, stop in original.spans() if same else ():
+            found = copy.raw(start, stop)
+            expected = original.raw(start, stop)
+            if expected.dtype != found.dtype:
+                expected = expected.float().to(found.dtype)
+            same = same and bytes_of(found).tobytes() == bytes_of(expected).tobytes()
+            job.advance(found.nbytes)
+        if not same:
+            raise WeightloomError(
+                f"{label} was not saved: {some([name])} differs from its source when read back. "
+                "The drive may be failing; check it, or save to another."
+            )
+
+
+def _is_done(
+    receipt: Receipt, parts: list[Part], out: Path, hashes: SourceHashes, progress: Progress, resumes: bool
+) -> bool:
+    """Whether `out` is this very job's intact result. If it `resumes`, some sources may be gone by now."""
+    try:
+        header = open_container(out).metadata
+        if (header.get(PROOF_FIELD), header.get(RECIPE_FIELD)) != (receipt.proof, receipt.recipe):
+            return False
+        for part in parts:
+            with suppress(WeightloomError) if resumes else nullcontext():  # a partly deleted set no longer opens
+                if any(str(file.path) not in receipt.sources for file in files_behind(locate(part.source))):
+                    return False
+        for path, sha256 in receipt.sources.items():
+            if (os.path.exists(path) or not resumes) and hashes.result(SourceFile.at(Path(path))) != sha256:
+                return False
+        verify(out, progress=progress)
+    except WeightloomError:
+        return False
+    return True
+
+
+def _remove(receipt: Receipt, hashes: SourceHashes, report: Report) -> None:
+    removed = 0
+    for reason in receipt.reasons_to_keep:
+        report.warn(reason)
+    for path in filter(os.path.exists, receipt.removable):
+        file = SourceFile.at(Path(path))
+        removed += remove_source(file, hashes.result(file) == receipt.sources[path], report)
+    report.note(f"Removed {counted(removed, 'source file')}.")

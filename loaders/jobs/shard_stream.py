@@ -1,0 +1,109 @@
+"""Fill a module from shards that are on the disk only one at a time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from ..core import dtypes
+from ..core.errors import WeightloomError
+from ..core.report import Progress, Report
+from ..core.weights import InMemory, Weight
+from ..core.wording import some
+from ..families.anima import ADAPTER_PREFIX, ANIMA
+from ..families.identify import is_stray
+from ..families.layout import NATIVE
+from ..files.container import open_container
+from ..files.sources import Source, locate
+from ..lora.apply import adapt, target_of
+from ..lora.plan import LoraPlan, plan_lora
+from ..quant.formats import SIDE_TENSORS, attach_scales
+from ..recipe.lora import Lora
+from ..sinks.module_slots import ModuleSlots
+
+
+def stream_into(
+    slots: ModuleSlots, shards: Iterable[Source], loras: Sequence[Lora], report: Report, progress: Progress
+) -> tuple[LoraPlan, ...]:
+    """Each shard is checked before any of it is used; what is missing can be known only at the end."""
+    stream = _Stream(slots, loras, report, progress)
+    for shard in shards:
+        stream.add(shard)
+    stream.use("The set of shards", stream.waiting)
+    slots.check("The set of shards", {}, complete=True)
+    return stream.plans
+
+
+class _Stream:
+    def __init__(self, slots: ModuleSlots, loras: Sequence[Lora], report: Report, progress: Progress) -> None:
+        self._slots, self._family, self._progress = slots, slots.family, progress
+        outline = slots.outline
+        layouts = (NATIVE, *(self._family.layouts if self._family else ()))
+        # Each spelling of a weight, and all the tensors that it takes to make that weight in that layout.
+        self._groups = {name: layout.names(n) for layout in layouts for n in outline for name in layout.names(n)}
+        self._groups |= {name: [name] for name in (self._family.stand_ins if self._family else ())}
+        self._lacks_adapter = self._family is ANIMA and not any(name.startswith(ADAPTER_PREFIX) for name in outline)
+        target = replace(target_of(outline), only_a_part=self._lacks_adapter)
+        self.plans = tuple(plan for lora in loras if (plan := plan_lora(lora, target, report, alone=True)))
+        self._prefix: str | None = None
+        self._metadata: dict[str, str] = {}
+        self._seen: set[str] = set()
+        self.waiting: dict[str, Weight] = {}
+        """Tensors whose partners (a scale, or the rest of a qkv) are in a later shard."""
+
+    def add(self, shard: Source) -> None:
+        container = open_container(locate(shard))
+        name = container.file.name
+        if twice := sorted(self._seen & container.weights.keys()):
+            raise WeightloomError(
+                f"{name} has a duplicate of {some(twice)} from an earlier shard. Give each shard once."
+            )
+        self._seen |= container.weights.keys()
+        self._metadata |= container.metadata
+        if self._prefix is None:
+            self._prefix = self._find_prefix(container.weights)
+        tensors = self.waiting | {key: t for key, t in container.weights.items() if not self._is_unused(key)}
+        ready = {key: tensor for key, tensor in tensors.items() if self._is_ready(key, tensors)}
+        self.use(name, ready)
+        # Copied, because the caller may delete the shard now.
+        self.waiting = {
+            key: self.waiting.get(key) or InMemory(t.read()) for key, t in tensors.items() if key not in ready
+        }
+
+    def use(self, source: str, tensors: Mapping[str, Weight]) -> None:
+        joined = attach_scales(source, tensors, self._metadata)
+        weights = {key.removeprefix(self._prefix or ""): weight for key, weight in joined.items()}
+        if self._family:
+            repeats = [
+                name for name, same in self._family.stand_ins.items() if (self._prefix or "") + same in self._seen
+            ]
+            weights = self._family.to_native(source, {n: w for n, w in weights.items() if n not in repeats})
+        renamed = self._slots.rename(adapt(weights, self.plans))
+        self._slots.check(source, renamed, complete=False)
+        self._slots.fill(source, renamed, self._progress)
+
+    def _find_prefix(self, tensors: Mapping[str, Weight]) -> str | None:
+        votes: Counter[str] = Counter()
+        for key in filter(lambda key: not self._is_unused(key), tensors):
+            starts = [0, *(index + 1 for index, character in enumerate(key) if character == ".")]
+            votes.update([key[:start] for start in starts if key[start:] in self._groups][:1])
+        return next((prefix for prefix, _ in votes.most_common(1)), None)
+
+    def _is_unused(self, key: str) -> bool:
+        unused = (*(self._family.unused if self._family else ()), *([ADAPTER_PREFIX] * self._lacks_adapter))
+        return key not in self._groups and (is_stray(key) or any(f".{start}" in f".{key}" for start in unused))
+
+    def _is_ready(self, key: str, tensors: Mapping[str, Weight]) -> bool:
+        prefix = self._prefix or ""
+        module, _, suffix = key.rpartition(".")
+        name = f"{module}.weight" if suffix in SIDE_TENSORS else key
+        for partner in (prefix + n for n in self._groups.get(name.removeprefix(prefix), [name.removeprefix(prefix)])):
+            if partner not in tensors:
+                return key == name and name.removeprefix(prefix) not in self._groups
+            # A scale or a marker may be in any shard, so a quantised weight waits until it has both.
+            quantised = tensors[partner].dtype in ("I8", "U8", *dtypes.FP8) and partner.endswith(".weight")
+            sides = (partner.removesuffix("weight") + side for side in ("weight_scale", "comfy_quant"))
+            if quantised and not all(side in tensors for side in sides):
+                return False
+        return True

@@ -1,0 +1,1 @@
+"""Merging whole models."""

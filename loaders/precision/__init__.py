@@ -1,1 +1,0 @@
-"""Quantised formats, and the one place where values are rounded."""

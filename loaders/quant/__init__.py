@@ -1,0 +1,1 @@
+"""Quantised formats, and the one policy that says what each weight is stored as."""

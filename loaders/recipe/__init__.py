@@ -1,0 +1,1 @@
+"""How a model is made: a small tree that can be built, and written into a header."""

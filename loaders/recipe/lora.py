@@ -1,0 +1,45 @@
+"""One LoRA and how to apply it."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from dataclasses import dataclass
+
+from ..core.errors import WeightloomError
+from ..core.numbers import check_factor
+from ..families.base import MAX_BLOCKS
+from ..files.sources import Source
+
+MAX_LORAS = 400
+
+
+@dataclass(frozen=True)
+class Lora:
+    source: Source
+    strength: float = 1.0
+    text_strength: float | None = None
+    """For text-encoder modules. None means the same as `strength`."""
+    block_weights: str = ""
+    """Multipliers by block of the diffusion model, such as "0-9=0.5, llm_adapter=0"."""
+    depth: int | None = None
+    """How many blocks the Anima that it was trained on had. None guesses."""
+    allow_unmatched: bool = False
+    """Go on, with a warning, when some of its modules have no place in the model."""
+
+    def __post_init__(self) -> None:
+        for strength in (self.strength, self.text_strength or 0):
+            check_factor(strength, f"The strength of {self.source}")
+        if self.depth is not None and not 0 <= self.depth <= MAX_BLOCKS:
+            raise WeightloomError(
+                f"The depth of {self.source} is past the limit of {MAX_BLOCKS:,} blocks. Leave it out."
+            )
+
+    def strength_for(self, *, text: bool) -> float:
+        return self.text_strength if text and self.text_strength is not None else self.strength
+
+
+def check_count(loras: Sized) -> None:
+    if len(loras) > MAX_LORAS:
+        raise WeightloomError(
+            f"The job has {len(loras):,} LoRAs, over the limit of {MAX_LORAS}. Bake some in first, then add the rest."
+        )
