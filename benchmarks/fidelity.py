@@ -1,4 +1,4 @@
-"""The error of every precision on real trained weights: the encoder of google/flan-t5-base."""
+"""The error of every precision on real trained weights: the encoder of google/flan-t5-base, and two others."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ import comfy_kitchen
 import torch
 from environment import import_pack
 from huggingface_hub import hf_hub_download
-from transformers import AutoTokenizer, T5EncoderModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoTokenizer, T5EncoderModel
 
 REPOSITORY = "google/flan-t5-base"
+UNKNOWN = ("sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2")
 PROMPTS = [
     "A red fox asleep in fresh snow, soft morning light.",
     "masterpiece, best quality, 1girl, silver hair, school uniform, cherry blossoms, looking at viewer",
@@ -88,5 +90,33 @@ def main() -> None:
     show("the stock fp8_e4m3fn cast", cast | {"shared.weight": original["shared.weight"]})
 
 
+@torch.no_grad()
+def unknown_models() -> None:
+    """Models that only the generic rule covers, quantised and then run by transformers."""
+    weightloom = import_pack()
+    for repository in UNKNOWN:
+        source = hf_hub_download(repository, "model.safetensors")
+        model = AutoModel.from_pretrained(repository, dtype=torch.float32).eval()
+        inputs = [AutoTokenizer.from_pretrained(repository)(prompt, return_tensors="pt") for prompt in PROMPTS]
+
+        def outputs(model: Any, inputs: list[Any] = inputs) -> torch.Tensor:
+            return torch.cat([model(**one).last_hidden_state[0] for one in inputs])
+
+        expected = outputs(model)
+        for precision in ("int8", "fp8_scaled"):
+            with tempfile.TemporaryDirectory() as folder:
+                weightloom.convert(source, out := Path(folder, "out.safetensors"), precision=precision)
+                stored = load_file(out)
+                scales = {name.removesuffix("_scale"): t for name, t in stored.items() if name.endswith("weight_scale")}
+                weights = {name: stored[name].float() * scales.get(name, 1) for name in load_file(source)}
+                model.config.save_pretrained(folder)
+                save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
+                found = outputs(AutoModel.from_pretrained(folder, dtype=torch.float32).eval())
+            worst = float(torch.cosine_similarity(found, expected).min())
+            error = relative_error(found, expected)
+            print(f"  {repository}, {precision}: {len(scales)} layers, output {error:.2%}, worst cosine {worst:.4f}")
+
+
 if __name__ == "__main__":
     main()
+    unknown_models()

@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 import torch
 from random_models import BY_NAME, main_layers, random_lora, random_tensor, write
 
-from weightloom.loaders.core.weights import Weight
+from weightloom.loaders.core.weights import Stored
 from weightloom.loaders.files.writer import write_file
 
 NARROW = {"width": 512, "mlp_width": 2048}
@@ -22,7 +22,7 @@ MODELS = {
 }
 
 
-class _Random(Weight):
+class _Random(Stored):
     def __init__(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> None:
         self.name, self.shape, self.dtype, self.generator = name, shape, "BF16", generator
 

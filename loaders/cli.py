@@ -21,8 +21,8 @@ from .core.numbers import read_number
 from .core.report import Progress, Report, no_progress
 from .core.wording import one_line
 from .jobs.inspection import inspect_all
-from .merge.merging import METHODS
-from .quant.choices import PLAIN, PRECISIONS
+from .merge.methods import METHODS
+from .quant.precision import PLAIN, PRECISIONS
 from .recipe.lora import Lora
 
 _SAVE_OPTIONS = ("precision", "layout", "prefix", "keep_layers", "convrot", "device", "force")
@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--llm-adapter", metavar="FILE", help="take Anima's LLM adapter from this file")
     sub.add_argument("--component", help="which model to take from a file that holds several, such as vae")
 
-    sub = command("merge", "merge two or three models of one family", saves=True)
+    sub = command("merge", "merge two or three models of one kind", saves=True)
     sub.add_argument("a", metavar="A")
     sub.add_argument("b", metavar="B")
     sub.add_argument("c", metavar="C", nargs="?")

@@ -14,7 +14,7 @@ from ..loaders.core.report import Report
 from ..loaders.families.base import Family
 from ..loaders.host import catalog
 from ..loaders.host.api import explained
-from ..loaders.quant.choices import PRECISIONS, Precision
+from ..loaders.quant.precision import PRECISIONS, Precision
 
 LoraStack = io.Custom("LORA_STACK")
 FROM_THE_MODEL = "from the model file"

@@ -9,13 +9,14 @@ from typing import Any
 from aiohttp import web
 from comfy_api.latest import io
 
-from ..loaders.building.opening import open_model
+from ..loaders.building.opening import names_of, open_model
 from ..loaders.core.errors import WeightloomError
 from ..loaders.core.report import Report
 from ..loaders.host import catalog
 from ..loaders.jobs.inspection import inspect
 from ..loaders.lora.plan import open_lora
 from ..loaders.recipe.lora import Lora
+from ..loaders.recipe.tree import FromFile
 from .common import Node
 
 ROUTE = "/weightloom/describe"
@@ -52,7 +53,9 @@ def _describe(node: type[Node], query: Mapping[str, str]) -> dict[str, Any]:
     report = Report()
     try:
         if node.LOADS:  # judged as this node would, so that the wrong kind of file shows too
-            report.summary = open_model(path, report, node.LOADS, llm_adapter=node.adapter_path(inputs)).summary()
+            report.summary = open_model(
+                FromFile(path, names_of(node.LOADS), node.adapter_path(inputs)), report
+            ).summary()
             return {"summary": report.summary, "problems": [], "warnings": report.warnings}
         if shelf == "lora":
             open_lora(Lora(path))

@@ -7,6 +7,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..loaders.building.opening import names_of
 from ..loaders.core.report import Report
 from ..loaders.families import FAMILIES
 from ..loaders.families.anima import ANIMA
@@ -17,9 +18,9 @@ from ..loaders.families.z_image_control import Z_IMAGE_CONTROL
 from ..loaders.host.control import load_control
 from ..loaders.host.diffusion import load_model
 from ..loaders.host.encoders import T5_TYPES, load_encoder
-from ..loaders.host.handover import LoadJob
 from ..loaders.host.stacks import loras_in
 from ..loaders.host.vae import load_vae
+from ..loaders.recipe.tree import FromFile, Recipe, with_loras
 from .common import (
     Node,
     adapter_input,
@@ -35,10 +36,10 @@ _ANY_SHARD = "One entry stands for a whole set of shards."
 
 class _Loader(Node):
     @classmethod
-    def job(cls, inputs: dict[str, Any]) -> LoadJob:
+    def recipe(cls, inputs: dict[str, Any]) -> Recipe:
         loras = loras_in(inputs.get("lora_stack"), allow_unmatched=inputs.get("allow_unmatched", False))
         path = cls.path(next(iter(cls.FILES)), inputs)
-        return LoadJob(path, cls.LOADS, chosen_precision(inputs), loras, cls.adapter_path(inputs))
+        return with_loras(FromFile(path, names_of(cls.LOADS), cls.adapter_path(inputs)), loras)
 
 
 def _merging_inputs() -> list[Any]:
@@ -64,7 +65,7 @@ class WeightloomZImageLoader(_Loader):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_model(cls.job(inputs), report)]
+        return [load_model(cls.recipe(inputs), chosen_precision(inputs), report)]
 
 
 class WeightloomAnimaLoader(_Loader):
@@ -87,7 +88,7 @@ class WeightloomAnimaLoader(_Loader):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_model(cls.job(inputs), report)]
+        return [load_model(cls.recipe(inputs), chosen_precision(inputs), report)]
 
 
 class WeightloomZImageControlLoader(_Loader):
@@ -109,7 +110,7 @@ class WeightloomZImageControlLoader(_Loader):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_control(cls.job(inputs), report)]
+        return [load_control(cls.recipe(inputs), report)]
 
 
 class _EncoderLoader(_Loader):
@@ -122,7 +123,7 @@ class _EncoderLoader(_Loader):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_encoder(cls.job(inputs), inputs.get("type", ""), report)]
+        return [load_encoder(cls.recipe(inputs), chosen_precision(inputs), inputs.get("type", ""), report)]
 
 
 class WeightloomQwen3Loader(_EncoderLoader):
@@ -175,4 +176,4 @@ class WeightloomVAELoader(_Loader):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_vae(cls.job(inputs), report)]
+        return [load_vae(cls.recipe(inputs), report)]

@@ -10,7 +10,7 @@ from comfy_api.latest import io
 from ..loaders.core.report import Report
 from ..loaders.families.anima import DEPTHS
 from ..loaders.families.blocks import parse_weights
-from ..loaders.host.applying import ON_QUANTISED, apply_loras
+from ..loaders.host.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.host.graph import patch_readers
 from ..loaders.host.stacks import LoraName, loras_in
 from ..loaders.jobs.inspection import inspect
@@ -105,7 +105,7 @@ class WeightloomApplyLoras(Node):
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
         loras = loras_in(inputs["lora_stack"], allow_unmatched=inputs.get("allow_unmatched", False))
         on_quantised = inputs.get("on_quantised", ON_QUANTISED[0])
-        return apply_loras(inputs["model"], inputs.get("clip"), loras, on_quantised, report, cls.readers())
+        return apply_in_graph(inputs["model"], inputs.get("clip"), loras, on_quantised, report, cls.readers())
 
     @classmethod
     def readers(cls) -> dict[str, list[str]]:

@@ -9,14 +9,14 @@ from comfy_api.latest import io
 
 from ..loaders.core.report import Report
 from ..loaders.host.merging import merge_models
-from ..loaders.merge.merging import METHODS
+from ..loaders.merge.methods import METHODS
 from .common import Node
 
 
 class WeightloomMerge(Node):
     ID = "WeightloomMerge"
     TITLE = "Merge Models"
-    ABOUT = "Merge models of one family in float32, whatever their precisions, layouts and depths."
+    ABOUT = "Merge models of one kind, from any loader, in float32, whatever their precisions, layouts and depths."
     ALIASES = ("merge", "model merge", "blend", "add difference", "block merge", "mix")
     OUTPUTS = (io.Model,)
 

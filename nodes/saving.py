@@ -12,6 +12,7 @@ from ..loaders.core.report import Report
 from ..loaders.host.graph import upstream_signature
 from ..loaders.host.saving import SavedFiles, convert_file, save_live, workflow_metadata
 from ..loaders.host.stacks import loras_in
+from ..loaders.recipe.tree import FromFile, with_loras
 from ..loaders.sinks.save import LAYOUTS, SaveOptions
 from .common import (
     Node,
@@ -137,7 +138,7 @@ class WeightloomConvert(_Writer):
     @classmethod
     def inputs(cls) -> list[Any]:
         return [
-            cls.file_input("file_name", "A diffusion model, ControlNet, text encoder or VAE."),
+            cls.file_input("file_name", "Any diffusion model, checkpoint, ControlNet, text encoder or VAE."),
             *cls.file_inputs("converted"),
             lora_stack_input(),
             *cls.advanced_inputs(),
@@ -152,5 +153,7 @@ class WeightloomConvert(_Writer):
     @classmethod
     def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
         loras = loras_in(inputs.get("lora_stack"), allow_unmatched=inputs.get("allow_unmatched", False))
-        path, adapter = cls.path("file_name", inputs), cls.adapter_path(inputs)
-        return convert_file(path, adapter, loras, inputs["filename_prefix"], cls.options(inputs), report)
+        source = FromFile(cls.path("file_name", inputs), llm_adapter=cls.adapter_path(inputs))
+        return convert_file(
+            with_loras(source, loras), inputs["file_name"], inputs["filename_prefix"], cls.options(inputs), report
+        )

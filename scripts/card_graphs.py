@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from foreign_models import FOREIGN, block_weights, foreign_tensors
 from random_models import main_layers, random_lora, random_model, write
 from shared_models import as_tensor, spiece_model
 
@@ -74,6 +75,9 @@ def write_models(models):
             for key, tensor in random_lora({"": shape}, size=0.3, seed=seed).items():
                 lora[f"{module}.{key.partition('.')[2]}"] = tensor
         write(models / f"loras/{family}.safetensors", lora)
+    for seed, name in enumerate(("flux", "flux_b")):
+        write(models / f"diffusion_models/{name}.safetensors", flux := foreign_tensors("flux", seed))
+    write(models / "loras/flux.safetensors", random_lora(block_weights(flux), size=0.3))
     write(models / "vae/wan.safetensors", random_model("wan2.1_vae"))
     write(models / "vae/flux.safetensors", random_model("flux_vae", width=32, encoder=128))
 
@@ -138,6 +142,27 @@ def model_rows(host, family, precision):
         yield row("Apply, ControlNet", controlled, "stock LoRA", "Apply LoRAs")
 
 
+def foreign_rows(host, family, precision):
+    """A model of no family that we know, which only the stock loader loads."""
+
+    def load(name):
+        file = f"diffusion_models/{name}.safetensors"
+        return host.stock_model(host.save("Convert", file_name=file, precision=precision)[1])
+
+    def row(name, model, control, base="stock loader", *, saved=False):
+        save = partial(_save, host, model=model) if saved else None
+        return Row(name, partial(host.sample, model, foreign=FOREIGN[family]), control, base, save)
+
+    a, b = load(family), load(f"{family}_b")
+    applied = _apply(host, a, family)
+    stock = host.stock("LoraLoaderModelOnly", model=a, lora_name=f"{family}.safetensors", strength_model=0.8)
+    yield row("stock loader", a, None, None)
+    yield row("stock LoRA", stock, None)
+    yield row("Apply LoRAs", applied, "stock LoRA" if precision == "keep" else "stock loader", saved=True)
+    merged = host.ours("Merge", model_a=applied, model_b=b, method="blend", ratio=0.4)
+    yield row("Apply, Merge", merged, "stock loader", saved=True)
+
+
 def encoder_rows(host, family, precision):
     def row(name, clip, control="", base="loader", *, saved=False):
         def encode():
@@ -172,5 +197,6 @@ def vae_rows(host, family, precision):
 GROUPS = [
     *((model_rows, family, precision) for family in ("anima", "z_image") for precision in PRECISIONS),
     *((encoder_rows, family, precision) for family in ("qwen3", "umt5") for precision in PRECISIONS[:3]),
+    *((foreign_rows, "flux", precision) for precision in PRECISIONS[:2]),
     (vae_rows, "wan", "keep"),
 ]

@@ -29,7 +29,7 @@ class Host:
         import nodes
         from weightloom.nodes.extension import NODES
 
-        for folder in ("diffusion_models", "clip", "vae"):  # as main.py does
+        for folder in ("checkpoints", "diffusion_models", "clip", "vae"):  # as main.py does
             folder_paths.add_model_folder_path(folder, str(base / "output" / folder))
         for extra in _EXTRAS:
             assert asyncio.run(nodes.load_custom_node(str(comfyui_path() / "comfy_extras" / f"nodes_{extra}.py")))
@@ -76,17 +76,26 @@ class Host:
         relative = re.search("In the output folder: (.*)", self.report["text"])[1]
         return self.base / "output" / relative, relative.partition("/")[2]
 
-    def sample(self, model, *, steps=2, size=64, tokens=6, on_step=None):
+    def sample(self, model, *, steps=2, size=64, tokens=6, on_step=None, foreign=None):
         """What the stock sampler makes of fixed noise and a fixed prompt, less the noise."""
         import comfy.sample
 
         generator, inner = torch.Generator().manual_seed(5), model.model.diffusion_model
-        if hasattr(inner, "llm_adapter"):
+        side = (size // 8, size // 8)
+        if foreign:
+            extra = {"pooled_output": torch.ones(1, foreign.pooled)} if foreign.pooled else {}
+            extra |= {"attention_mask": torch.ones(1, tokens)} if foreign.needs_mask else {}
+            shape, side, prompt = (
+                (1, *foreign.latent),
+                (),
+                [[torch.randn(1, tokens, foreign.context, generator=generator), extra]],
+            )
+        elif hasattr(inner, "llm_adapter"):
             extra = {"t5xxl_ids": torch.tensor([5, 6, 7, 1]), "t5xxl_weights": torch.ones(4)}
             shape, prompt = (1, 16, 1), [[torch.randn(1, tokens, 1024, generator=generator), extra]]
         else:
             shape, prompt = (1, 16), [[torch.randn(1, tokens, 2560, generator=generator), {}]]
-        noise = torch.randn(*shape, size // 8, size // 8, generator=generator)
+        noise = torch.randn(*shape, *side, generator=generator)
         settings = (steps, 1.0, "euler", "simple", prompt, prompt, torch.zeros_like(noise))
         samples = comfy.sample.sample(model, noise, *settings, callback=on_step, disable_pbar=True, seed=0)
         return model.model.process_latent_in(samples).float().cpu() - noise

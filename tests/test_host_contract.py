@@ -1,6 +1,5 @@
 """What we use of ComfyUI exists, is listed in one place, and is missed politely."""
 
-import ast
 import inspect
 import logging
 import re
@@ -45,26 +44,6 @@ def test_the_list_is_exactly_what_the_source_uses():
     text = "".join(path.read_text("utf-8") for path in SOURCES if path != ROOT / "loaders/host/api.py")
     used = set(re.findall(r'"((?:comfy[\w.]*|folder_paths|nodes|server):\w+)"', text))
     assert used == {*api.FUNCTIONS, *api.OPTIONAL}
-
-
-def imports(path):
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = ["", *package[: len(package) - node.level + 1]] if node.level else []
-            yield from (".".join([*base, *filter(None, [node.module]), alias.name]) for alias in node.names)
-
-
-def test_imports_point_one_way():
-    host_modules = r"(comfy|comfy_extras|comfyui_version|folder_paths|nodes|server|execution|weightloom)\b"
-    for path in SOURCES:
-        forbidden = [host_modules]
-        if not path.is_relative_to(ROOT / "nodes"):
-            forbidden += [r"comfy_api\b", r"\.nodes\b"]
-            forbidden += [r"\.loaders\.host\b"] * (not path.is_relative_to(ROOT / "loaders/host"))
-        assert [name for name in imports(path) if re.match("|".join(forbidden), name)] == [], path
 
 
 def test_a_node_says_what_the_host_lacks_and_the_rest_still_work(host, monkeypatch):

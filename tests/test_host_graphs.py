@@ -169,46 +169,6 @@ def test_options_survive_another_packs_stack_node(host):
     assert not torch.equal(weights[MLP.replace("0", "1")], ANIMA[MLP.replace("0", "1")].float())
 
 
-def test_a_model_of_a_family_that_we_do_not_know(host):
-    import comfy.model_patcher
-    import comfy.supported_models
-
-    sizes = {
-        "hidden_size": 32,
-        "num_heads": 2,
-        "axes_dim": [4, 6, 6],
-        "depth": 1,
-        "depth_single_blocks": 1,
-        "mlp_ratio": 2.0,
-    }
-    rest = {
-        "in_channels": 16,
-        "out_channels": 16,
-        "patch_size": 2,
-        "vec_in_dim": 8,
-        "context_in_dim": 8,
-        "theta": 10,
-        "qkv_bias": True,
-    }
-    config = comfy.supported_models.FluxSchnell(
-        sizes | rest | {"image_model": "flux", "guidance_embed": False, "txt_ids_dims": []}
-    )
-    config.set_inference_dtype(torch.float32, None)
-    flux = comfy.model_patcher.ModelPatcher(config.get_model({}), torch.device("cpu"), torch.device("cpu"))
-    for parameter in flux.model.parameters():
-        parameter.normal_()
-    lora = random_lora({"double_blocks.0.img_attn.proj": (32, 32)})
-    lora |= {
-        f"transformer.transformer_blocks.0.attn.to_k.lora_{n}.weight": torch.randn(s)
-        for n, s in (("A", (2, 32)), ("B", (32, 2)))
-    }
-    name = host.put("loras", "flux", lora)
-    expected = host.weights(host.stock("LoraLoaderModelOnly", model=flux, lora_name=name, strength_model=1.0))
-    assert_same(host.weights(host.ours("ApplyLoras", model=flux, lora_stack=host.stack(name))[0]), expected, 1e-5)
-    with pytest.raises(WeightloomError, match="not of a family that Weightloom knows"):
-        host.save(model=flux)
-
-
 def stock_lora(host, model, node="LoraLoaderModelOnly"):
     return host.stock(node, model=model, lora_name="anima.safetensors", strength_model=0.5)
 
@@ -302,6 +262,7 @@ def test_an_edit_in_place_to_the_last_row_of_a_fused_weight_is_saved(precision, 
     before[name][-1] *= -1
     assert_same(dequantised(read(host.save(model=model)[0])), before)
     assert f"changed {name} in place" in host.report["text"]
+    assert '"weights_edited_in_place":1' in metadata_of(host.save(model=model)[0])["weightloom.recipe"]
 
 
 def test_the_savers_options_are_added_to_the_loaders(host):

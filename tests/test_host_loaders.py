@@ -175,13 +175,16 @@ def test_with_the_lazy_layers_that_the_host_builds_for_dynamic_vram(name, precis
 def test_unchanged_tensors_are_the_hosts_own_mapped_ones(host, monkeypatch):
     import comfy.utils
 
+    from weightloom import Report
     from weightloom.loaders.host.edits import Handed
-    from weightloom.loaders.host.handover import state_dict
+    from weightloom.loaders.host.handover import state_dict, store_for_host
+    from weightloom.loaders.quant.precision import KEEP
 
     path = host.base / "models/diffusion_models/anima.safetensors"
     mapped = comfy.utils.load_torch_file(str(path))
     monkeypatch.setattr(comfy.utils, "load_torch_file", lambda name: mapped)
-    assert all(tensor is mapped[f"net.{name}"] for name, tensor in state_dict(open_checkpoint(path), Handed()).items())
+    stored = store_for_host(open_checkpoint(path), KEEP, Report(), torch.device("cpu"))
+    assert all(tensor is mapped[f"net.{name}"] for name, tensor in state_dict(stored, Handed()).items())
 
 
 def test_clip_vae_and_control_can_be_deep_cloned(host):

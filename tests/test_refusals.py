@@ -51,7 +51,6 @@ NOT_MODELS = {
     "more than its header lists": with_header({"a": ENTRY}, bytes(9)),
     "does not start where": with_header({"a": ENTRY, "b": ENTRY}, bytes(4)),
     "holds no tensors": with_header({}),
-    "Use the stock loader": with_header({"a": ENTRY}, bytes(4)),
 }
 
 

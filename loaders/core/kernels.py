@@ -7,8 +7,6 @@ from functools import cache
 
 import torch
 
-E4M3_MAX = 448.0
-
 
 def widen(rows: torch.Tensor, out: torch.Tensor) -> None:
     """Copy stored values into a float32 matrix, exactly."""

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from .weights import Weight
+    from .weights import Described
 
 _SAMPLED_ABOVE = 1 << 20
 _STRIDE = 32
 
 
-def sample(weight: Weight, rows: torch.Tensor) -> torch.Tensor:
+def sample(weight: Described, rows: torch.Tensor) -> torch.Tensor:
     """The rows to measure: all of a small weight's, every 32nd of a large one's."""
     return rows[::_STRIDE] if weight.numel > _SAMPLED_ABOVE else rows
 

@@ -8,6 +8,7 @@ import unicodedata
 from .errors import WeightloomError
 
 MAX_FACTOR = 1_000_000
+MAX_BLOCKS = 1000
 DASHES = dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
 _MAX_LENGTH = 100

@@ -1,22 +1,23 @@
-"""A weight whose shape and type are known before any of it is read.
+"""Tensors whose shape and type are known before any of them is read. There are two interfaces.
 
-Every weight is seen as rows (its first axis) by columns (the rest), and is worked on a few rows
-at a time. torch is imported only when data is touched.
+A `Weight` has values, which come in float32 a few rows at a time. Something `Stored` has bytes, which come in order.
+`Plain` is both, `Computed` only the first, and a rounded result only the second. Each is seen as rows (its first axis)
+by columns (the rest). torch is imported only when data is touched.
 """
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from . import dtypes
 
 if TYPE_CHECKING:
     import torch
-
-    from ..files.stored import Extent
-    from ..quant.quantised import Quant
 
 Shape = tuple[int, ...]
 Fill = Callable[["torch.Tensor", int], None]
@@ -26,15 +27,26 @@ CHUNK_ELEMENTS = 1 << 20  # 4 MB of float32, which stays in the CPU's cache betw
 GPU_CHUNK_ELEMENTS = 1 << 24
 
 
-class Weight:
+@dataclass(frozen=True)
+class Quant:
+    """How a weight is quantised."""
+
+    format: str
+    """As the host's comfy_quant marker names it."""
+    label: str
+    """As users know it."""
+    rotation: int = 0
+    """The convrot group size, or 0."""
+    full_precision: bool = False
+
+
+class Described:
     shape: Shape
     dtype: str
     """The type it is stored in, or that `keep` would round it to."""
     quant: Quant | None = None
-    exact = True
-    """False when the values exist only in float32 and still have to be rounded."""
-    checked = False
-    """True when reading it already refuses NaN and infinity."""
+    sources: Sequence[Described] = ()
+    """What reading it reads."""
 
     @property
     def rows(self) -> int:
@@ -57,6 +69,11 @@ class Weight:
         """Quantised, or cast to FP8 with no scales."""
         return bool(self.quant) or self.dtype in dtypes.FP8
 
+    @property
+    def is_float(self) -> bool:
+        """Whether it stands for real numbers, unlike an index or a tokenizer."""
+        return bool(self.quant) or self.dtype in dtypes.FLOATS
+
     def spans(self, device: torch.device | None = None) -> Iterator[tuple[int, int]]:
         """The start and stop row of each chunk, as in a slice."""
         elements = CHUNK_ELEMENTS if device is None or device.type == "cpu" else GPU_CHUNK_ELEMENTS
@@ -64,30 +81,28 @@ class Weight:
         for start in range(0, self.rows if self.numel else 0, step):
             yield start, min(start + step, self.rows)
 
-    def raw(self, start: int, stop: int) -> torch.Tensor:
-        """Some rows of an exact weight in the stored type. The caller must not write to them."""
-        return self.read().reshape(self.rows, self.columns)[start:stop]
 
+def uses(root: Described) -> Counter[Described]:
+    """Everything that reading `root` reads, and by how many others each is read directly."""
+    counts, waiting = Counter([root]), [root]
+    while waiting:
+        for source in waiting.pop().sources:
+            counts[source] += 1
+            if counts[source] == 1:
+                waiting.append(source)
+    return counts
+
+
+class Stored(Described, ABC):
+    @abstractmethod
     def chunks(self) -> Iterator[torch.Tensor]:
-        """All of an exact weight's rows, in order, in the stored type."""
-        return (self.raw(start, stop) for start, stop in self.spans())
-
-    def filler(self, device: torch.device) -> Fill:
-        """Prepare to give this weight's true values, unrounded."""
-        from .kernels import widen
-
-        return lambda out, start: widen(self.raw(start, start + len(out)), out)
+        """All of its rows, in order, in the stored type. The caller must not write to them."""
 
     def read(self) -> torch.Tensor:
-        """A new tensor: in the stored type if plain and exact, otherwise in float32."""
-        import torch
-
-        if self.quant or not self.exact:
-            return self.values(torch.device("cpu"))
         return self.read_as(dtypes.to_torch(self.dtype))
 
     def read_as(self, dtype: torch.dtype) -> torch.Tensor:
-        """A plain, exact weight converted chunk by chunk, so that it is never whole in its stored type."""
+        """A new tensor, converted chunk by chunk, so that it is never whole in its stored type."""
         import torch
 
         out = torch.empty((self.rows, self.columns), dtype=dtype, device="cpu")
@@ -97,29 +112,101 @@ class Weight:
             start += len(chunk)
         return out.reshape(self.shape)
 
+
+class Weight(Described, ABC):
+    @abstractmethod
+    def filler(self, reading: Reading) -> Fill:
+        """Prepare to give its true values, unrounded. It gets its sources' from `reading.of`."""
+
     def values(self, device: torch.device) -> torch.Tensor:
         """The whole weight in float32."""
         import torch
 
         out = torch.empty((self.rows, self.columns), dtype=torch.float32, device=device)
-        fill = self.filler(device)
+        fill = fill_for(self, device)
         for start, stop in self.spans(device):
             fill(out[start:stop], start)
         return out.reshape(self.shape)
 
-    def parts(self, name: str) -> dict[str, Weight]:
-        """The plain tensors that stand for this weight in a file."""
-        return {name: self}
+    def read(self) -> torch.Tensor:
+        import torch
 
-    def extents(self) -> list[Extent]:
-        """The stretches of files that reading this weight will touch."""
-        return []
+        return self.values(torch.device("cpu"))
 
     def slice(self, start: int, stop: int) -> Weight:
-        return _Slice(self, start, stop)
+        return self.part(start, (stop - start, *self.shape[1:]))
+
+    def part(self, start: int, shape: Shape) -> Weight:
+        """The rows from `start`, under a shape with as many columns, such as [C, C, 1, 1] for [C, C]."""
+        return _ComputedPart(self, start, shape)
 
 
-class InMemory(Weight):
+class Reading:
+    """One pass over a weight's values. A source that it reaches by several paths is computed once for each chunk."""
+
+    def __init__(self, root: Weight, device: torch.device) -> None:
+        self.device, self._uses = device, uses(root)
+        self._shared: dict[Weight, Fill] = {}
+
+    def of(self, weight: Weight) -> Fill:
+        if self._uses[weight] < 2:
+            return weight.filler(self)
+        if weight not in self._shared:
+            self._shared[weight] = _remembering(weight.filler(self))
+        return self._shared[weight]
+
+
+def fill_for(weight: Weight, device: torch.device) -> Fill:
+    return Reading(weight, device).of(weight)
+
+
+def _remembering(compute: Fill) -> Fill:
+    last: dict[tuple[int, int], torch.Tensor] = {}
+
+    def fill(out: torch.Tensor, start: int) -> None:
+        if (start, len(out)) in last:
+            out.copy_(last[start, len(out)])
+        else:
+            last.clear()
+            compute(out, start)
+            last[start, len(out)] = out.clone()
+
+    return fill
+
+
+class Plain(Stored, Weight):
+    """Stored as it is, so that any rows can be had at any time. `read` gives its stored type."""
+
+    @abstractmethod
+    def raw(self, start: int, stop: int) -> torch.Tensor:
+        """Some rows in the stored type. The caller must not write to them."""
+
+    def chunks(self) -> Iterator[torch.Tensor]:
+        return (self.raw(start, stop) for start, stop in self.spans())
+
+    def filler(self, reading: Reading) -> Fill:
+        from .kernels import widen
+
+        return lambda out, start: widen(self.raw(start, start + len(out)), out)
+
+    def slice(self, start: int, stop: int) -> Plain:
+        return self.part(start, (stop - start, *self.shape[1:]))
+
+    def part(self, start: int, shape: Shape) -> Plain:
+        return _PlainPart(self, start, shape)
+
+
+class Computed(Weight):
+    """Made from other weights, and still to be rounded. `keep` stores it the way the first of them is."""
+
+    sources: Sequence[Weight]
+
+    def __init__(self, shape: Shape, sources: Sequence[Weight]) -> None:
+        self.shape, self.sources = shape, sources
+        self.dtype, self.quant = sources[0].dtype, sources[0].quant
+
+
+class InMemory(Plain):
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor.detach()
         self.shape = tuple(tensor.shape)
@@ -130,7 +217,7 @@ class InMemory(Weight):
         return rows.reshape(stop - start, self.columns)
 
 
-class Bytes(Weight):
+class Bytes(Plain):
     def __init__(self, data: bytes) -> None:
         self.data, self.shape, self.dtype = data, (len(data),), "U8"
 
@@ -140,66 +227,32 @@ class Bytes(Weight):
         return torch.frombuffer(bytearray(self.data[start:stop]), dtype=torch.uint8)[:, None]
 
 
-class Derived(Weight):
-    """A weight made from others. It is stored the way the first of them is."""
+class Blank(Plain):
+    """Zeros of some shape, for asking which model a set of names and shapes is."""
 
-    def __init__(self, shape: Shape, sources: Sequence[Weight], *, exact: bool = False) -> None:
-        self.shape, self.sources = shape, sources
-        self.dtype, self.quant = sources[0].dtype, sources[0].quant
-        self.exact = exact and all(
-            source.exact and not source.quant and source.dtype == self.dtype for source in sources
-        )
-
-    def extents(self) -> list[Extent]:
-        return [extent for source in self.sources for extent in source.extents()]
-
-
-class _Slice(Derived):
-    def __init__(self, source: Weight, start: int, stop: int, shape: Shape | None = None) -> None:
-        super().__init__(shape or (stop - start, *source.shape[1:]), [source], exact=True)
-        self._start = start
-
-    def raw(self, start: int, stop: int) -> torch.Tensor:
-        return self.sources[0].raw(self._start + start, self._start + stop)
-
-    def filler(self, device: torch.device) -> Fill:
-        fill = self.sources[0].filler(device)
-        return lambda out, start: fill(out, self._start + start)
-
-
-def reshaped(weight: Weight, shape: Shape) -> Weight:
-    """The same rows under another shape, such as [C, C] as [C, C, 1, 1]."""
-    return _Slice(weight, 0, weight.rows, shape)
-
-
-class Stacked(Derived):
-    """Weights one above the other, such as q, k and v as qkv."""
-
-    def __init__(self, sources: Sequence[Weight]) -> None:
-        rows = sum(source.rows for source in sources)
-        super().__init__((rows, *sources[0].shape[1:]), sources, exact=True)
-        if not self.quant and any(source.dtype != self.dtype for source in sources):
-            self.dtype = "F32"  # the only type that holds all of them
-
-    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
-        offset = 0
-        for index, source in enumerate(self.sources):
-            low, high = max(start, offset), min(stop, offset + source.rows)
-            if low < high:
-                yield index, low - offset, high - offset, low - start
-            offset += source.rows
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self.dtype = shape, "F32"
 
     def raw(self, start: int, stop: int) -> torch.Tensor:
         import torch
 
-        pieces = [self.sources[i].raw(low, high) for i, low, high, _ in self._overlaps(start, stop)]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return torch.zeros(stop - start, self.columns, dtype=torch.float32, device="cpu")
 
-    def filler(self, device: torch.device) -> Fill:
-        fills = [source.filler(device) for source in self.sources]
 
-        def fill(out: torch.Tensor, start: int) -> None:
-            for index, low, high, at in self._overlaps(start, start + len(out)):
-                fills[index](out[at : at + high - low], low)
+class _PlainPart(Plain):
+    def __init__(self, whole: Plain, start: int, shape: Shape) -> None:
+        self._whole, self._start = whole, start
+        self.shape, self.dtype, self.sources = shape, whole.dtype, [whole]
 
-        return fill
+    def raw(self, start: int, stop: int) -> torch.Tensor:
+        return self._whole.raw(self._start + start, self._start + stop)
+
+
+class _ComputedPart(Computed):
+    def __init__(self, whole: Weight, start: int, shape: Shape) -> None:
+        super().__init__(shape, [whole])
+        self._start = start
+
+    def filler(self, reading: Reading) -> Fill:
+        fill = reading.of(self.sources[0])
+        return lambda out, start: fill(out, self._start + start)

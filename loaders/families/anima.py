@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, under, weight
+from .base import Depths, Family, Folder, Part, Ruler, Shapes, Sizes, biased, repeat, under, weight
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
@@ -16,11 +16,10 @@ ADAPTER_FOLDERS = ("text_conditioner", "llm_adapter")
 # Where each deeper model has blocks that the one before it lacks. The old blocks keep their order.
 _INSERTED = {40: (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36), 52: tuple(range(3, 48, 4))}
 DEPTHS = (28, *_INSERTED)
-COMMUNITY_MAP = "The block map for 52 blocks is a community reconstruction, not an official one."
+_CAVEATS = {52: "The block map for 52 blocks is a community reconstruction, not an official one."}
 
 
-def block_map(source: int, target: int) -> dict[int, int] | None:
-    """Where each block of one depth sits in another, or None if nobody has published that."""
+def _block_map(source: int, target: int) -> dict[int, int] | None:
     if source == target:
         return {index: index for index in range(source)}
     if source not in DEPTHS or target not in DEPTHS:
@@ -188,6 +187,19 @@ _ADAPTER_SIZES = {
     "vocabulary": 32128,
 }
 
+ANIMA_ADAPTER = Family(
+    name="anima_llm_adapter",
+    label="Anima LLM adapter",
+    kind="adapter",
+    anchors=("blocks.0.norm_cross_attn.weight", "blocks.0.cross_attn.o_proj.weight"),
+    measure=_measure_adapter,
+    shapes=_adapter_shapes,
+    published=(_ADAPTER_SIZES,),
+    remedy="choose it as llm_adapter_name in Load Anima",
+    folders=lambda checkpoint: (_adapter_folder(checkpoint.sizes, ""),),
+    stack="blocks",
+)
+
 ANIMA = Family(
     name="anima",
     label="Anima",
@@ -211,17 +223,14 @@ ANIMA = Family(
     },
     quantisable=r"blocks\.\d+\.(\w+_attn\.\w+_proj|mlp\.layer\d)\.weight",
     goes_with=lambda sizes: {"text_encoder": "Qwen3-0.6B", "vae": "Qwen-Image VAE (Wan 2.1 layout)"},
-)
-
-ANIMA_ADAPTER = Family(
-    name="anima_llm_adapter",
-    label="Anima LLM adapter",
-    kind="adapter",
-    anchors=("blocks.0.norm_cross_attn.weight", "blocks.0.cross_attn.o_proj.weight"),
-    measure=_measure_adapter,
-    shapes=_adapter_shapes,
-    published=(_ADAPTER_SIZES,),
-    remedy="choose it as llm_adapter_name in Load Anima",
-    folders=lambda checkpoint: (_adapter_folder(checkpoint.sizes, ""),),
-    stack="blocks",
+    depths=Depths(DEPTHS, _block_map, _CAVEATS),
+    part=Part(
+        ANIMA_ADAPTER,
+        ADAPTER_PREFIX,
+        ADAPTER_FOLDERS,
+        "LLM adapter",
+        "Anima makes nonsense without one. Choose a file that has it (any complete Anima will do) as llm_adapter_name, "
+        "or with --llm-adapter.",
+    ),
+    owns_its_names=True,
 )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ..core.errors import WeightloomError
+from ..core.numbers import MAX_BLOCKS
+from ..core.report import Report
 from ..core.weights import Shape, Weight
 from ..core.wording import some
 from .layout import NATIVE, Layout
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 Sizes = Mapping[str, int]
 Shapes = dict[str, Shape]
 Kind = Literal["model", "adapter", "control", "text_encoder", "vae"]
-MAX_BLOCKS = 1000
+_BLOCK = re.compile(r"[0-9]{1,6}(?=\.)")
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
@@ -92,6 +94,46 @@ class Folder:
     """What this component's names start with in the family's diffusers layout."""
 
 
+@dataclass(frozen=True)
+class Depths:
+    """The published depths of a family whose models grew by having blocks inserted."""
+
+    known: tuple[int, ...]
+    block_map: Callable[[int, int], dict[int, int] | None]
+    """Where each block of one depth sits in another, or None if nobody has published that."""
+    caveats: Mapping[int, str]
+    """What to say when a map leads to or from one of them."""
+
+    def note_caveats(self, report: Report, *depths: int) -> None:
+        for depth in filter(self.caveats.__contains__, depths):
+            report.note(self.caveats[depth])
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a model that may come from another file, as Anima's LLM adapter does."""
+
+    family: Family
+    prefix: str
+    """What its names start with inside the model."""
+    folders: tuple[str, ...]
+    """What a pipeline calls it."""
+    label: str
+    if_missing: str
+
+    def is_in(self, names: Iterable[str]) -> bool:
+        return any(name.startswith(self.prefix) for name in names)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """A sentencepiece model that ComfyUI wants as a tensor, and that others keep in a file beside the weights."""
+
+    tensor: str
+    files: tuple[str, ...]
+    if_missing: str
+
+
 @dataclass(frozen=True, eq=False)
 class Family:
     name: str
@@ -117,6 +159,8 @@ class Family:
     """What the published single file puts before every name."""
     stack: str = ""
     """Where the main, numbered blocks are."""
+    later_stacks: Mapping[str, int] = field(default_factory=dict)
+    """More stacks of main blocks, each with the number that its first block gets."""
     groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     quantisable: str = ""
     """A regular expression for the layers that may be quantised."""
@@ -130,10 +174,40 @@ class Family:
     """Second names of tied weights."""
     tags: Mapping[str, str] = field(default_factory=dict)
     """Metadata without which ComfyUI takes the file for another model."""
+    without_tags: str = ""
+    """That other model."""
     goes_with: Callable[[Sizes], Mapping[str, str]] = lambda sizes: {}
+    serves: Callable[[Mapping[str, Shape]], str | None] = lambda shapes: None
+    """The label of the one model that a text encoder of these shapes is for."""
+    lora_label: str = ""
+    """What LoRAs with its names are for, if other models have those names too."""
+    depths: Depths | None = None
+    part: Part | None = None
+    tokenizer: Tokenizer | None = None
+    idle: Callable[[Checkpoint], str | None] = lambda checkpoint: None
+    """The start of the names that a file holds but its model never uses."""
+    owns_its_names: bool = False
+    """Whether a file of nothing but its names is one of its models, however little of it is left."""
+
+    is_generic: ClassVar[bool] = False
 
     def may_quantise(self, name: str) -> bool:
         return bool(self.quantisable and re.fullmatch(self.quantisable, self.native_name(name)))
+
+    def explain_quantising(self, source: str, report: Report) -> None:
+        if not self.quantisable:
+            report.warn(f"{source} is too sensitive to quantise, so it stays in high precision.")
+
+    def block_of(self, name: str) -> int | None:
+        """The number of the main block that a weight is in."""
+        for stack, first in ((self.stack, 0), *self.later_stacks.items()):
+            if stack and name.startswith(stack + ".") and (number := _BLOCK.match(name, len(stack) + 1)):
+                return first + int(number[0])
+        return None
+
+    def lora_names(self, names: Iterable[str]) -> dict[str, str]:
+        """The weights that LoRAs can land on, and what a LoRA calls each."""
+        return {name: name for name in names}
 
     @property
     def diffusers(self) -> Layout:

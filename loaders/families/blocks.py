@@ -6,18 +6,14 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 from ..core.errors import WeightloomError
 from ..core.numbers import DASHES, MAX_FACTOR, is_factor, read_number
-
-if TYPE_CHECKING:
-    from .base import Family
-    from .checkpoint import Checkpoint
+from .base import Family
+from .checkpoint import Checkpoint
 
 MAX_TEXT_LENGTH = 10_000
 _RANGE = re.compile(r"(?:blocks?|layers?)?[ ._]*([0-9]{1,6})(?: *- *([0-9]{1,6}))?")
-_ANY_STACK = re.compile(r"(?:^|\.)\w*(?:blocks?|layers?)\.([0-9]{1,6})\.")
 _EVERYTHING = ("*", "all")
 _TYPOGRAPHY = str.maketrans(
     {**DASHES, "~": "-", "\u301c": "-", "\u3001": ",", "\t": " "}
@@ -25,26 +21,16 @@ _TYPOGRAPHY = str.maketrans(
 )
 
 
-def block_index(name: str, family: Family | None) -> int | None:
-    """The number of the main block that a weight is in."""
-    if family is None:
-        match = _ANY_STACK.search(name)
-        return int(match[1]) if match else None
-    if family.stack and name.startswith(family.stack + "."):
-        return int(name[len(family.stack) + 1 :].partition(".")[0])
-    return None
+def _groups(name: str, family: Family) -> list[str]:
+    return [group for group, starts in family.groups.items() if name.startswith(starts)]
 
 
-def _groups(name: str, family: Family | None) -> list[str]:
-    return [group for group, starts in family.groups.items() if name.startswith(starts)] if family else []
-
-
-def by_block(names: Iterable[str], family: Family | None) -> dict[str, list[str]]:
+def by_block(names: Iterable[str], family: Family) -> dict[str, list[str]]:
     """Weights by block number, then by group."""
     numbered: dict[int, list[str]] = {}
     grouped: dict[str, list[str]] = {}
     for name in names:
-        if (index := block_index(name, family)) is not None:
+        if (index := family.block_of(name)) is not None:
             numbered.setdefault(index, []).append(name)
         else:
             grouped.setdefault(next(iter(_groups(name, family)), "other"), []).append(name)
@@ -81,13 +67,13 @@ def parse_weights(text: str, what: str) -> list[tuple[str, str, float]]:
     return parsed
 
 
-def _select(selector: str, names: Collection[str], family: Family | None) -> set[str]:
+def _select(selector: str, names: Collection[str], family: Family) -> set[str]:
     """Raises ValueError, worded to follow the part that it is about."""
     if selector in _EVERYTHING:
         return set(names)
     if match := _RANGE.fullmatch(selector):
         first, last = int(match[1]), int(match[2] or match[1])
-        indices = {name: index for name in names if (index := block_index(name, family)) is not None}
+        indices = {name: index for name in names if (index := family.block_of(name)) is not None}
         highest = max(indices.values(), default=-1)
         if first > last:
             raise ValueError(f"runs backwards; write {last}-{first}")
@@ -95,21 +81,24 @@ def _select(selector: str, names: Collection[str], family: Family | None) -> set
             has = f"blocks 0-{highest}" if indices else "no numbered blocks"
             raise ValueError(f"goes past the end: this model has {has}")
         return {name for name, index in indices.items() if first <= index <= last}
-    if family and (group := re.sub(r"[ -]", "_", selector)) in family.groups:
+    if (group := re.sub(r"[ -]", "_", selector)) in family.groups:
         return {name for name in names if group in _groups(name, family)}
-    stack = re.escape(family.stack) if family and family.stack else "blocks|layers"
-    if numbered := re.match(rf"(?:(?:{stack})\.)?([0-9]{{1,6}})\.", selector):  # a main block, not an adapter's
-        names = [name for name in names if block_index(name, family) == int(numbered[1])]
-        selector = f"*.{selector}" if "*" in selector else selector
+    # A numbered block means a main one, and not the block of that number in an adapter or a refiner.
+    stacks = [stack.rpartition(".")[2].lower() for stack in (family.stack, *family.later_stacks)]
+    if numbered := re.fullmatch(r"([0-9]{1,6})\.(.+)", selector):
+        names = [name for name in names if family.block_of(name) == int(numbered[1])]
+        selector = f"*.{numbered[2]}" if "*" in numbered[2] else numbered[2]
+    elif (in_stack := re.match(r"(\w+)\.[0-9]", selector)) and in_stack[1] in stacks:
+        names = [name for name in names if family.block_of(name) is not None]
     pattern = selector if "*" in selector else f"*.{selector}.*"
     found = {name for name in names if any(fnmatchcase(text, pattern) for text in (name.lower(), f".{name.lower()}."))}
     if not found:
-        groups = "".join(f"{group}, " for group in family.groups) if family else ""
+        groups = "".join(f"{group}, " for group in family.groups)
         raise ValueError(f"names nothing in this model; use a block, a range, {groups}all, or part of a layer's name")
     return found
 
 
-def weights_by_name(text: str, what: str, names: Collection[str], family: Family | None) -> dict[str, float]:
+def weights_by_name(text: str, what: str, names: Collection[str], family: Family) -> dict[str, float]:
     """The number for each weight that the text mentions. A later part wins."""
     values: dict[str, float] = {}
     for position, (part, selector, value) in enumerate(parse_weights(text, what), 1):
@@ -125,7 +114,7 @@ def select_layers(text: str, checkpoint: Checkpoint) -> set[str]:
     selected: set[str] = set()
     for position, part in enumerate(_parts(text, what), 1):
         try:
-            selected |= _select(part.lower(), checkpoint.weights, checkpoint.family)
+            selected |= _select(part.lower(), checkpoint.weights, checkpoint.rules)
         except ValueError as error:
             raise _bad_part(what, position, part, str(error)) from None
     return selected

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ..core import dtypes
-from ..core.weights import Weight
+from ..core.meter import Meter
+from ..core.weights import Described, Shape, Weight
 from ..core.wording import size_text
+from ..quant.precision import Precision
+from ..recipe.tree import IN_MEMORY, Opaque, Recipe
+from .base import Family, Sizes
+from .generic import generic_family
 
 if TYPE_CHECKING:
     import torch
 
-    from ..lora.plan import LoraPlan
-    from ..quant.choices import Precision
-    from .base import Family, Sizes
+
+@dataclass(frozen=True, eq=False)
+class LoraEffect:
+    name: str
+    family: Family
+    change: Meter = field(default_factory=Meter)
+    """Filled in as the weights are read."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,13 +41,15 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     """What messages call it."""
     weights: Mapping[str, Weight]
     metadata: Mapping[str, str] = field(default_factory=dict)
-    recipe: Mapping[str, Any] = field(default_factory=dict)
-    """How it was made, as a JSON tree with a SourceFile wherever a file was read."""
+    recipe: Recipe = field(default_factory=lambda: Opaque(IN_MEMORY))
     family: Family | None = None
+    """None for a model of no family that we know."""
     sizes: Sizes = field(default_factory=dict)
-    loras: tuple[LoraPlan, ...] = ()
+    loras: tuple[LoraEffect, ...] = ()
     loaded_as: Precision | None = None
     """What `keep` means, when a loader was asked for another precision than the file's."""
+    prefix: str = ""
+    """What a model of no known family had before every name, and is saved with again."""
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.weights[name].read()
@@ -58,32 +70,34 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     def __repr__(self) -> str:
         return f"<Checkpoint {self.name}: {self.summary()}>"
 
-    @property
-    def known_family(self) -> Family:
-        assert self.family is not None, "this step needs an identified checkpoint"
-        return self.family
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: weight.shape for name, weight in self.weights.items()}
+
+    @cached_property
+    def rules(self) -> Family:
+        """Its family, or else what can be told from its names."""
+        return self.family or generic_family(self.shapes)
 
     @property
     def parameters(self) -> int:
-        return sum(w.numel for w in self.weights.values() if w.quant or w.dtype in dtypes.FLOATS)
+        return sum(weight.numel for weight in self.weights.values() if weight.is_float)
 
     @property
     def precision(self) -> str:
-        """The quantised format that holds most of it, or else the plain type that does."""
-        quantised: Counter[str] = Counter()
-        plain: Counter[str] = Counter()
-        for weight in self.weights.values():
-            if weight.quant:
-                quantised[weight.quant.label] += weight.numel
-            elif weight.dtype in dtypes.FLOATS:
-                (quantised if weight.dtype in dtypes.FP8 else plain)[dtypes.label(weight.dtype)] += weight.numel
-        return next((label for label, _ in (quantised or plain).most_common(1)), "unknown")
-
-    def stored(self) -> dict[str, Weight]:
-        """Every tensor that a file of this checkpoint holds, scales and markers included."""
-        return {key: part for name, weight in self.weights.items() for key, part in weight.parts(name).items()}
+        return main_precision(self.weights.values())
 
     def summary(self) -> str:
-        size = size_text(sum(part.nbytes for part in self.stored().values()))
-        what = self.family.describe(self.sizes) if self.family else [f"{len(self)} tensors"]
-        return " · ".join([*what, self.precision, size])
+        size = size_text(sum(weight.nbytes for weight in self.weights.values()))
+        return " · ".join([*self.rules.describe(self.sizes), self.precision, size])
+
+
+def main_precision(weights: Iterable[Described]) -> str:
+    """The quantised format that holds most of them, or else the plain type that does."""
+    narrow: Counter[str] = Counter()
+    wide: Counter[str] = Counter()
+    for weight in weights:
+        if weight.is_float:
+            label = weight.quant.label if weight.quant else dtypes.label(weight.dtype)
+            (narrow if weight.narrow else wide)[label] += weight.numel
+    return next((label for label, _ in (narrow or wide).most_common(1)), "unknown")

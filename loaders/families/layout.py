@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from ..core.errors import WeightloomError
-from ..core.weights import Weight, reshaped
+from ..core.weights import Weight
 from ..core.wording import some
 from ..quant.quantised import stack
 
@@ -87,7 +87,7 @@ class Layout:
             rows = weight.rows // len(names)
             for position, name in enumerate(names):
                 piece = weight.slice(position * rows, (position + 1) * rows) if len(names) > 1 else weight
-                result[name] = reshaped(piece, piece.shape[:2]) if flat else piece
+                result[name] = piece.part(0, piece.shape[:2]) if flat else piece
         return result
 
     def to_native(self, source: str, weights: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -100,7 +100,7 @@ class Layout:
                 native = rule.native.format(**fields)
                 needed[native] = [other.format(**fields) for other in rule.others]
                 if rule.flat and len(weight.shape) == 2:
-                    weight = reshaped(weight, (*weight.shape, 1, 1))
+                    weight = weight.part(0, (*weight.shape, 1, 1))
             found.setdefault(native, {})[name] = weight
         return {native: _join(source, pieces, needed.get(native, [native])) for native, pieces in found.items()}
 

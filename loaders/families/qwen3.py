@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..core.weights import Shape
 from .base import Family, Folder, Ruler, Shapes, Sizes, repeat, weight
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
-SERVES = {1024: "Anima", 2560: "Z-Image"}
+_SERVES = {1024: "Anima", 2560: "Z-Image"}
 
 
 def _measure(ruler: Ruler) -> Sizes:
@@ -42,6 +44,13 @@ def _shapes(sizes: Sizes) -> Shapes:
     }
     embedding = weight("embed_tokens", sizes["vocabulary"], width)
     return {**embedding, **repeat("layers", sizes["depth"], block), **weight("norm", width)}
+
+
+def _accepts(shapes: Mapping[str, Shape]) -> bool:
+    if "layers.0.pre_feedforward_layernorm.weight" in shapes:  # that is Gemma
+        return False
+    # Some diffusion models are made of Qwen3's blocks, with other layers around them.
+    return "embed_tokens.weight" in shapes or all(name.startswith(("layers.", "norm.", "lm_head.")) for name in shapes)
 
 
 def size_config(sizes: Sizes) -> dict[str, int]:
@@ -80,7 +89,7 @@ QWEN3 = Family(
     label="Qwen3",
     kind="text_encoder",
     anchors=("layers.0.self_attn.q_norm.weight", "layers.1.self_attn.k_norm.weight"),
-    accepts=lambda shapes: "layers.0.pre_feedforward_layernorm.weight" not in shapes,  # that is Gemma
+    accepts=_accepts,
     measure=_measure,
     shapes=_shapes,
     published=(
@@ -94,5 +103,6 @@ QWEN3 = Family(
     groups={"embedders": ("embed_tokens.",)},
     quantisable=r"layers\.\d+\.\w+\.\w+_proj\.weight",
     unused=("lm_head.",),
-    goes_with=lambda sizes: {"model": SERVES[sizes["width"]]} if sizes["width"] in SERVES else {},
+    goes_with=lambda sizes: {"model": _SERVES[sizes["width"]]} if sizes["width"] in _SERVES else {},
+    serves=lambda shapes: _SERVES.get(shapes["norm.weight"][0]),
 )

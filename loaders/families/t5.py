@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..core.weights import Shape
-from .base import Family, Folder, Ruler, Shapes, Sizes, repeat, weight
+from .base import Family, Folder, Ruler, Shapes, Sizes, Tokenizer, repeat, weight
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def size_config(sizes: Sizes) -> dict[str, int]:
 
 
 def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
-    model_type = checkpoint.known_family.name
+    model_type = checkpoint.rules.name
     config: dict[str, Any] = {
         "architectures": [f"{model_type.upper()}EncoderModel"],
         "model_type": model_type,
@@ -105,7 +105,7 @@ T5 = Family(
     label="T5",
     kind="text_encoder",
     anchors=(f"encoder.block.0.{_ATTENTION}.q.weight", f"encoder.block.0.{_BIAS}.weight"),
-    accepts=lambda shapes: not _is_umt5(shapes),
+    accepts=lambda shapes: not (_is_umt5(shapes) or f"encoder.block.0.{_MLP}.wi.weight" in shapes),  # that is T5 1.0
     measure=_measure,
     shapes=partial(_shapes, bias_everywhere=False),
     published=({**_XXL, "vocabulary": 32128},),
@@ -127,5 +127,6 @@ UMT5 = replace(
     shapes=partial(_shapes, bias_everywhere=True),
     published=({**_XXL, "vocabulary": 256384},),
     layouts=(_WAN,),
+    tokenizer=Tokenizer(TOKENIZER, TOKENIZER_FILES, "Put spiece.model, from google/umt5-xxl, in the same folder."),
     goes_with=lambda sizes: {"model": "Wan"},
 )

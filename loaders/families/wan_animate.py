@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, weight
+from ..core.weights import Shape
+from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, template, weight
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
@@ -67,6 +69,11 @@ def _shapes(sizes: Sizes) -> Shapes:
     }
 
 
+def _accepts(shapes: Mapping[str, Shape]) -> bool:
+    """Wan's other image-to-video models have these tensors and more."""
+    return all(template(name) in WAN_ANIMATE_2.templates for name in shapes)
+
+
 def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
     sizes = checkpoint.sizes
     config = {
@@ -82,11 +89,12 @@ def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
     return (Folder("transformer", config),)
 
 
-WAN_ANIMATE_2 = Family(
+WAN_ANIMATE_2: Family = Family(
     name="wan_animate_2",
     label="Wan-Animate-2",
     kind="model",
     anchors=("blocks.0.cross_attn.k_img.weight", "blocks.0.cross_attn.norm_k_img.weight"),
+    accepts=_accepts,
     measure=_measure,
     shapes=_shapes,
     published=(
@@ -101,6 +109,8 @@ WAN_ANIMATE_2 = Family(
         "final_layer": ("head.",),
     },
     quantisable=r"blocks\.\d+\.(\w+_attn\.[qkvo](_img)?|ffn\.\d)\.weight",
+    without_tags="plain Wan 2.1 I2V",
+    lora_label="Wan",
     tags={"config": '{"transformer": {"model_type": "animate2"}}'},
     goes_with=lambda sizes: {"text_encoder": "umt5-XXL", "vae": "Wan 2.1 VAE"},
 )

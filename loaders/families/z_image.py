@@ -139,6 +139,7 @@ Z_IMAGE = Family(
     },
     quantisable=r"(layers|\w+_refiner)\.\d+\.(attention\.(qkv|out)|feed_forward\.w\d)\.weight",
     goes_with=lambda sizes: {"text_encoder": "Qwen3-4B", "vae": "Flux VAE"},
+    owns_its_names=True,
 )
 
 MING_IMAGE = replace(
@@ -152,4 +153,5 @@ MING_IMAGE = replace(
     declared_by=lambda metadata: '"ming_image"' in metadata.get("config", ""),
     extras=(*_PAD_TOKENS, _MING_MARKER),
     goes_with=lambda sizes: {},
+    owns_its_names=False,
 )

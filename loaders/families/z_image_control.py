@@ -78,5 +78,6 @@ Z_IMAGE_CONTROL = Family(
     saved_layout=DIFFUSERS,
     stack="control_layers",
     groups={"refiners": (f"{REFINER}.",), "embedders": ("control_all_x_embedder.",)},
+    idle=lambda checkpoint: REFINER if refiner_is_idle(checkpoint) else None,
     goes_with=lambda sizes: {"model": "Z-Image", "vae": "Flux VAE"},
 )

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.weights import Weight
+from ..core.weights import Plain
 from ..core.wording import size_text, some
 from .stored import FileWeight, SourceFile
 
@@ -27,7 +27,7 @@ SUFFIXES = (".safetensors", ".sft", *PICKLE_SUFFIXES)
 @dataclass(frozen=True)
 class Container:
     file: SourceFile
-    weights: dict[str, Weight]
+    weights: dict[str, Plain]
     metadata: dict[str, str]
     data_start: int = 0
     left_out: tuple[str, ...] = ()

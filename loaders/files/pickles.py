@@ -20,18 +20,18 @@ import torch
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.weights import InMemory, Weight
+from ..core.weights import InMemory, Plain
 from ..core.wording import some
 from .stored import FileWeight, SourceFile
 
 _MAX_NESTING = 4
 _MAX_ENTRIES = 1_000_000  # a small pickle can refer to one dict many times over
-AsWeight = Callable[[str, torch.Tensor], Weight]
+AsWeight = Callable[[str, torch.Tensor], Plain]
 
 
 @dataclass
 class Pickled:
-    weights: dict[str, Weight] = field(default_factory=dict)
+    weights: dict[str, Plain] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     clashing: list[str] = field(default_factory=list)
 
@@ -94,7 +94,7 @@ def _located(file: SourceFile, stream: FileIO) -> tuple[object, AsWeight] | None
     if {address - origin: size for address, size in mapped.items()} != records:
         return None
 
-    def as_weight(name: str, tensor: torch.Tensor) -> Weight:
+    def as_weight(name: str, tensor: torch.Tensor) -> Plain:
         in_file = tensor.untyped_storage().data_ptr() in mapped and not (tensor.is_conj() or tensor.is_neg())
         if not (in_file and tensor.numel() and tensor.is_contiguous()):
             return InMemory(copy.deepcopy(tensor.detach()))

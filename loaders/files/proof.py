@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..core.weights import Weight
+from ..core.weights import Described
 
 PROOF_FIELD = "weightloom.proof"
 HASH_FIELD = "weightloom.sha256"
@@ -36,7 +36,7 @@ def _sha256_of_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def proof_of(tensors: Mapping[str, Weight], digests: Mapping[str, str], metadata: Mapping[str, str]) -> str:
+def proof_of(tensors: Mapping[str, Described], digests: Mapping[str, str], metadata: Mapping[str, str]) -> str:
     """It does not depend on the order of the tensors in the file."""
     described = {name: [tensor.dtype, tensor.shape, digests[name]] for name, tensor in tensors.items()}
     return _sha256_of_json({"tensors": described, "metadata": {k: metadata[k] for k in _MEANING if k in metadata}})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from ..core.errors import WeightloomError
-from ..core.weights import Weight
+from ..core.weights import Plain
 from ..core.wording import counted, some
 from .container import MAX_TENSORS, Container, check_names, open_container, read_json
 from .stored import SourceFile, display_name, unreadable
@@ -35,7 +35,7 @@ class ShardSet:
 @dataclass(frozen=True)
 class Tensors:
     name: str
-    weights: dict[str, Weight]
+    weights: dict[str, Plain]
     metadata: dict[str, str]
     containers: tuple[Container, ...]
     index: SourceFile | None = None
@@ -150,7 +150,7 @@ def open_set(shard_set: ShardSet) -> Tensors:
         raise WeightloomError(
             f"{name} is missing {counted(len(missing), 'shard')}: {some(missing)}. Download the rest into its folder."
         )
-    weights: dict[str, Weight] = {}
+    weights: dict[str, Plain] = {}
     homes: dict[str, str] = {}
     metadata: dict[str, str] = {}
     containers = []

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.weights import Shape, Weight
+from ..core.weights import Described, Plain, Shape, Stored, uses
 
 if TYPE_CHECKING:
     import torch
@@ -99,7 +99,7 @@ class Extent(NamedTuple):
     length: int
 
 
-class FileWeight(Weight):
+class FileWeight(Plain):
     def __init__(self, file: SourceFile, key: str, dtype: str, shape: Shape, offset: int) -> None:
         self.file, self.key, self.dtype, self.shape, self.offset = file, key, dtype, shape, offset
 
@@ -115,8 +115,10 @@ class FileWeight(Weight):
     def read(self) -> torch.Tensor:
         return self.raw(0, self.rows).reshape(self.shape)
 
-    def extents(self) -> list[Extent]:
-        return [Extent(self.file, self.offset, self.nbytes)]
+
+def extents_of(tensor: Described) -> list[Extent]:
+    """The stretches of files that reading it will touch."""
+    return [Extent(used.file, used.offset, used.nbytes) for used in uses(tensor) if isinstance(used, FileWeight)]
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -127,7 +129,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memoryview(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())  # type: ignore[arg-type]
 
 
-def small_bytes(weight: Weight) -> bytes:
+def small_bytes(weight: Stored) -> bytes:
     """The bytes of a marker or a tokenizer, without importing torch where that is possible."""
     if isinstance(weight, FileWeight):
         return weight.file.read_bytes(weight.offset, weight.nbytes)

@@ -19,12 +19,12 @@ from io import FileIO
 from pathlib import Path
 
 from ..core.errors import WeightloomError
-from ..core.weights import Weight
+from ..core.weights import Stored
 from ..core.wording import size_text
 from .container import MAX_JSON_BYTES
 from .hashes import BLOCK_BYTES, block_buffer
 from .proof import HASH_FIELD, MODELSPEC_HASH_FIELD, PROOF_FIELD, Digest, library_objection, proof_of, tensor_digest
-from .stored import Extent, bytes_of
+from .stored import Extent, bytes_of, extents_of
 
 UNKNOWN_HASH = "0" * 64
 _QUEUE_BYTES = 48 << 20
@@ -32,7 +32,7 @@ _FLUSH_BYTES = 64 << 20
 _READ_AHEAD_BYTES = 128 << 20
 
 Metadata = Callable[[bool], Mapping[str, str]]
-"""Gives the metadata: with False a draft, before the data is written, and with True the last word, of equal length."""
+"""Gives the metadata: with False a draft, before the data is written, and with True the last word, no longer."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Written:
     proof: str = UNKNOWN_HASH
 
 
-def _header(tensors: Mapping[str, Weight], metadata: Mapping[str, str], written: Written) -> bytes:
+def _header(tensors: Mapping[str, Stored], metadata: Mapping[str, str], written: Written, length: int = 0) -> bytes:
     fields = {**metadata, HASH_FIELD: written.sha256, PROOF_FIELD: written.proof}
     if any(key.startswith("modelspec.") for key in fields):
         fields[MODELSPEC_HASH_FIELD] = f"0x{written.sha256}"
@@ -52,12 +52,13 @@ def _header(tensors: Mapping[str, Weight], metadata: Mapping[str, str], written:
         entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, offset + tensor.nbytes)}
         offset += tensor.nbytes
     text = json.dumps(entries, separators=(",", ":")).encode("ascii")
+    text = text.ljust(length - 8)
     text += b" " * (-(8 + len(text)) % 64)
     return len(text).to_bytes(8, "little") + text
 
 
 def write_file(
-    path: Path, label: str, tensors: Mapping[str, Weight], metadata: Metadata, advance: Callable[[int], None]
+    path: Path, label: str, tensors: Mapping[str, Stored], metadata: Metadata, advance: Callable[[int], None]
 ) -> Written:
     """Write, flush and check a new file."""
     # Odd sizes go last, so that every tensor is aligned for readers that map the file.
@@ -81,7 +82,7 @@ def write_file(
         assert stream.written == sum(tensor.nbytes for tensor in tensors.values())
         fields = metadata(True)
         written = Written(sha256, proof_of(tensors, dict(zip(tensors, digests, strict=True)), fields))
-        header = _header(tensors, fields, written)
+        header = _header(tensors, fields, written, length)
         assert len(header) == length, "the header must fit the room that was left for it"
         if not stream.finish(header):
             raise WeightloomError(
@@ -197,7 +198,7 @@ class _VerifiedStream:
 class _ReadAhead:
     """Keeps the system's cache a little ahead of the tensor that is being computed."""
 
-    def __init__(self, stack: ExitStack, tensors: list[Weight]) -> None:
+    def __init__(self, stack: ExitStack, tensors: list[Stored]) -> None:
         self._pool = _thread(stack, "read")
         self._upcoming = deque(tensors)
         self._ahead: deque[int] = deque()
@@ -206,7 +207,7 @@ class _ReadAhead:
         if self._ahead:
             self._ahead.popleft()
         while self._upcoming and (len(self._ahead) < 2 or sum(self._ahead) < _READ_AHEAD_BYTES):
-            extents = self._upcoming.popleft().extents()
+            extents = extents_of(self._upcoming.popleft())
             self._ahead.append(sum(extent.length for extent in extents))
             if self._ahead[-1] >= BLOCK_BYTES:
                 self._pool.submit(_warm, extents)

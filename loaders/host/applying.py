@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..core.meter import Meter
 from ..core.report import Report
-from ..core.weights import Weight
+from ..core.weights import Described, Weight, fill_for
 from ..core.wording import counted, some
+from ..families.generic import generic_family
 from ..lora.apply import Adapted
 from ..lora.maths import read_factors
-from ..lora.names import Slot, Target
+from ..lora.names import Target
 from ..lora.plan import LoraPlan, plan_lora
-from ..quant.quantised import PACKED_FORMATS
+from ..quant.quantised import Quantised
 from ..recipe.lora import Lora
 from ..sinks.fidelity import report_fidelity
-from .api import host
 from .beside import can_keep_beside, keep_beside
-from .live import Live, Unreadable, outline
+from .live import Live, outline
+from .lora_names import host_spellings
 from .patches import LoraChange, LoraChanges, add_patches
 
 ON_QUANTISED = ("keep_beside", "merge")
 _MEASURED_ROWS = 256
 
 
-def apply_loras(
+def apply_in_graph(
     model: Any,
     clip: Any,
     loras: Sequence[Lora],
@@ -39,35 +40,35 @@ def apply_loras(
     model, clip = model.clone(), clip.clone() if clip is not None else None
     patchers = {"model": model} if clip is None else {"model": model, "text_encoder": clip.patcher}
     applied: set[str] = set()
+    taken: set[str] = set()  # a model's modules may be named just like its text encoder's
     for kind, patcher in patchers.items():
         live = outline(patcher, kind)
         if live.elsewhere and kind == "text_encoder":  # several encoders: only the host knows which is which
             live = live.unidentified()
-        target = _target(patcher, live, text=kind == "text_encoder")
+        target = _target(patcher, live, frozenset(taken))
         plans = [plan for lora in loras if (plan := plan_lora(lora, target, report, with_other=clip is not None))]
         _add(patcher, live, plans, on_quantised, (readers or {}).get(kind, ()), report)
-        report_fidelity(report, live.family, plans, Meter())
-        applied |= {plan.name for plan in plans}
+        report_fidelity(report, target.family, [plan.effect for plan in plans], Meter())
+        applied |= {plan.effect.name for plan in plans}
+        taken |= {module for plan in plans for module in plan.modules}
     report.summary = f"{counted(len(applied), 'LoRA')} applied"
     return model, clip
 
 
-def _target(patcher: Any, live: Live, *, text: bool) -> Target:
-    shapes = {name: weight.shape for name, weight in live.weights.items()}
-    other_names = {}
-    if live.family is None:
-        keys = host("comfy.lora:model_lora_keys_clip") if text else host("comfy.lora:model_lora_keys_unet")
-        for alias, place in keys(patcher.model, {}).items():
-            key, offset, *function = (place, None) if isinstance(place, str) else place
-            name = key.removeprefix(live.prefix)
-            if name in shapes and not function and (offset is None or offset[0] == 0):
-                start, shape = (offset[1], (offset[2], *shapes[name][1:])) if offset else (0, shapes[name])
-                other_names[alias] = Slot(name, start, shape)
-    return Target(live.label.replace("The", "the"), shapes, live.family, text, other_names)
+def _target(patcher: Any, live: Live[Described], taken: Collection[str]) -> Target:
+    shapes, text = {name: weight.shape for name, weight in live.weights.items()}, live.kind == "text_encoder"
+    other_names = {} if live.family else host_spellings(patcher.model, shapes, "", live.prefix, text=text)
+    family = live.family or generic_family(shapes)
+    return Target(live.label.replace("The", "the"), shapes, family, text, other_names, taken=taken.__contains__)
 
 
 def _add(
-    patcher: Any, live: Live, plans: Sequence[LoraPlan], on_quantised: str, readers: Sequence[str], report: Report
+    patcher: Any,
+    live: Live[Described],
+    plans: Sequence[LoraPlan],
+    on_quantised: str,
+    readers: Sequence[str],
+    report: Report,
 ) -> None:
     by_name: dict[str, list[LoraChange]] = {}
     for plan in plans:
@@ -102,10 +103,10 @@ def _add(
         report.warn(f"The LoRAs were merged into {layers}, and so rounded a second time. {remedy}")
 
 
-def _measure(weight: Weight, change: LoraChange) -> None:
+def _measure(weight: Described, change: LoraChange) -> None:
     """The size of the change, from a few rows: merging every one would make each new strength slow."""
-    if isinstance(weight, Unreadable) or (weight.quant and weight.quant.format in PACKED_FORMATS):
-        return
+    if not isinstance(weight, Weight) or (isinstance(weight, Quantised) and weight.codec.scaling(weight) == "block"):
+        return  # there is no cheap way to a few rows of those
     slot = change.update.slot
     rows = torch.empty(min(_MEASURED_ROWS, slot.stop - slot.start), weight.columns, dtype=torch.float32)
-    Adapted(weight, change.update, change.plan.change, change.factors).filler(rows.device)(rows, slot.start)
+    fill_for(Adapted(weight, change.update, change.plan.effect.change, change.factors), rows.device)(rows, slot.start)

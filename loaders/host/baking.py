@@ -13,16 +13,17 @@ import torch
 from ..core.errors import WeightloomError
 from ..core.meter import Meter
 from ..core.report import Report
-from ..core.weights import Derived, Fill, InMemory, Weight
+from ..core.weights import Computed, Fill, InMemory, Reading, Weight
 from ..core.wording import counted
 from ..families.checkpoint import Checkpoint
 from ..lora.apply import Adapted, record
 from ..lora.plan import LoraPlan
+from ..recipe.tree import EDITED, PATCHED, Opaque
 from .api import host
 from .beside import kept_beside
 from .deferred import is_waiting
-from .handover import ORIGIN
 from .live import Live, read_live
+from .origin import ORIGIN
 from .patches import LoraChanges, host_patches, our_changes
 from .settings import others_objects
 from .unrounded import unpatched
@@ -31,24 +32,25 @@ Step = Callable[[torch.Tensor], torch.Tensor]
 _PROBE_COLUMNS = 1024
 
 
-class _Patched(Derived):
+class _Patched(Computed):
     """Other code's changes need the whole weight. They run on the CPU, since the host hides a GPU's errors."""
 
     def __init__(self, base: Weight, key: str, step: Step) -> None:
         super().__init__(base.shape, [base])
         self._key, self._step = key, step
 
-    def filler(self, device: torch.device) -> Fill:
+    def filler(self, reading: Reading) -> Fill:
         result = self._step(self.sources[0].values(torch.device("cpu")))
         if tuple(result.shape) != self.shape:
             raise WeightloomError(f"A patch changes the shape of {self._key}, which cannot be saved. Remove its node.")
-        return InMemory(result).filler(device)
+        return InMemory(result).filler(reading)
 
 
 def bake(patcher: Any, kind: str, report: Report) -> Checkpoint:
     if is_waiting(patcher):  # a merge that nothing has touched, or it would have been computed
-        waiting: Checkpoint = patcher.attachments[ORIGIN].job.open(report)
-        return waiting
+        waiting: Checkpoint = patcher.attachments[ORIGIN].checkpoint(report)
+        # The same recipe as after sampling, so that both saves reserve the same header and give the same bytes.
+        return replace(waiting, recipe=Opaque(EDITED, waiting.recipe, ()))
     live = read_live(patcher, kind)
     base = unpatched(patcher, live, report)
     _refuse_other_weights(patcher, live)
@@ -60,8 +62,10 @@ def bake(patcher: Any, kind: str, report: Report) -> Checkpoint:
     def with_step(weight: Weight, key: str, step: Step) -> Weight:
         if isinstance(step, LoraChanges):
             for change in step.changes:
-                plan = plans.setdefault(change.plan, replace(change.plan, change=Meter()))
-                weight = Adapted(weight, change.update, plan.change, change.factors)
+                plan = plans.setdefault(
+                    change.plan, replace(change.plan, effect=replace(change.plan.effect, change=Meter()))
+                )
+                weight = Adapted(weight, change.update, plan.effect.change, change.factors)
             return weight
         if not host_patches(patcher, key):
             report.note(f"ComfyUI does not apply other nodes' patches to {key}, so the file does not have them either.")
@@ -88,7 +92,7 @@ def bake(patcher: Any, kind: str, report: Report) -> Checkpoint:
     baked = record(replace(base, weights=weights), list(plans.values()))
     if foreign:
         report.note(f"Baked in other nodes' changes to {counted(len(foreign), 'weight')}.")
-        baked = replace(baked, recipe={**baked.recipe, "weights_patched_by_other_nodes": len(foreign)})
+        baked = replace(baked, recipe=Opaque(PATCHED, baked.recipe, foreign))
     return baked
 
 
@@ -125,7 +129,7 @@ def _with_bypass(adapter: Any, weight: torch.Tensor) -> torch.Tensor:
     return weight
 
 
-def _refuse_other_weights(patcher: Any, live: Live) -> None:
+def _refuse_other_weights(patcher: Any, live: Live[Weight]) -> None:
     if patcher.forced_hooks:
         raise WeightloomError(
             f"{live.label} has scheduled LoRA hooks, which a file cannot hold. Use a plain LoRA node."

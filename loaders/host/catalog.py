@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from ..building.opening import survey
 from ..core.errors import WeightloomError
 from ..families.anima import ADAPTER_FOLDERS
+from ..families.survey import survey
 from ..families.t5 import TOKENIZER_FILES
 from ..files import hub
 from ..files.container import SUFFIXES

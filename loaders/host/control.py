@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..building.build import build
 from ..core.report import Report
 from ..families.z_image_control import refiner_is_idle
+from ..quant.precision import KEEP
+from ..recipe.tree import Recipe
 from .api import host
 from .diffusion import block_config
-from .edits import Handed
-from .handover import LoadJob, attach, check_fits, new_patcher, state_dict
+from .handover import check_fits, new_patcher, state_dict, store_for_host
+from .origin import Origin
 
 
-def load_control(job: LoadJob, report: Report | None = None, disable_dynamic: bool = False) -> Any:
+def load_control(recipe: Recipe, report: Report | None = None, disable_dynamic: bool = False) -> Any:
     report = report or Report()
-    source = job.open(report)
-    checkpoint = job.round(source, report, host("comfy.model_management:get_torch_device")()).checkpoint
-    handed = Handed()
-    tensors = state_dict(checkpoint, handed)
+    source = build(recipe, report)
+    origin = Origin(source.recipe, KEEP, source.metadata)
+    stored = store_for_host(source, KEEP, report, host("comfy.model_management:get_torch_device")())
+    tensors = state_dict(stored, origin.handed)
     model = host("comfy.ldm.lumina.controlnet:ZImage_Control")(
         **block_config(source.sizes),
         n_control_layers=source.sizes["depth"],
@@ -28,8 +31,8 @@ def load_control(job: LoadJob, report: Report | None = None, disable_dynamic: bo
         dtype=host("comfy.utils:weight_dtype")(tensors),
         operations=host("comfy.ops:manual_cast"),
     )
-    check_fits(model, checkpoint)
+    check_fits(model, source)
     patcher = new_patcher(model, source, disable_dynamic)
     model.load_state_dict(tensors, assign=patcher.is_dynamic())
-    attach(job, patcher, source, load_control, handed=handed)
+    origin.attach(patcher, load_control, recipe)
     return patcher

@@ -1,4 +1,4 @@
-"""Anima and Z-Image as the host's ModelPatcher, built at the sizes that the tensors have."""
+"""A diffusion model as the host's ModelPatcher. Anima and Z-Image are built at the sizes that their tensors have."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 
+from ..building.build import build
 from ..core import dtypes
 from ..core.report import Report
 from ..families.anima import ANIMA, ANIMA_ADAPTER
 from ..families.base import Sizes
-from ..families.checkpoint import Checkpoint
+from ..families.generic import is_marker
 from ..families.z_image import rope_axes
-from ..quant.choices import PLAIN
-from ..sinks.fidelity import report_fidelity
+from ..quant.precision import PLAIN, Precision
+from ..recipe.tree import Recipe
+from ..sinks.stored_model import StoredModel
 from .api import host
 from .edits import Handed
-from .handover import LoadJob, attach, check_fits, new_patcher, state_dict
+from .handover import check_fits, new_patcher, outline_of, state_dict, store_for_host
+from .origin import Origin
 
 
 def block_config(sizes: Sizes) -> dict[str, Any]:
@@ -56,38 +59,30 @@ def _anima_config(sizes: Sizes) -> dict[str, Any]:
     }
 
 
-def _shapes(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    return {
-        name: torch.empty(weight.shape, dtype=dtypes.to_torch(weight.dtype), device="meta")
-        for name, weight in checkpoint.weights.items()
-    }
-
-
-def _outline(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """Enough for the host's detection: shapes, and the norms that it reads to judge fp16."""
+def _detect_config(stored: StoredModel) -> Any:
+    source = stored.source
+    # The host reads these norms to judge whether fp16 is safe.
     norms = {
-        name: weight.read()
-        for name, weight in checkpoint.weights.items()
-        if name.endswith("ffn_norm1.weight") and weight.dtype not in dtypes.FP8
+        name: weight.data.read()
+        for name, weight in stored.weights.items()
+        if name.endswith("ffn_norm1.weight") and not weight.narrow
     }
-    return _shapes(checkpoint) | norms
+    detected = host("comfy.model_detection:detect_unet_config")(outline_of(stored.weights) | norms, "")
+    if source.family is ANIMA:
+        return host("comfy.supported_models:Anima")({**detected, **_anima_config(source.sizes)})
+    return host("comfy.supported_models:ZImage")({**detected, **_z_image_config(source.sizes)})
 
 
-def _detect_config(checkpoint: Checkpoint) -> Any:
-    detected = host("comfy.model_detection:detect_unet_config")(_outline(checkpoint), "")
-    if checkpoint.family is ANIMA:
-        return host("comfy.supported_models:Anima")({**detected, **_anima_config(checkpoint.sizes)})
-    return host("comfy.supported_models:ZImage")({**detected, **_z_image_config(checkpoint.sizes)})
-
-
-def _set_types(config: Any, checkpoint: Checkpoint, precision: str, device: torch.device) -> torch.dtype:
+def _set_types(config: Any, stored: StoredModel, device: torch.device) -> torch.dtype:
     """Choose the types that the host holds weights in and computes in, and return the first."""
-    config.quant_config = host("comfy.utils:detect_layer_quantization")(checkpoint.stored(), "")
+    config.quant_config = host("comfy.utils:detect_layer_quantization")(stored.tensors(), "")
+    precision = stored.policy.precision.name
     supported = list(config.supported_inference_dtypes)
     # A precision that the user chose is for storage. Only a file's own type may sway what the host computes in.
-    own = None if config.quant_config or precision in PLAIN else host("comfy.utils:weight_dtype")(_shapes(checkpoint))
+    own = host("comfy.utils:weight_dtype")(outline_of(stored.weights))
+    own = None if config.quant_config or precision in PLAIN else own
     storage: torch.dtype = host("comfy.model_management:unet_dtype")(
-        model_params=checkpoint.parameters, supported_dtypes=supported, weight_dtype=own
+        model_params=stored.source.parameters, supported_dtypes=supported, weight_dtype=own
     )
     cast = host("comfy.model_management:unet_manual_cast")(None if config.quant_config else storage, device, supported)
     compute = cast or storage
@@ -118,40 +113,43 @@ def _resize_adapter(model: Any, config: Any, sizes: Sizes, storage: torch.dtype)
     host("comfy.model_management:archive_model_dtypes")(model.diffusion_model)
 
 
-def empty_model(config: Any, checkpoint: Checkpoint, precision: str, device: torch.device, report: Report) -> Any:
-    """The host's model for a rounded checkpoint, with no weights in it yet."""
-    storage = _set_types(config, checkpoint, precision, device)
-    model = config.get_model({}, "")
-    if checkpoint.family is ANIMA:
-        _resize_adapter(model, config, checkpoint.sizes, storage)
-    check_fits(model.diffusion_model, checkpoint)
-    if storage.itemsize == 1 and not any(weight.narrow for weight in checkpoint.weights.values()):
+def empty_model(config: Any, stored: StoredModel, device: torch.device, report: Report) -> Any:
+    """The host's model, with no weights in it yet."""
+    source = stored.source
+    storage = _set_types(config, stored, device)
+    model = config.get_model(outline_of(stored.weights), "")
+    if source.family is ANIMA:
+        _resize_adapter(model, config, source.sizes, storage)
+    check_fits(model.diffusion_model, source)
+    if storage.itemsize == 1 and not any(weight.narrow for weight in stored.weights.values()):
         report.warn(
-            f"ComfyUI was started with an FP8 option, so it rounds {checkpoint.name} to FP8 with no scales, which can "
+            f"ComfyUI was started with an FP8 option, so it rounds {source.name} to FP8 with no scales, which can "
             "drown a subtle LoRA. Load it with precision fp8_scaled for a finer result, or bf16 for no rounding."
         )
     return model
 
 
-def fill_model(model: Any, checkpoint: Checkpoint, handed: Handed, *, dynamic: bool) -> None:
+def fill_model(model: Any, stored: StoredModel, handed: Handed, *, dynamic: bool) -> None:
     # The plain patcher would copy every tensor. Read in its own types, they can be adopted instead.
-    held = {name: parameter.dtype for name, parameter in model.diffusion_model.named_parameters()}
+    inner = model.diffusion_model
+    held = {name: tensor.dtype for name, tensor in (*inner.named_parameters(), *inner.named_buffers())}
     unbuilt = model.get_dtype_inference() if model.model_config.quant_config else model.get_dtype()
-    tensors = state_dict(checkpoint, handed, cast=None if dynamic else lambda name: held.get(name, unbuilt))
-    model.load_model_weights(tensors, "", assign=True)
+    tensors = state_dict(stored, handed, cast=None if dynamic else lambda name: held.get(name, unbuilt))
+    model.load_model_weights({name: t for name, t in tensors.items() if not is_marker(name)}, "", assign=True)
     if (offload_device := host("comfy.model_management:unet_offload_device")()).type != "cpu":
         model.to(offload_device)
 
 
-def load_model(job: LoadJob, report: Report | None = None, disable_dynamic: bool = False) -> Any:
+def load_model(
+    recipe: Recipe, precision: Precision, report: Report | None = None, disable_dynamic: bool = False
+) -> Any:
     report = report or Report()
     device = host("comfy.model_management:get_torch_device")()
-    source = job.open(report)
-    rounded = job.round(source, report, device)
-    model = empty_model(_detect_config(rounded.checkpoint), rounded.checkpoint, job.precision.name, device, report)
-    patcher = new_patcher(model, source, disable_dynamic)
-    handed = Handed()
-    fill_model(model, rounded.checkpoint, handed, dynamic=patcher.is_dynamic())
-    attach(job, patcher, source, load_model, handed=handed)
-    report_fidelity(report, source.family, source.loras, rounded.noise)
+    source = build(recipe, report, alone=False)
+    stored = store_for_host(source, precision, report, device)
+    model = empty_model(_detect_config(stored), stored, device, report)
+    patcher, origin = new_patcher(model, source, disable_dynamic), Origin(source.recipe, precision, source.metadata)
+    fill_model(model, stored, origin.handed, dynamic=patcher.is_dynamic())
+    origin.attach(patcher, load_model, recipe, precision)
+    stored.report_fidelity(report)
     return patcher

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..core import dtypes
-from ..core.weights import Derived, Fill, Weight
+from ..core.weights import Computed, Fill, Plain, Reading, Weight
 from ..files.proof import tensor_digest
 from ..files.stored import bytes_of
 
@@ -36,42 +36,70 @@ def checksum(tensors: Iterable[torch.Tensor]) -> str:
     return digest.hexdigest()
 
 
-class UnlessEdited(Derived):
-    """A weight as its source has it, except for the rows in memory that are no longer the source's, rounded."""
+@dataclass(frozen=True)
+class _Comparison:
+    held: Plain
+    handed_as: torch.dtype
+    on_edit: Callable[[], None]
 
-    def __init__(self, source: Weight, held: Weight, handed_as: str, on_edit: Callable[[], None]) -> None:
-        super().__init__(source.shape, [source], exact=True)
-        self._held, self._handed_as, self._on_edit = held, dtypes.to_torch(handed_as), on_edit
-
-    def _edited(self, rows: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
-        if self.exact:
-            bits = _INTEGERS[held.element_size()]  # torch compares no FP8, and finds NaN unequal to itself
-            return rows.to(self._handed_as).to(held.dtype).view(bits) != held.view(bits)
-        # Sums differ in their last bits between devices, which can move a rounded value by one step.
-        coarsest = max(torch.finfo(self._handed_as), torch.finfo(held.dtype), key=lambda info: info.eps)
-        smallest = max(
-            torch.finfo(kind).smallest_normal * torch.finfo(kind).eps for kind in (self._handed_as, held.dtype)
-        )
-        slack = rows.abs() * coarsest.eps + (smallest + 1e-5 * rows.abs().amax(dim=1, keepdim=True))
-        return (held.float() - rows).abs() > slack
-
-    def _mended(self, rows: torch.Tensor, start: int) -> torch.Tensor:
-        held = self._held.raw(start, start + len(rows)).to(rows.device).contiguous()
-        edited = self._edited(rows, held).any(dim=1, keepdim=True)
+    def mended(self, rows: torch.Tensor, start: int, *, exact: bool) -> torch.Tensor:
+        """The source's rows, except those in memory that are no longer the source's, rounded."""
+        held = self.held.raw(start, start + len(rows)).to(rows.device).contiguous()
+        edited = (self._unequal(rows, held) if exact else self._far(rows, held)).any(dim=1, keepdim=True)
         if not edited.any():
             return rows
-        self._on_edit()
+        self.on_edit()
         return torch.where(edited, held.float(), rows.float()).to(rows.dtype)
 
-    def raw(self, start: int, stop: int) -> torch.Tensor:
-        return self._mended(self.sources[0].raw(start, stop), start)
+    def _unequal(self, rows: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
+        bits = _INTEGERS[held.element_size()]  # torch compares no FP8, and finds NaN unequal to itself
+        return rows.to(self.handed_as).to(held.dtype).view(bits) != held.view(bits)
 
-    def filler(self, device: torch.device) -> Fill:
-        from_source = self.sources[0].filler(device)
+    def _far(self, rows: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
+        """Sums differ in their last bits between devices, which can move a rounded value by one step."""
+        types = torch.finfo(self.handed_as), torch.finfo(held.dtype)
+        step = rows.abs() * max(kind.eps for kind in types) + max(kind.smallest_normal * kind.eps for kind in types)
+        return (held.float() - rows).abs() > step + 1e-5 * rows.abs().amax(dim=1, keepdim=True)
 
+    def filler(self, from_source: Fill, *, exact: bool) -> Fill:
         def fill(out: torch.Tensor, start: int) -> None:
             from_source(out, start)
-            if (mended := self._mended(out, start)) is not out:
+            if (mended := self.mended(out, start, exact=exact)) is not out:
                 out.copy_(mended)
 
         return fill
+
+
+class _PlainUnlessEdited(Plain):
+    def __init__(self, source: Plain, comparison: _Comparison) -> None:
+        self._source, self._comparison = source, comparison
+        self.shape, self.dtype, self.sources = source.shape, source.dtype, [source]
+
+    def raw(self, start: int, stop: int) -> torch.Tensor:
+        return self._comparison.mended(self._source.raw(start, stop), start, exact=True)
+
+    def filler(self, reading: Reading) -> Fill:  # an edit may be finer than the source's type
+        return self._comparison.filler(reading.of(self._source), exact=True)
+
+
+class _ComputedUnlessEdited(Computed):
+    def __init__(self, source: Weight, comparison: _Comparison) -> None:
+        super().__init__(source.shape, [source])
+        self._comparison = comparison
+
+    def filler(self, reading: Reading) -> Fill:
+        return self._comparison.filler(reading.of(self.sources[0]), exact=False)
+
+
+def unless_edited(source: Weight, held: Plain, handed_as: str, on_edit: Callable[[], None]) -> Weight:
+    comparison = _Comparison(held, dtypes.to_torch(handed_as), on_edit)
+    if isinstance(source, Plain):
+        return _PlainUnlessEdited(source, comparison)
+    return _ComputedUnlessEdited(source, comparison)
+
+
+def differs(source: Weight, held: Plain, handed_as: str, rows: int) -> bool:
+    """Whether any of a weight's first rows in memory is not its source's."""
+    edits: list[None] = []
+    unless_edited(source, held, handed_as, lambda: edits.append(None)).slice(0, rows).values(torch.device("cpu"))
+    return bool(edits)

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 
+from ..building.build import build
 from ..building.opening import missing_tokenizer
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families import qwen3, t5
 from ..families.checkpoint import Checkpoint
-from ..sinks.fidelity import report_fidelity
+from ..quant.precision import Precision
+from ..recipe.tree import Recipe
 from .api import host
-from .edits import Handed
-from .handover import LoadJob, attach, state_dict, unbuildable
+from .handover import state_dict, store_for_host, unbuildable
+from .origin import Origin
 
 
 @dataclass(frozen=True)
@@ -70,18 +72,20 @@ def _t5_encoder(checkpoint: Checkpoint, t5_type: str) -> _Encoder:
         raise WeightloomError(f"{checkpoint.name} is umt5, which only Wan uses, not {t5_type}. Set type to wan.")
     if checkpoint.family is t5.T5 and t5_type == "wan":
         raise WeightloomError(f"{checkpoint.name} is T5, but Wan needs umt5. Choose a umt5 file, or another type.")
-    if t5_type == "wan" and t5.TOKENIZER not in checkpoint:
-        raise WeightloomError(missing_tokenizer(checkpoint.name))
+    if (tokenizer := checkpoint.rules.tokenizer) and tokenizer.tensor not in checkpoint:
+        raise WeightloomError(missing_tokenizer(checkpoint.name, tokenizer))
     return _T5_BY_TYPE[t5_type]
 
 
-def load_encoder(job: LoadJob, t5_type: str, report: Report, disable_dynamic: bool = False) -> Any:
-    source = job.open(report)
+def load_encoder(
+    recipe: Recipe, precision: Precision, t5_type: str, report: Report, disable_dynamic: bool = False
+) -> Any:
+    source = build(recipe, report, alone=False)
     is_qwen3 = source.family is qwen3.QWEN3
     encoder = _qwen3_encoder(source) if is_qwen3 else _t5_encoder(source, t5_type)
-    rounded = job.round(source, report, host("comfy.model_management:text_encoder_device")())
-    handed = Handed()
-    tensors = state_dict(rounded.checkpoint, handed, source.known_family.prefix)
+    origin = Origin(source.recipe, precision, source.metadata)
+    stored = store_for_host(source, precision, report, host("comfy.model_management:text_encoder_device")())
+    tensors = state_dict(stored, origin.handed, source.rules.prefix)
     quantisation = host("comfy.utils:detect_layer_quantization")(tensors, "")
     # As in the stock loader, the last norm's type is the type that the encoder is held in.
     dtype = tensors["model.norm.weight" if is_qwen3 else "encoder.final_layer_norm.weight"].dtype
@@ -99,10 +103,10 @@ def load_encoder(job: LoadJob, t5_type: str, report: Report, disable_dynamic: bo
         model_options={f"{encoder.name}_model_config": (qwen3 if is_qwen3 else t5).size_config(source.sizes)},
         disable_dynamic=disable_dynamic,
     )
-    attach(job, clip.patcher, source, _load_patcher, t5_type, handed=handed)
-    report_fidelity(report, source.family, source.loras, rounded.noise)
+    origin.attach(clip.patcher, _load_patcher, recipe, precision, t5_type)
+    stored.report_fidelity(report)
     return clip
 
 
-def _load_patcher(job: LoadJob, t5_type: str, disable_dynamic: bool = False) -> Any:
-    return load_encoder(job, t5_type, Report(), disable_dynamic).patcher
+def _load_patcher(recipe: Recipe, precision: Precision, t5_type: str, disable_dynamic: bool = False) -> Any:
+    return load_encoder(recipe, precision, t5_type, Report(), disable_dynamic).patcher

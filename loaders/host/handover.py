@@ -1,132 +1,84 @@
-"""What every loader shares: the job that it can repeat, and tensors in the form that the host takes."""
+"""Hand a checkpoint to the host: tensors in the form that it takes, and a patcher around its model."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from ..building.opening import open_model
 from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.report import Progress, Report
-from ..core.wording import some
-from ..families.base import Family
+from ..core.report import Report
+from ..core.weights import Described, Stored
+from ..core.wording import counted, some
 from ..families.checkpoint import Checkpoint
 from ..files.stored import FileWeight, SourceFile
-from ..lora.apply import with_loras
-from ..quant.choices import KEEP, Precision
-from ..quant.plan import Rounded, with_precision
-from ..recipe.lora import Lora
-from ..recipe.metadata import files_in
+from ..quant.policy import Capabilities
+from ..quant.precision import Precision
+from ..quant.quantised import Encoded, Runner
+from ..recipe.tree import files_in
+from ..sinks.stored_model import StoredModel, store
 from .api import host
 from .edits import Handed, checksum, is_read_only
-
-ORIGIN = "weightloom"
-
-
-class Job(Protocol):
-    """How a model's weights came about."""
-
-    @property
-    def precision(self) -> Precision: ...
-
-    def open(self, report: Report) -> Checkpoint: ...
+from .runtime import compute_device, progress_bar
 
 
-@dataclass(frozen=True)
-class LoadJob:
-    """Enough to load the same thing again, for a deep clone or a save. It holds no file open."""
-
-    path: Path
-    families: tuple[Family, ...]
-    precision: Precision = KEEP
-    loras: tuple[Lora, ...] = ()
-    llm_adapter: Path | None = None
-
-    def open(self, report: Report) -> Checkpoint:
-        checkpoint = open_model(self.path, report, self.families, llm_adapter=self.llm_adapter)
-        return with_loras(checkpoint, self.loras, report)
-
-    def round(self, checkpoint: Checkpoint, report: Report, runs_on: torch.device) -> Rounded:
-        on_cpu = runs_on.type == "cpu"
-        rounded = with_precision(checkpoint, self.precision, report, device=compute_device(), row_scales=on_cpu)
-        report.summary = rounded.checkpoint.summary()
-        if checkpoint.loras:
-            report.summary += f" · {len(checkpoint.loras)} LoRA{'s' * (len(checkpoint.loras) > 1)}"
-        return rounded
-
-
-def attach(
-    job: Job, patcher: Any, checkpoint: Checkpoint, factory: Callable[..., Any], *arguments: object, handed: Handed
-) -> None:
-    patcher.cached_patcher_init = (factory, (job, *arguments))
-    patcher.set_attachments(ORIGIN, Origin(job, tuple(files_in(checkpoint.recipe)), dict(checkpoint.metadata), handed))
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Travels with a model and its clones, so that a save can start from the unrounded source."""
-
-    job: Job
-    files: tuple[SourceFile, ...]
-    metadata: Mapping[str, str]
-    handed: Handed
-
-
-def compute_device() -> torch.device:
-    """The host's GPU, if it is of a kind that can convert to FP8."""
-    device: torch.device = host("comfy.model_management:get_torch_device")()
-    return device if device.type in ("cuda", "xpu") else torch.device("cpu")
-
-
-def progress_bar() -> Progress:
-    bar, shown = host("comfy.utils:ProgressBar")(1000), -1
-    stop_if_asked = host("comfy.model_management:throw_exception_if_processing_interrupted")
-
-    def show(done: int, total: int) -> None:
-        nonlocal shown
-        stop_if_asked()  # the bar itself looks only now and then
-        if (step := done * 1000 // max(total, 1)) != shown:
-            shown = step
-            bar.update_absolute(step)
-
-    return show
+def store_for_host(source: Checkpoint, precision: Precision, report: Report, runs_on: torch.device) -> StoredModel:
+    runner = Runner.HOST_CPU if runs_on.type == "cpu" else Runner.HOST_GPU
+    sink = Capabilities(
+        f"ComfyUI on a {'CPU' if runs_on.type == 'cpu' else 'GPU'}", runner, unscaled_fp8=True, stays_quantised=True
+    )
+    model = store(source, precision, sink, report, compute_device())
+    report.summary = " · ".join([model.summary(), *[counted(len(source.loras), "LoRA")] * bool(source.loras)])
+    return model
 
 
 def state_dict(
-    checkpoint: Checkpoint, handed: Handed, prefix: str = "", cast: Callable[[str], torch.dtype] | None = None
+    model: StoredModel, handed: Handed, prefix: str = "", cast: Callable[[str], torch.dtype] | None = None
 ) -> dict[str, torch.Tensor]:
-    """Read a rounded checkpoint for the host, and note in `handed` what it was given.
+    """Read a model for the host, and note in `handed` what it was given.
 
     An unchanged tensor is the host's own mapped one, which its offloader can stream from the file.
     With `cast`, each is instead read into memory in the type that the model will hold it in.
     """
     mapped: dict[SourceFile, Mapping[str, torch.Tensor]] = {}
-    progress, done, total = progress_bar(), 0, sum(weight.numel for weight in checkpoint.weights.values())
-    tensors = {}
-    for name, weight in checkpoint.weights.items():
-        for key, part in weight.parts(name).items():
-            tensor = None
-            if cast is None and isinstance(part, FileWeight):
-                if part.file not in mapped:
-                    mapped[part.file] = _map(part.file)
-                tensor = mapped[part.file].get(part.key)
-            elif cast and not weight.quant and cast(key) != dtypes.to_torch(part.dtype):
-                tensor = part.read_as(cast(key))
-            tensors[prefix + key] = part.read() if tensor is None else tensor
+
+    def read(name: str, weight: Encoded, part: Stored) -> torch.Tensor:
+        if cast is None and isinstance(part, FileWeight):
+            if part.file not in mapped:
+                mapped[part.file] = _map(part.file)
+            if part.key in mapped[part.file]:
+                return mapped[part.file][part.key]
+        elif cast and weight.is_float and not weight.quant and cast(name) != dtypes.to_torch(part.dtype):
+            return part.read_as(cast(name))
+        return part.read()
+
+    progress, done, total = progress_bar(), 0, sum(weight.numel for weight in model.weights.values())
+    tensors: dict[str, torch.Tensor] = {}
+    for name, weight in model.weights.items():
+        parts = {prefix + key: read(name, weight, part) for key, part in weight.parts(name).items()}
+        tensors |= parts
         handed.dtypes[name] = weight.dtype
         if weight.quant:
-            data, *scales = (tensors[prefix + key] for key in weight.parts(name) if not key.endswith("comfy_quant"))
+            data, *scales, _marker = parts.values()
             handed.checksums[name] = checksum(scales if is_read_only(data) else [data, *scales])
         done += weight.numel
         progress(done, total)
+    model.policy.rounder.release()
     return tensors
+
+
+def outline_of(weights: Mapping[str, Described]) -> dict[str, torch.Tensor]:
+    """Enough for the host to tell what a model is: shapes and types, and zeros for the vectors that it looks into."""
+    return {
+        name: torch.zeros(
+            weight.shape, dtype=dtypes.to_torch(weight.dtype), device="cpu" if len(weight.shape) < 2 else "meta"
+        )
+        for name, weight in weights.items()
+    }
 
 
 def _map(file: SourceFile) -> Mapping[str, torch.Tensor]:
@@ -150,14 +102,15 @@ def check_fits(module: torch.nn.Module, checkpoint: Checkpoint) -> None:
             built[f"{name}.weight"] = (layer.out_features, layer.in_features)
             if getattr(layer, "comfy_need_lazy_init_bias", False):
                 built[f"{name}.bias"] = (layer.out_features,)
-    ours = {name: weight.shape for name, weight in checkpoint.weights.items()}
+    # An unknown model's buffers and markers are among its weights too.
+    ours = {name: shape for name, shape in checkpoint.shapes.items() if checkpoint.family or name in built}
     if different := [name for name in {**ours, **built} if ours.get(name) != built.get(name)]:
         raise unbuildable(checkpoint, f"they differ at {some(different, 2)}")
 
 
 def unbuildable(checkpoint: Checkpoint, detail: str) -> WeightloomError:
     return WeightloomError(
-        f"{checkpoint.name} has sizes that ComfyUI's {checkpoint.known_family.label} cannot take: {detail}. "
+        f"{checkpoint.name} has sizes that ComfyUI's {checkpoint.rules.label} cannot take: {detail}. "
         "Use a model of the published size."
     )
 

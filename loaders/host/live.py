@@ -1,131 +1,78 @@
-"""The weights that a live model had before any patch, wherever the host is keeping them now."""
+"""Tell which model a patcher holds."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import torch
-
-from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.weights import InMemory, Weight
+from ..core.report import Report
+from ..core.weights import Blank, Described, Weight
 from ..families import FAMILIES
 from ..families.base import Family
-from ..families.identify import find_components, is_stray
-from ..quant.formats import attach_scales
-from ..quant.quantised import Quant
-from .api import host
-from .edits import is_read_only
-from .patches import layer_of
+from ..families.identify import check, find_components, is_stray
+from .held import Unreadable, held_weights
 
 _LABELS = {"model": "The MODEL", "text_encoder": "The CLIP", "vae": "The VAE"}
-
-
-def _original(patcher: Any, key: str) -> Any:
-    """The module's own tensor may already be patched, by this clone or by another."""
-    if key in patcher.backup:
-        return patcher.backup[key].weight
-    if key in patcher.hook_backup:
-        return patcher.hook_backup[key][0]
-    if key in patcher.object_patches_backup:
-        return patcher.object_patches_backup[key]
-    return host("comfy.utils:get_attr")(patcher.model, key)
-
-
-def _dtype_in_use(patcher: Any, key: str, tensor: torch.Tensor) -> torch.dtype:
-    """Under dynamic VRAM a weight loaded as FP8 stays as the file has it, and is cast on its way to the GPU."""
-    cast = getattr(layer_of(patcher, key), f"{key.rpartition('.')[2]}_comfy_model_dtype", None)
-    return cast if isinstance(cast, torch.dtype) and cast.is_floating_point and cast.itemsize == 1 else tensor.dtype
-
-
-class _Held(Weight):
-    """Looked up at each read: holding the tensor itself would pin it on the GPU."""
-
-    def __init__(self, patcher: Any, key: str, part: str | None = None) -> None:
-        self._patcher, self._key, self._part = patcher, key, part
-        tensor = self.tensor()
-        self.shape = tuple(tensor.shape)
-        self.dtype = dtypes.from_torch(tensor.dtype if part else _dtype_in_use(patcher, key, tensor))
-
-    def tensor(self) -> torch.Tensor:
-        original = _original(self._patcher, self._key)
-        tensor: torch.Tensor = original if self._part is None else original.state_dict(self._key)[self._part]
-        return tensor
-
-    def raw(self, start: int, stop: int) -> torch.Tensor:
-        return InMemory(self.tensor()).raw(start, stop).cpu().to(dtypes.to_torch(self.dtype))
-
-
-def is_still_mapped(weight: Weight) -> bool:
-    """Then nobody can have edited it. A quantised weight's scales are not in the map, so that says too little."""
-    return isinstance(weight, _Held) and is_read_only(weight.tensor())
-
-
-def _held_weights(patcher: Any, label: str) -> dict[str, Weight]:
-    quantised = host("comfy.quant_ops:QuantizedTensor")
-    parameters = dict(patcher.model.named_parameters(remove_duplicate=False))
-    weights: dict[str, Weight] = {}
-    for key, tensor in patcher.model.state_dict().items():
-        if key not in parameters:  # markers and buffers
-            weights.setdefault(key, InMemory(tensor))
-        elif isinstance(original := _original(patcher, key), quantised):
-            weights |= {part: _Held(patcher, key, part) for part in original.state_dict(key)}
-        elif type(original) in (torch.Tensor, torch.nn.Parameter):
-            weights[key] = _Held(patcher, key)
-        else:
-            raise WeightloomError(
-                f"{label} holds {key} as another pack's {type(original).__name__}, which Weightloom cannot read. "
-                "Load it from a safetensors file instead."
-            )
-    return attach_scales(label, weights, {})
+_DIFFUSION_MODEL = "diffusion_model."
+W = TypeVar("W", bound=Described)
 
 
 @dataclass(frozen=True)
-class Live:
-    label: str
+class Live(Generic[W]):
+    kind: str
     family: Family | None
     prefix: str
     """What the patcher's keys have in front of our names."""
-    weights: dict[str, Weight]
-    elsewhere: dict[str, Weight]
+    weights: dict[str, W]
+    elsewhere: dict[str, W]
     """Other models in the same patcher, such as a CLIP's second encoder."""
 
-    def unidentified(self) -> Live:
+    @property
+    def label(self) -> str:
+        return _LABELS[self.kind]
+
+    def unidentified(self) -> Live[W]:
         weights = {self.prefix + name: weight for name, weight in self.weights.items()}
-        return Live(self.label, None, "", weights | self.elsewhere, {})
+        return Live(self.kind, None, "", weights | self.elsewhere, {})
 
 
-def read_live(patcher: Any, kind: str) -> Live:
-    return _identified(_held_weights(patcher, _LABELS[kind]), kind)
+def read_live(patcher: Any, kind: str) -> Live[Weight]:
+    return _identified(held_weights(patcher, _LABELS[kind]), kind)
 
 
-def _identified(tensors: dict[str, Weight], kind: str) -> Live:
-    label = _LABELS[kind]
-    held = {key: weight for key, weight in tensors.items() if not is_stray(key)}
-    components = [component for component in find_components(held)[0] if component.family.kind == kind]
-    found = min(components, key=lambda component: FAMILIES.index(component.family), default=None)
-    prefix = found.prefix if found else "diffusion_model." if kind == "model" else ""
-    weights = {key.removeprefix(prefix): weight for key, weight in held.items() if key.startswith(prefix)}
-    elsewhere = {key: weight for key, weight in held.items() if not key.startswith(prefix)}
-    return Live(label, found.family if found else None, prefix, weights, elsewhere)
-
-
-class Unreadable(Weight):
-    """A weight in a format that we cannot read, of which a LoRA needs only the shape."""
-
-    def __init__(self, patcher: Any, key: str, tensor: torch.Tensor) -> None:
-        self.shape, self.dtype = tuple(getattr(tensor, "tensor_shape", tensor.shape)), "F32"
-        in_use = _dtype_in_use(patcher, key, tensor)
-        is_fp8 = in_use.is_floating_point and in_use.itemsize == 1
-        if is_fp8 or isinstance(tensor, host("comfy.quant_ops:QuantizedTensor")):
-            self.quant = Quant("unknown")
-
-
-def outline(patcher: Any, kind: str) -> Live:
+def outline(patcher: Any, kind: str) -> Live[Described]:
     """Like read_live, for a caller that can do with shapes and so can serve any pack's tensors."""
+    tensors: dict[str, Described]
     try:
-        return read_live(patcher, kind)
+        tensors = dict(held_weights(patcher, _LABELS[kind]))
     except WeightloomError:
-        parameters = patcher.model.named_parameters()
-        return _identified({key: Unreadable(patcher, key, tensor) for key, tensor in parameters}, kind)
+        tensors = {key: Unreadable(patcher, key, tensor) for key, tensor in patcher.model.named_parameters()}
+    return _identified(tensors, kind)
+
+
+def _identified(tensors: dict[str, W], kind: str) -> Live[W]:
+    blanks: dict[str, Weight] = {key: Blank(weight.shape) for key, weight in tensors.items()}
+    components = [component for component in find_components(blanks)[0] if component.family.kind == kind]
+    found = min(components, key=lambda component: FAMILIES.index(component.family), default=None)
+    prefix = found.prefix if found else _DIFFUSION_MODEL if kind == "model" else ""
+    if kind == "model" and not (found and prefix == _DIFFUSION_MODEL and _is_whole(found.family, prefix, blanks)):
+        found, prefix = None, _DIFFUSION_MODEL
+    weights = {
+        key.removeprefix(prefix): weight
+        for key, weight in tensors.items()
+        if key.startswith(prefix) and not (found and is_stray(key))
+    }
+    elsewhere = {key: weight for key, weight in tensors.items() if not (key.startswith(prefix) or is_stray(key))}
+    return Live(kind, found.family if found else None, prefix, weights, elsewhere)
+
+
+def _is_whole(family: Family, prefix: str, blanks: Mapping[str, Weight]) -> bool:
+    """A model that the host has built is never damaged. If it is not quite one of ours, it is a relative."""
+    inside = {key.removeprefix(prefix): w for key, w in blanks.items() if key.startswith(prefix) and not is_stray(key)}
+    try:
+        check("", family, inside, Report())
+    except WeightloomError:
+        return False
+    return family.folders is not None and (family.part is None or family.part.is_in(inside))

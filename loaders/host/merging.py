@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,44 +13,57 @@ import torch
 from ..core.report import Report
 from ..families.checkpoint import Checkpoint
 from ..merge.merging import merge_checkpoints, takes_shape_of_b
-from ..quant.choices import KEEP, Precision
-from ..quant.plan import with_precision
+from ..quant.precision import KEEP
+from ..sinks.stored_model import StoredModel
 from .baking import bake
 from .deferred import defer
 from .diffusion import empty_model, fill_model
-from .edits import Handed
-from .handover import attach, compute_device, new_patcher
+from .handover import new_patcher, store_for_host
+from .origin import Origin
 from .settings import carry_settings, settings_of
 
 
 @dataclass(frozen=True)
-class _MergeJob:
-    merged: Checkpoint
-    """Unrounded."""
+class _Pattern:
+    """What the new model takes from the input whose shape it has."""
+
     config: Any
-    """The host's description of the input whose shape the result has."""
+    model_type: Any
+    """How it is sampled. The host reads that from tensors outside the diffusion model."""
+    others: Mapping[str, Any]
+    """The modules beside the diffusion model."""
     device: torch.device
 
-    @property
-    def precision(self) -> Precision:
-        return self.merged.loaded_as or KEEP
+    @classmethod
+    def of(cls, patcher: Any) -> _Pattern:
+        model, originals = patcher.model, patcher.object_patches_backup
+        others = {
+            name: originals.get(name, child) for name, child in model.named_children() if name != "diffusion_model"
+        }
+        return cls(model.model_config, model.model_type, others, patcher.load_device)
 
-    def open(self, report: Report) -> Checkpoint:
-        return self.merged
+    def empty_model(self, stored: StoredModel, report: Report) -> Any:
+        config = object.__new__(type(self.config))  # copy.copy fails on it: it answers for every missing attribute
+        vars(config).update(vars(self.config), unet_config=dict(self.config.unet_config))
+        model = empty_model(config, stored, self.device, report)
+        model.model_type = self.model_type
+        for name, module in self.others.items():
+            setattr(model, name, copy.deepcopy(module).cpu())
+        return model
 
 
 def merge_models(a: Any, b: Any, c: Any, method: str, ratio: float, block_ratios: str, report: Report) -> Any:
     inputs = Report()  # what the inputs' own nodes have said already; only their warnings bear repeating
-    first, second = bake(a, "model", inputs), bake(b, "model", inputs)
-    third = None if c is None else bake(c, "model", inputs)
-    merged = merge_checkpoints(first, second, third, method, ratio, block_ratios, report)
-    carrier = b if takes_shape_of_b(first, second) else a
-    result = _waiting_model(_MergeJob(merged, carrier.model.model_config, carrier.load_device), report)
+    models = [model for model in (a, b, c) if model is not None]
+    baked = {model: bake(model, "model", inputs) for model in dict.fromkeys(models)}  # once each, so that it is shared
+    merged = merge_checkpoints([baked[model] for model in models], method, ratio, block_ratios, report)
+    carrier = b if takes_shape_of_b(baked[a], baked[b]) else a
+    result = _waiting_model(merged, _Pattern.of(carrier), report)
     carry_settings(carrier, result, report)
     for warning in inputs.warnings:
         report.warn(warning)
-    for other in (a, b, c):
-        if other is not None and other is not carrier and (settings := settings_of(other)):
+    for other in models:
+        if other is not carrier and (settings := settings_of(other)):
             report.warn(
                 f"Only model_{'a' if carrier is a else 'b'}'s settings carry over, not another input's {settings}."
             )
@@ -56,22 +71,18 @@ def merge_models(a: Any, b: Any, c: Any, method: str, ratio: float, block_ratios
     return result
 
 
-def _waiting_model(job: _MergeJob, report: Report, disable_dynamic: bool = False) -> Any:
-    on_cpu = job.device.type == "cpu"
-    rounded = with_precision(job.merged, KEEP, report, device=compute_device(), row_scales=on_cpu).checkpoint
-    config = object.__new__(type(job.config))  # copy.copy fails on it: it answers for every missing attribute
-    vars(config).update(vars(job.config), unet_config=dict(job.config.unet_config))
-    model = empty_model(config, rounded, job.precision.name, job.device, report)
-    patcher = new_patcher(model, job.merged, disable_dynamic, job.device)
-    handed = Handed()
-    defer(model, partial(fill_model, checkpoint=rounded, handed=handed, dynamic=patcher.is_dynamic()))
-    attach(job, patcher, job.merged, _computed_model, handed=handed)
-    report.summary = rounded.summary()
+def _waiting_model(merged: Checkpoint, pattern: _Pattern, report: Report, disable_dynamic: bool = False) -> Any:
+    stored = store_for_host(merged, KEEP, report, pattern.device)
+    model = pattern.empty_model(stored, report)
+    patcher = new_patcher(model, merged, disable_dynamic, pattern.device)
+    origin = Origin(merged.recipe, stored.policy.precision, merged.metadata, merged)
+    defer(model, partial(fill_model, stored=stored, handed=origin.handed, dynamic=patcher.is_dynamic()))
+    origin.attach(patcher, _computed_model, merged, pattern)
     return patcher
 
 
-def _computed_model(job: _MergeJob, disable_dynamic: bool = False) -> Any:
+def _computed_model(merged: Checkpoint, pattern: _Pattern, disable_dynamic: bool = False) -> Any:
     """For a deep clone, which takes its size from the original and so would never ask for the weights."""
-    patcher = _waiting_model(job, Report(), disable_dynamic)
+    patcher = _waiting_model(merged, pattern, Report(), disable_dynamic)
     patcher.model.state_dict()
     return patcher

@@ -10,24 +10,26 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..building.opening import open_model
+from ..building.build import build
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import InMemory
 from ..families.checkpoint import Checkpoint
-from ..families.t5 import TOKENIZER, UMT5
+from ..families.generic import is_all_in_one
 from ..files.hashes import SourceHashes
 from ..files.output import SUFFIX, Output
 from ..files.stored import SourceFile
-from ..jobs.api import merged_with
-from ..recipe.lora import Lora
+from ..recipe.tree import Recipe
 from ..sinks.save import SaveOptions, save
 from .api import host
 from .baking import bake
-from .handover import compute_device, progress_bar
+from .lora_names import spellings_for_file
+from .runtime import compute_device, progress_bar
 from .settings import settings_of
 
 _FOLDERS = {"text_encoder": "clip", "vae": "vae", "control": "model_patches"}
+_MODELS = "diffusion_models"
+_BY_SOURCE = {"text_encoders": "clip", "vae": "vae", "model_patches": "model_patches", "controlnet": "controlnet"}
 _SYNONYMS = {"unet": "diffusion_models", "text_encoders": "clip"}
 _NOT_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f]|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 _MAX_NAME_BYTES = 200
@@ -61,7 +63,7 @@ def workflow_metadata(prompt: Mapping[str, Any] | None, extra: Mapping[str, Any]
     return fields
 
 
-def _output(filename_prefix: str, kind: str, layout: str) -> Output:
+def _output(filename_prefix: str, folder: str, layout: str) -> Output:
     typed = PureWindowsPath(filename_prefix.strip().removesuffix(SUFFIX))
     parts = [part.strip() for part in typed.parts]
     if typed.anchor or ".." in parts:
@@ -76,7 +78,6 @@ def _output(filename_prefix: str, kind: str, layout: str) -> Output:
             f"The filename_prefix {filename_prefix[:80]!r} is not a usable file name. "
             'Use a short name that does not start with a dot, without < > : " | ? or *.'
         )
-    folder = _FOLDERS.get(kind, "diffusion_models")
     if len(parts) > 1 and _SYNONYMS.get(parts[0], parts[0]) == folder:
         del parts[0]
     locate, root = host("folder_paths:get_save_image_path"), host("folder_paths:get_output_directory")()
@@ -93,8 +94,8 @@ def _output(filename_prefix: str, kind: str, layout: str) -> Output:
     return Output(numbered(0), another=numbered)
 
 
-def _save(checkpoint: Checkpoint, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
-    output = _output(filename_prefix, checkpoint.known_family.kind, options.layout)
+def _save(checkpoint: Checkpoint, folder: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
+    output = _output(filename_prefix, folder, options.layout)
     with SourceHashes() as hashes:
         path = save(checkpoint, output, replace(options, device=compute_device()), report, hashes, progress_bar())
     report.notes.insert(
@@ -109,19 +110,18 @@ def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions,
     checkpoint = bake(patcher, kind, report)
     if settings := settings_of(patcher):
         report.warn(f"These are not weights, so the file does not keep them: {settings}.")
-    if checkpoint.family is UMT5 and TOKENIZER not in checkpoint:
-        tokenizer = InMemory(value.tokenizer.state_dict()[TOKENIZER])
-        checkpoint = replace(checkpoint, weights={**checkpoint.weights, TOKENIZER: tokenizer})
-    return _save(checkpoint, filename_prefix, options, report)
+    if (wanted := checkpoint.rules.tokenizer) and wanted.tensor not in checkpoint:
+        tokenizer = InMemory(value.tokenizer.state_dict()[wanted.tensor])
+        checkpoint = replace(checkpoint, weights={**checkpoint.weights, wanted.tensor: tokenizer})
+    return _save(checkpoint, _FOLDERS.get(kind, _MODELS), filename_prefix, options, report)
 
 
-def convert_file(
-    path: Path,
-    llm_adapter: Path | None,
-    loras: tuple[Lora, ...],
-    filename_prefix: str,
-    options: SaveOptions,
-    report: Report,
-) -> Path:
-    checkpoint = merged_with(open_model(path, report, llm_adapter=llm_adapter), loras, report)
-    return _save(checkpoint, filename_prefix, options, report)
+def convert_file(recipe: Recipe, chosen: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
+    """`chosen` is the source's name in the drop-down, whose folder is all that says what an unknown model is for."""
+    checkpoint = build(recipe, report, spellings=spellings_for_file)
+    folder = _FOLDERS.get(checkpoint.rules.kind, _MODELS)
+    if is_all_in_one(checkpoint.rules):
+        folder = "checkpoints"
+    elif checkpoint.family is None:
+        folder = _BY_SOURCE.get(PureWindowsPath(chosen).parts[0], _MODELS)
+    return _save(checkpoint, folder, filename_prefix, options, report)

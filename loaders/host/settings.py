@@ -11,7 +11,7 @@ from ..core.report import Report
 from ..core.wording import some
 from .api import host
 from .beside import CALLBACK_KEY, FORCE_FORWARD, without_beside
-from .handover import ORIGIN
+from .origin import ORIGIN
 from .patches import OURS, layer_of
 
 _COMPILE_WRAPPER, _COMPILE_OPTION = "torch.compile", "torch_compile_kwargs"

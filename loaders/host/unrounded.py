@@ -7,44 +7,54 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..building.opening import open_model
+from ..building.unknown import open_unknown
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.weights import Weight
+from ..core.weights import Plain, Weight
 from ..core.wording import some
 from ..families.checkpoint import Checkpoint
+from ..families.generic import is_marker
 from ..families.identify import check
-from ..quant.choices import Precision
+from ..families.survey import survey
+from ..quant.precision import Precision
 from ..quant.quantised import Quantised
-from .edits import UnlessEdited, checksum
-from .handover import ORIGIN, Origin
-from .live import Live, is_still_mapped
+from ..recipe.tree import EDITED, IN_MEMORY, FromFile, Opaque
+from .edits import Handed, checksum, differs, unless_edited
+from .held import is_still_mapped
+from .live import Live
+from .origin import ORIGIN, Origin
 
 _EDITS_NAMED = 3
 
 
-def unpatched(patcher: Any, live: Live, report: Report) -> Checkpoint:
-    if live.family is None:
+def unpatched(patcher: Any, live: Live[Weight], report: Report) -> Checkpoint:
+    held = Checkpoint(live.label, live.weights)
+    if live.family:
+        weights, sizes = check(live.label, live.family, live.weights, report)
+        held = Checkpoint(live.label, weights, family=live.family, sizes=sizes)
+    elif live.kind != "model":
         raise WeightloomError(f"{live.label} is not of a family that Weightloom knows. Use the stock nodes for it.")
     if live.elsewhere:
-        report.warn(f"Only the {live.family.label} in it is used; left out: {some(live.elsewhere, 2)}.")
-    weights, sizes = check(live.label, live.family, live.weights, report)
-    held = Checkpoint(live.label, weights, {}, {"source": "a model in memory"}, live.family, sizes)
+        used = live.family.label if live.family else "diffusion model"
+        report.warn(f"Only the {used} in it is used; left out: {some(live.elsewhere, 2)}.")
     origin = patcher.attachments.get(ORIGIN)
-    return _from_origin(held, origin, report) if origin else _from_stock_loader(held, patcher)
+    return _from_origin(held, origin, report) if origin else _from_stock_loader(held, patcher, report)
 
 
 def _from_origin(held: Checkpoint, origin: Origin, report: Report) -> Checkpoint:
-    precision = origin.job.precision
-    if changed := [file.name for file in origin.files if file.changed()]:
+    if changed := origin.changed_files():
         report.warn(
             f"{some(changed)} changed on disk after loading, so the weights in memory were used, and they are "
             "already rounded. Run the loader again to start from the file."
         )
-        return replace(held, metadata=origin.metadata, loaded_as=precision)
-    source = origin.job.open(report)
+        return replace(held, metadata=origin.metadata, loaded_as=origin.precision)
+    source = origin.checkpoint(report)
+    return replace(_with_edits(source, held, origin.handed, report), loaded_as=origin.precision)
+
+
+def _with_edits(source: Checkpoint, held: Checkpoint, handed: Handed, report: Report) -> Checkpoint:
+    """The source's weights, except for what another node has changed in memory. Most are compared as they stream."""
     edited: set[str] = set()
 
     def on_edit(name: str) -> None:
@@ -56,63 +66,74 @@ def _from_origin(held: Checkpoint, origin: Origin, report: Report) -> Checkpoint
 
     weights = dict(source.weights)
     for name, weight in held.weights.items():
-        original = source.weights.get(name)
-        if is_still_mapped(weight):
-            continue
-        if original is None or original.shape != weight.shape:
-            is_edited = True
-        elif isinstance(weight, Quantised):
-            data, *scales = weight.numbers()
-            parts = scales if is_still_mapped(data) else [data, *scales]
-            is_edited = origin.handed.checksums.get(name) != checksum(part.read() for part in parts)
-        elif original.quant:  # expanded on loading; it must stay a quantised weight unless it really was edited
-            is_edited = _differs(original, weight, origin.handed.dtypes[name], weight.rows)
-        else:
-            weights[name] = UnlessEdited(original, weight, origin.handed.dtypes[name], partial(on_edit, name))
-            continue
-        if is_edited:
+        original, handed_as = source.weights.get(name), handed.dtypes.get(name, weight.dtype)
+        if original is None or not weight.is_float:
+            weights[name] = weight
+        elif original.shape != weight.shape or _quantised_was_edited(
+            original, weight, handed_as, handed.checksums.get(name)
+        ):
             weights[name] = weight
             on_edit(name)
-    return replace(source, weights=weights, loaded_as=precision)
+        elif isinstance(weight, Plain) and not (is_still_mapped(weight) or isinstance(original, Quantised)):
+            weights[name] = unless_edited(original, weight, handed_as, partial(on_edit, name))
+    return replace(source, weights=weights, recipe=Opaque(EDITED, source.recipe, edited))
 
 
-def _differs(source: Weight, held: Weight, handed_as: str, rows: int) -> bool:
-    """Whether any of the first rows of a plain weight in memory is not its source's."""
-    edits: list[None] = []
-    UnlessEdited(source, held, handed_as, lambda: edits.append(None)).slice(0, rows).values(torch.device("cpu"))
-    return bool(edits)
+def _quantised_was_edited(original: Weight, held: Weight, handed_as: str, handed_checksum: str | None) -> bool:
+    """These are judged at once, since an edit changes which form the weight is saved in."""
+    if isinstance(held, Plain):
+        return isinstance(original, Quantised) and differs(original, held, handed_as, held.rows)
+    assert isinstance(held, Quantised), "a live model holds nothing else"
+
+    def checksum_of(weight: Quantised) -> str:
+        data, *scales = weight.numbers()
+        return checksum(part.read() for part in (scales if is_still_mapped(held.data) else [data, *scales]))
+
+    if handed_checksum is None and isinstance(original, Quantised):  # a stock loader hands over the file's bytes
+        handed_checksum = checksum_of(original)
+    return handed_checksum != checksum_of(held)
 
 
 def _is_from(source: Checkpoint, held: Checkpoint) -> bool:
     """Whether this file is still the one that was loaded. A node may have edited some of the weights since."""
-    if {name: w.shape for name, w in source.weights.items() if name in held} != {
-        n: w.shape for n, w in held.weights.items()
-    }:
+    shared = [name for name in held if name in source]
+    if any(source.shapes[name] != held.shapes[name] for name in shared) or (held.family and len(shared) < len(held)):
         return False
-    plain = [name for name, weight in held.weights.items() if not weight.quant and weight.shape]
-    different = sum(_differs(source.weights[name], held.weights[name], held.weights[name].dtype, 1) for name in plain)
+    plain = {
+        name: w for name in shared if isinstance(w := held.weights[name], Plain) and w.is_float and w.shape and w.numel
+    }
+    different = sum(differs(source.weights[name], weight, weight.dtype, 1) for name, weight in plain.items())
     return different * 4 <= len(plain)
 
 
-def _from_stock_loader(held: Checkpoint, patcher: Any) -> Checkpoint:
-    """A stock loader leaves its file's path in cached_patcher_init, and the file has the licence and the precision."""
+def _stock_source(held: Checkpoint, patcher: Any) -> Checkpoint | None:
+    """A stock loader leaves its file's path in cached_patcher_init."""
     arguments = patcher.cached_patcher_init[1] if patcher.cached_patcher_init else ()
     first = arguments[0] if arguments else None
     for path in first if isinstance(first, list) else [first]:
-        if not isinstance(path, str) or not Path(path).is_file():
-            continue
-        try:
-            source = open_model(path, Report(), [held.known_family])
-        except WeightloomError:
-            continue
-        if not _is_from(source, held):
-            break
-        weights, loaded_as = dict(source.weights), None
-        for name, weight in held.weights.items():
-            original = source.weights[name]
-            converted = original.dtype != weight.dtype and not (weight.quant or original.quant)
-            weights[name] = UnlessEdited(original, weight, weight.dtype, lambda: None) if converted else weight
-            if converted and weight.narrow:
-                loaded_as = Precision("fp8_scaled")
-        return replace(source, weights=weights, loaded_as=loaded_as)
-    return held
+        if isinstance(path, str) and Path(path).is_file():
+            try:
+                if held.family:
+                    return open_model(FromFile(path, (held.family.name,)), Report())
+                contents = survey(path)
+                return open_unknown(contents, contents.opened[0], Report(), diffusion_only=True)
+            except WeightloomError:
+                continue
+    return None
+
+
+def _from_stock_loader(held: Checkpoint, patcher: Any, report: Report) -> Checkpoint:
+    """The file has the licence, the metadata that ComfyUI reads, and the values before the loader converted them."""
+    source = _stock_source(held, patcher)
+    if source is None or not _is_from(source, held):
+        return held
+    # The host renames some models' weights as it loads them, and passes over tensors that it has no use for.
+    used = {name: w for name, w in source.weights.items() if name in held or held.family or is_marker(name)}
+    result = _with_edits(replace(source, weights=used), held, Handed(), report)
+    if any(name not in source and len(shape) > 1 for name, shape in held.shapes.items()):
+        result = replace(result, recipe=Opaque(IN_MEMORY))
+    was_cast = any(
+        w.narrow and not w.quant and name in source and not source.weights[name].narrow
+        for name, w in held.weights.items()
+    )
+    return replace(result, loaded_as=Precision("fp8_scaled") if was_cast else None)

@@ -6,14 +6,17 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..building.build import build
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.checkpoint import Checkpoint
 from ..families.flux_vae import FLUX_VAE
 from ..families.wan_vae import WAN_21_VAE
+from ..quant.precision import KEEP
+from ..recipe.tree import Recipe
 from .api import host
-from .edits import Handed
-from .handover import LoadJob, attach, state_dict, unbuildable
+from .handover import state_dict, store_for_host, unbuildable
+from .origin import Origin
 
 
 class _NoEncoder(torch.nn.Module):
@@ -29,7 +32,7 @@ class _NoEncoder(torch.nn.Module):
 
 def _check_sizes(checkpoint: Checkpoint) -> None:
     """The host reads some widths from the file and has the others built in."""
-    family, sizes = checkpoint.known_family, checkpoint.sizes
+    family, sizes = checkpoint.rules, checkpoint.sizes
     needed = dict(family.published[0])
     if family is WAN_21_VAE:
         needed |= {"width": sizes["width"], "encoder": sizes["width"], "out_channels": sizes["out_channels"]}
@@ -40,11 +43,11 @@ def _check_sizes(checkpoint: Checkpoint) -> None:
             raise unbuildable(checkpoint, f"its {name} size is {sizes[name]}, not {size}")
 
 
-def load_vae(job: LoadJob, report: Report) -> Any:
-    source = job.open(report)
+def load_vae(recipe: Recipe, report: Report) -> Any:
+    source = build(recipe, report)
     _check_sizes(source)
-    handed = Handed()
-    tensors = state_dict(job.round(source, report, torch.device("cpu")).checkpoint, handed)
+    origin = Origin(source.recipe, KEEP, source.metadata)
+    tensors = state_dict(store_for_host(source, KEEP, report, torch.device("cpu")), origin.handed)
     decoder_only = not source.sizes["encoder"]
     if decoder_only and source.family is WAN_21_VAE:  # the host counts the image's channels on this one
         tensors["encoder.conv1.weight"] = torch.zeros(source.sizes["width"], 3, 3, 3, 3)
@@ -52,9 +55,9 @@ def load_vae(job: LoadJob, report: Report) -> Any:
     if decoder_only:
         vae.first_stage_model.encoder = _NoEncoder(source.name)
         report.note("This file can decode, but not encode.")
-    attach(job, vae.patcher, source, _load_patcher, handed=handed)
+    origin.attach(vae.patcher, _load_patcher, recipe)
     return vae
 
 
-def _load_patcher(job: LoadJob, disable_dynamic: bool = False) -> Any:
-    return load_vae(job, Report()).patcher  # the host's VAE has no such choice, and its own factory ignores it too
+def _load_patcher(recipe: Recipe, disable_dynamic: bool = False) -> Any:
+    return load_vae(recipe, Report()).patcher  # the host's VAE has no such choice, and its own factory ignores it too

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
-from ..building.opening import open_as_is, open_model, survey
+from ..building.build import build
+from ..building.opening import names_of, open_model
+from ..building.unknown import open_as_is
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
 from ..families import FAMILIES
-from ..families.base import Family
 from ..families.checkpoint import Checkpoint
+from ..families.generic import GENERIC
+from ..families.survey import survey
 from ..files.hashes import SourceHashes
 from ..files.output import Output
-from ..files.sources import Source
-from ..merge.merging import merge_checkpoints
-from ..quant.choices import Precision
+from ..files.sources import Source, files_behind, locate
+from ..quant.precision import Precision
 from ..recipe.lora import Lora, check_count
-from ..recipe.metadata import files_in
+from ..recipe.tree import FromFile, Merged, Recipe, base_of, with_loras
 from ..sinks.save import SaveOptions, save
 
 LoraLike = Lora | Source | tuple[Source, float]
@@ -33,30 +36,22 @@ COMPONENTS = {
 }
 
 
-def as_loras(loras: Loras) -> list[Lora]:
+def as_loras(loras: Loras) -> tuple[Lora, ...]:
     listed = [loras] if isinstance(loras, str | os.PathLike | Lora) else list(loras)
     check_count(listed)
-    return [
+    return tuple(
         lora if isinstance(lora, Lora) else Lora(*lora) if isinstance(lora, tuple | list) else Lora(lora)
         for lora in listed
-    ]
+    )
 
 
-def families_for(component: str | None) -> Sequence[Family]:
+def families_for(component: str | None) -> tuple[str, ...]:
     if component is None:
-        return FAMILIES
+        return ()
     if component not in COMPONENTS:
         raise WeightloomError(f"{component!r} is not a component. Choose one of {', '.join(COMPONENTS)}.")
-    return [family for family in FAMILIES if family.kind == COMPONENTS[component]]
-
-
-def merged_with(checkpoint: Checkpoint, loras: Loras, report: Report) -> Checkpoint:
-    """Merge LoRAs into the only model of a job, where one that changes nothing is an error."""
-    if not loras:
-        return checkpoint
-    from ..lora.apply import with_loras
-
-    return with_loras(checkpoint, as_loras(loras), report, alone=True)
+    known = names_of([family for family in FAMILIES if family.kind == COMPONENTS[component]])
+    return (*known, GENERIC) if COMPONENTS[component] == "model" else known
 
 
 def checked_device(device: str) -> str:
@@ -82,7 +77,7 @@ def open_checkpoint(path: Source, *, component: str | None = None, llm_adapter: 
     contents = survey(path)
     if not contents.found and component is None:
         return open_as_is(contents)
-    return open_model(contents, Report(), families_for(component), llm_adapter=llm_adapter, whole=False)
+    return open_model(FromFile(path, families_for(component), llm_adapter), Report(), contents, whole=False)
 
 
 def convert(
@@ -108,12 +103,9 @@ def convert(
     options = SaveOptions(Precision(precision, keep_layers, convrot), layout, prefix, checked_device(device))
     loras = as_loras(loras)
     named = [source, llm_adapter, *(lora.source for lora in loras)]
-    output, report = Output.at(out, force=force, named=named, folder=layout == "diffusers"), Report()
-    checkpoint = open_model(source, report, families_for(component), llm_adapter=llm_adapter)
-    with SourceHashes() as hashes:
-        hashes.start(files_in(checkpoint.recipe))  # this runs while torch is being imported
-        save(merged_with(checkpoint, loras, report), output, options, report, hashes, progress or no_progress)
-    return report
+    output = Output.at(out, force=force, named=named, folder=layout == "diffusers")
+    recipe = with_loras(FromFile(source, families_for(component), llm_adapter), loras)
+    return write(recipe, output, options, progress)
 
 
 def merge(
@@ -136,9 +128,18 @@ def merge(
 ) -> Report:
     """Write a + ratio * (b - a) for `blend`, or a + ratio * (b - c) for `add_difference`."""
     options = SaveOptions(Precision(precision, keep_layers, convrot), layout, prefix, checked_device(device))
-    output, report = Output.at(out, force=force, named=[a, b, c], folder=layout == "diffusers"), Report()
-    third = None if c is None else open_model(c, report)
-    merged = merge_checkpoints(open_model(a, report), open_model(b, report), third, method, ratio, block_ratios, report)
+    output = Output.at(out, force=force, named=[a, b, c], folder=layout == "diffusers")
+    inputs = tuple(FromFile(source) for source in (a, b, c) if source is not None)
+    return write(Merged(method, inputs, ratio, block_ratios), output, options, progress)
+
+
+def write(recipe: Recipe, output: Output, options: SaveOptions, progress: Progress | None = None) -> Report:
+    report = Report()
     with SourceHashes() as hashes:
-        save(merged, output, options, report, hashes, progress or no_progress)
+        # Hashing runs while torch is being imported and the LoRAs are being matched.
+        if isinstance(base := base_of(recipe), FromFile):
+            with suppress(WeightloomError):  # building says what is wrong
+                if not (path := locate(base.source)).is_dir():
+                    hashes.start(files_behind(path))
+        save(build(recipe, report), output, options, report, hashes, progress or no_progress)
     return report

@@ -9,19 +9,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..building.opening import Contents, open_as_is, open_model, survey
+from ..building.opening import open_model
+from ..building.unknown import open_as_is, unknown_model
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.wording import counted, size_text, some
 from ..families import FAMILIES
-from ..families.anima import ANIMA, ANIMA_ADAPTER
 from ..families.checkpoint import Checkpoint
+from ..families.generic import GENERIC
+from ..families.survey import Contents, survey
 from ..files.sources import Source, models_in
 from ..lora.file import describe_modules, read_modules, trigger_words
 from ..lora.guess import made_for
 from ..lora.names import is_text_module
 from ..lora.scaling import read_config
 from ..recipe.metadata import RECIPE_FIELD, read_recipe
+from ..recipe.tree import FromFile
 
 _SHOWN_CHARACTERS = 120
 _SHOWN_FIELDS = 30
@@ -107,9 +110,11 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
     result.name = contents.name
     result.problems += map(str, contents.errors)
     families = sorted({found.component.family for found in contents.found}, key=FAMILIES.index)
-    result.components = [family.name for family in families if family is not ANIMA_ADAPTER or ANIMA not in families]
-    found = contents.of(families)
-    tensors = found.tensors if found else contents.sets[0]
+    parts = [family.part.family for family in families if family.part]
+    unknown = unknown_model(contents)
+    result.components = [GENERIC] * bool(unknown) + [family.name for family in families if family not in parts]
+    found = None if unknown else contents.of(families)
+    tensors = found.tensors if found else unknown.tensors if unknown else contents.sets[0]
     result.shards = [shard.path.name for shard in tensors.shards]
     result.bytes = sum(shard.size for one in contents.sets for shard in one.shards)
     result.metadata, result.recipe = tensors.metadata, read_recipe(tensors.metadata, report)
@@ -123,11 +128,12 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         result.family, result.kind = family.name, family.kind
         result.layout, result.prefix = found.component.layout, found.component.prefix
         summarise(Checkpoint(contents.name, found.component.weights), family.label)
-        checkpoint = open_model(contents, report, [family], whole=False)
+        recipe = FromFile(contents.path, (family.name,))
+        checkpoint = open_model(recipe, report, contents, whole=False)
         result.sizes, result.goes_with = dict(checkpoint.sizes), dict(family.goes_with(checkpoint.sizes))
         summarise(checkpoint, *family.describe(checkpoint.sizes))
-        if family is ANIMA and "adapter_depth" not in checkpoint.sizes:
-            open_model(contents, report, [family])
+        if family.part and not family.part.is_in(checkpoint):
+            open_model(recipe, report, contents)
     elif contents.is_lora:
         result.family = result.kind = "lora"
         model = made_for(tensors.weights, tensors.metadata)
@@ -148,4 +154,7 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         summarise(whole, f"{model or ''} {kinds}".strip(), rank)
     else:
         summarise(open_as_is(contents), "Unknown model")
-        open_model(contents, report)
+        checkpoint = open_model(FromFile(contents.path), report, contents)
+        result.kind, result.prefix = "model", checkpoint.prefix
+        summarise(checkpoint, *checkpoint.rules.describe({}))
+        report.note("Weightloom has no loader for it, but can convert it, merge it and bake LoRAs into it.")

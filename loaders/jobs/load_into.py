@@ -8,17 +8,21 @@ from dataclasses import replace
 
 import torch
 
-from ..building.opening import open_as_is, open_model, survey
+from ..building.opening import open_model
+from ..building.unknown import open_as_is
 from ..core.report import Progress, Report, no_progress
 from ..core.weights import Weight
-from ..families.anima import ADAPTER_PREFIX, ANIMA, ANIMA_ADAPTER
+from ..families import FAMILIES
+from ..families.base import Family
 from ..families.checkpoint import Checkpoint
-from ..families.z_image_control import REFINER, Z_IMAGE_CONTROL, refiner_is_idle
+from ..families.survey import survey
 from ..files.sources import Source
-from ..quant.choices import Precision
+from ..lora.apply import apply_loras
+from ..quant.precision import Precision
+from ..recipe.tree import FromFile
 from ..sinks.fidelity import report_fidelity
 from ..sinks.module_slots import ModuleSlots
-from .api import Loras, as_loras, merged_with
+from .api import Loras, as_loras
 from .shard_stream import stream_into
 
 
@@ -44,31 +48,34 @@ def load_into(
         weights = _without_idle(checkpoint, slots, slots.rename(checkpoint.weights))
         slots.check(checkpoint.name, weights, complete=True)
         slots.fill(checkpoint.name, weights, progress or no_progress)
-        plans = checkpoint.loras
+        effects = list(checkpoint.loras)
     else:
-        plans = stream_into(slots, source, as_loras(loras), report, progress or no_progress)
+        effects = stream_into(slots, source, as_loras(loras), report, progress or no_progress)
     slots.finish()
-    report_fidelity(report, slots.family, plans, slots.noise)
+    report_fidelity(report, slots.outline.rules, effects, slots.noise)
     return report
 
 
 def _open(source: Source, slots: ModuleSlots, loras: Loras, report: Report) -> Checkpoint:
     contents = survey(source)
-    if slots.family is None:
-        return merged_with(open_as_is(contents), loras, report)
-    if slots.family is ANIMA_ADAPTER and contents.of([ANIMA]):
-        # Taken from the whole model, so that a LoRA for the whole model can be given here too.
-        whole = merged_with(open_model(contents, report, [ANIMA]), loras, report)
-        adapter = {
-            name.removeprefix(ADAPTER_PREFIX): w for name, w in whole.weights.items() if name.startswith(ADAPTER_PREFIX)
-        }
-        return replace(whole, weights=adapter)
-    return merged_with(open_model(contents, report, [slots.family], whole=False), loras, report)
+
+    def opened(family: Family | None) -> Checkpoint:
+        recipe = FromFile(source, (family.name,) if family else ())
+        model = open_model(recipe, report, contents, whole=False) if family else open_as_is(contents)
+        return apply_loras(model, as_loras(loras), report, alone=True)
+
+    for owner in FAMILIES:
+        if (part := owner.part) and part.family is slots.family and contents.of([owner]):
+            # Taken from the whole model, so that a LoRA for the whole model can be given here too.
+            whole = opened(owner)
+            inside = {n.removeprefix(part.prefix): w for n, w in whole.weights.items() if n.startswith(part.prefix)}
+            return replace(whole, weights=inside)
+    return opened(slots.family)
 
 
 def _without_idle(checkpoint: Checkpoint, slots: ModuleSlots, weights: dict[str, Weight]) -> dict[str, Weight]:
-    """diffusers builds ControlNet 2.0 without the refiner that its file holds but never uses."""
-    has_refiner = any(name.startswith(REFINER) for name in slots.shapes)
-    if checkpoint.family is Z_IMAGE_CONTROL and not has_refiner and refiner_is_idle(checkpoint):
-        return {name: weight for name, weight in weights.items() if not name.startswith(REFINER)}
+    """A library may build a model without the layers that its file holds but never uses."""
+    idle = checkpoint.rules.idle(checkpoint)
+    if idle and not any(name.startswith(idle) for name in slots.shapes):
+        return {name: weight for name, weight in weights.items() if not name.startswith(idle)}
     return weights

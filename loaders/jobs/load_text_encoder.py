@@ -13,6 +13,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.qwen3 import QWEN3, transformers_config
 from ..files.sources import Source, beside, locate
+from ..recipe.tree import FromFile
 from .api import Loras
 from .load_into import load_into
 
@@ -56,7 +57,7 @@ def load_text_encoder(
     from transformers import Qwen2TokenizerFast, Qwen3Config, Qwen3Model, T5TokenizerFast
 
     path = locate(source)
-    checkpoint = open_model(path, Report(), [QWEN3])
+    checkpoint = open_model(FromFile(path, (QWEN3.name,)), Report())
     qwen_folder = locate(tokenizer) if tokenizer else _folder_with(path, (".", "tokenizer"), _QWEN3_FILES)
     if qwen_folder is None:
         raise WeightloomError(

@@ -12,26 +12,29 @@ from pathlib import Path
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
-from ..core.weights import Weight
+from ..core.weights import Plain, Stored
 from ..core.wording import counted, size_text, some
 from ..files.container import Container, open_container, parse_json
 from ..files.hashes import SourceHashes
 from ..files.output import Output, remove_source
-from ..files.proof import HASH_FIELD, PROOF_FIELD
+from ..files.proof import PROOF_FIELD
 from ..files.shards import Tensors, open_set
 from ..files.sources import Source, components_of, files_behind, locate, one_set
 from ..files.staging import staged
 from ..files.stored import SourceFile, bytes_of
 from ..lora.scaling import HEADER_FIELD as PEFT_FIELD
 from ..lora.scaling import read_config
-from ..quant.choices import PLAIN
-from ..quant.formats import HEADER_FIELD, SIDE_TENSORS
-from ..recipe.metadata import RECIPE_FIELD, files_in, inherited, is_licence, source_recipe
+from ..quant.markers import HEADER_FIELD, SIDE_TENSORS
+from ..quant.policy import Capabilities, Layer, Policy
+from ..quant.precision import KEEP, PLAIN
+from ..recipe.as_json import HashOf, Json, provenance_json
+from ..recipe.metadata import RECIPE_FIELD, inherited, is_licence, is_made_anew, provenance
 from ..sinks.save import FileJob, key_prefix
 from .receipt import Receipt, read_receipt, receipt_place
 from .verify import verify
 
 CASTS = ("keep", *PLAIN)
+_REPACK = Capabilities("a repack")
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class _Opened:
 def _write(
     parts: list[Part], output: Output, place: Path, hashes: SourceHashes, report: Report, progress: Progress
 ) -> Receipt:
-    opened, recipes = [], []
+    opened, read = [], []
     for part in parts:
         path = locate(part.source)
         sets = {folder: open_set(one_set(component)) for folder, component in components_of(path).items()}
@@ -101,20 +104,28 @@ def _write(
             )
         files = [file for found in sets.values() for file in found.files]
         files += [config.file for found in sets.values() if (config := read_config(found)) and config.file]
-        recipes.append({**source_recipe(path.name, files, {}), "prefix": part.prefix, "precision": part.precision})
+        own_recipe = {k: v for found in sets.values() for k, v in found.metadata.items() if k == RECIPE_FIELD}
+        read.append(provenance(path.name, files, own_recipe))
     originals, tensors = _named_tensors(opened, report)
     metadata = _joined(opened)
     kept = _not_wholly_copied(opened, metadata, report)
-    output.check(files_in(recipes))
+    files = [file for source in read for file in source.files]
+    output.check(files)
+    hashes.start(files)
+
+    def recipe(hash_of: HashOf, draft: bool) -> Json:
+        settings = ({"prefix": part.prefix, "precision": part.precision} for part in parts)
+        return {"repack": [provenance_json(one, hash_of) | more for one, more in zip(read, settings, strict=True)]}
+
     size = sum(tensor.nbytes for tensor in tensors.values())
-    job = FileJob(metadata, {"repack": recipes}, hashes, progress, 2 * size)
+    job = FileJob(metadata, recipe, hashes, progress, 2 * size)
     with staged(output.path, size) as result:
         written = job.write(result.path, output.path.name, tensors)
         copy = open_container(result.path)
         _compare(copy.weights, output.path.name, originals, tensors, job)
-        read = {str(file.path): hashes.result(file) for file in files_in(recipes)}
+        hashed = {str(file.path): hashes.result(file) for file in files}
         removable = [str(file.path) for one in opened if one not in kept for file in one.tensors.files]
-        receipt = Receipt(written.proof, copy.metadata[RECIPE_FIELD], read, removable, list(kept.values()))
+        receipt = Receipt(written.proof, copy.metadata[RECIPE_FIELD], hashed, removable, list(kept.values()))
         receipt.store(place)
         output.publish(result, report)
     report.summary = f"Saved {output.path.name} · {counted(len(tensors), 'tensor')} · {size_text(size)} · verified"
@@ -122,15 +133,13 @@ def _write(
     return receipt
 
 
-def _named_tensors(opened: list[_Opened], report: Report) -> tuple[dict[str, Weight], dict[str, Weight]]:
+def _named_tensors(opened: list[_Opened], report: Report) -> tuple[dict[str, Plain], dict[str, Stored]]:
     """Every tensor under its new name: as it is, and as it will be."""
-    from ..quant.rounding import Rounder
-
-    originals: dict[str, Weight] = {}
-    tensors: dict[str, Weight] = {}
+    originals: dict[str, Plain] = {}
+    tensors: dict[str, Stored] = {}
     homes: dict[str, str] = {}
     for one in opened:
-        rounder = Rounder(one.tensors.name, "cpu", report, masks=True)
+        policy = Policy(one.tensors.name, KEEP, _REPACK, report, masks=True)
         for key, weight in one.tensors.weights.items():
             if (name := one.prefix + key) in homes:
                 raise WeightloomError(
@@ -138,22 +147,17 @@ def _named_tensors(opened: list[_Opened], report: Report) -> tuple[dict[str, Wei
                     "Give one of them a prefix, as in PREFIX=SOURCE."
                 )
             homes[name], originals[name] = one.tensors.name, weight
-            cast = _cast(key, weight, one.dtype)
-            tensors[name] = rounder.cast(name, weight, cast) if cast else weight
+            tensors[name] = policy.store(name, weight, Layer(dtype=_cast(key, weight, one.dtype) or weight.dtype)).data
     return originals, tensors
 
 
-def _cast(key: str, weight: Weight, dtype: str | None) -> str | None:
+def _cast(key: str, weight: Plain, dtype: str | None) -> str | None:
     """Quantised data and its scales mean something only as they are."""
     is_plain = weight.dtype in dtypes.FLOATS - dtypes.FP8 and key.rpartition(".")[2] not in (
         *SIDE_TENSORS,
         "scaled_fp8",
     )
     return dtype if is_plain and dtype != weight.dtype else None
-
-
-def _is_made_anew(key: str) -> bool:
-    return key in ("format", RECIPE_FIELD, HASH_FIELD, PROOF_FIELD) or key.startswith("modelspec.hash")
 
 
 def _joined(opened: list[_Opened]) -> dict[str, str]:
@@ -183,7 +187,7 @@ def _joined(opened: list[_Opened]) -> dict[str, str]:
         fields[HEADER_FIELD] = json.dumps({"format_version": "1.0", "layers": layers})
     if settings:
         fields[PEFT_FIELD] = json.dumps(settings)
-    return {key: value for key, value in fields.items() if not _is_made_anew(key)}
+    return {key: value for key, value in fields.items() if not is_made_anew(key)}
 
 
 def _lost_from(container: Container, metadata: Mapping[str, str]) -> list[str]:
@@ -192,7 +196,7 @@ def _lost_from(container: Container, metadata: Mapping[str, str]) -> list[str]:
     fields = [
         key
         for key, value in container.metadata.items()
-        if metadata.get(key) != value and not (_is_made_anew(key) or is_licence(key) or key in joined)
+        if metadata.get(key) != value and not (is_made_anew(key) or is_licence(key) or key in joined)
     ]
     lost = {
         "entries that are not named tensors": container.left_out,
@@ -220,10 +224,10 @@ def _not_wholly_copied(opened: list[_Opened], metadata: Mapping[str, str], repor
 
 
 def _compare(
-    written: Mapping[str, Weight],
+    written: Mapping[str, Plain],
     label: str,
-    originals: Mapping[str, Weight],
-    meant: Mapping[str, Weight],
+    originals: Mapping[str, Plain],
+    meant: Mapping[str, Stored],
     job: FileJob,
 ) -> None:
     for name, original in originals.items():

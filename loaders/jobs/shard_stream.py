@@ -9,30 +9,30 @@ from dataclasses import replace
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report
-from ..core.weights import InMemory, Weight
+from ..core.weights import InMemory, Plain, Weight
 from ..core.wording import some
-from ..families.anima import ADAPTER_PREFIX, ANIMA
+from ..families.checkpoint import LoraEffect
 from ..families.identify import is_stray
 from ..families.layout import NATIVE
 from ..files.container import open_container
 from ..files.sources import Source, locate
 from ..lora.apply import adapt, target_of
-from ..lora.plan import LoraPlan, plan_lora
-from ..quant.formats import SIDE_TENSORS, attach_scales
+from ..lora.plan import plan_lora
+from ..quant.markers import SIDE_TENSORS, attach_scales, cuts
 from ..recipe.lora import Lora
 from ..sinks.module_slots import ModuleSlots
 
 
 def stream_into(
     slots: ModuleSlots, shards: Iterable[Source], loras: Sequence[Lora], report: Report, progress: Progress
-) -> tuple[LoraPlan, ...]:
+) -> list[LoraEffect]:
     """Each shard is checked before any of it is used; what is missing can be known only at the end."""
     stream = _Stream(slots, loras, report, progress)
     for shard in shards:
         stream.add(shard)
     stream.use("The set of shards", stream.waiting)
     slots.check("The set of shards", {}, complete=True)
-    return stream.plans
+    return [plan.effect for plan in stream.plans]
 
 
 class _Stream:
@@ -43,13 +43,13 @@ class _Stream:
         # Each spelling of a weight, and all the tensors that it takes to make that weight in that layout.
         self._groups = {name: layout.names(n) for layout in layouts for n in outline for name in layout.names(n)}
         self._groups |= {name: [name] for name in (self._family.stand_ins if self._family else ())}
-        self._lacks_adapter = self._family is ANIMA and not any(name.startswith(ADAPTER_PREFIX) for name in outline)
-        target = replace(target_of(outline), only_a_part=self._lacks_adapter)
+        self._absent = slots.absent_part
+        target = replace(target_of(outline), only_a_part=self._absent is not None)
         self.plans = tuple(plan for lora in loras if (plan := plan_lora(lora, target, report, alone=True)))
         self._prefix: str | None = None
         self._metadata: dict[str, str] = {}
         self._seen: set[str] = set()
-        self.waiting: dict[str, Weight] = {}
+        self.waiting: dict[str, Plain] = {}
         """Tensors whose partners (a scale, or the rest of a qkv) are in a later shard."""
 
     def add(self, shard: Source) -> None:
@@ -71,7 +71,7 @@ class _Stream:
             key: self.waiting.get(key) or InMemory(t.read()) for key, t in tensors.items() if key not in ready
         }
 
-    def use(self, source: str, tensors: Mapping[str, Weight]) -> None:
+    def use(self, source: str, tensors: Mapping[str, Plain]) -> None:
         joined = attach_scales(source, tensors, self._metadata)
         weights = {key.removeprefix(self._prefix or ""): weight for key, weight in joined.items()}
         if self._family:
@@ -86,12 +86,11 @@ class _Stream:
     def _find_prefix(self, tensors: Mapping[str, Weight]) -> str | None:
         votes: Counter[str] = Counter()
         for key in filter(lambda key: not self._is_unused(key), tensors):
-            starts = [0, *(index + 1 for index, character in enumerate(key) if character == ".")]
-            votes.update([key[:start] for start in starts if key[start:] in self._groups][:1])
+            votes.update([prefix for prefix, rest in cuts(key) if rest in self._groups][:1])
         return next((prefix for prefix, _ in votes.most_common(1)), None)
 
     def _is_unused(self, key: str) -> bool:
-        unused = (*(self._family.unused if self._family else ()), *([ADAPTER_PREFIX] * self._lacks_adapter))
+        unused = (*(self._family.unused if self._family else ()), *([self._absent.prefix] if self._absent else ()))
         return key not in self._groups and (is_stray(key) or any(f".{start}" in f".{key}" for start in unused))
 
     def _is_ready(self, key: str, tensors: Mapping[str, Weight]) -> bool:

@@ -1,4 +1,4 @@
-"""Merge LoRAs into a checkpoint: lazily, in float32, before anything is rounded."""
+"""Apply LoRAs to a checkpoint: lazily, in float32, before anything is rounded."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import torch
 
 from ..core.meter import Meter, sample
 from ..core.report import Report
-from ..core.weights import Derived, Fill, Weight
+from ..core.weights import Computed, Fill, Reading, Weight
 from ..families.checkpoint import Checkpoint
 from ..recipe.lora import Lora
 from ..recipe.metadata import inherited
+from ..recipe.tree import WithLoras
 from .maths import Apply, Factors, prepare, read_factors
-from .names import Target
+from .names import Slot, Target
 from .plan import LoraPlan, Update, plan_lora
 
 
@@ -25,7 +26,7 @@ class _Step:
     factors: Factors | None
 
 
-class Adapted(Derived):
+class Adapted(Computed):
     """A weight with an update on top. Its factors are read when it is, unless they are given.
 
     Updates on updates become one list, so that a long stack is not a deep one.
@@ -41,8 +42,8 @@ class Adapted(Derived):
         super().__init__(base.shape, [base])
         self._steps = (*earlier, _Step(update, change, factors))
 
-    def filler(self, device: torch.device) -> Fill:
-        fill_base = self.sources[0].filler(device)
+    def filler(self, reading: Reading) -> Fill:
+        fill_base = reading.of(self.sources[0])
         prepared: list[tuple[_Step, Apply]] = []
 
         def fill(out: torch.Tensor, start: int) -> None:
@@ -51,7 +52,9 @@ class Adapted(Derived):
                 self._apply(step, apply, out, start)
 
         for step in self._steps:  # meanwhile `fill` gives the weight as it is ahead of this step
-            prepared.append((step, prepare(step.update, step.factors or read_factors(step.update), fill, device)))
+            prepared.append(
+                (step, prepare(step.update, step.factors or read_factors(step.update), fill, reading.device))
+            )
         return fill
 
     def _apply(self, step: _Step, apply: Apply, out: torch.Tensor, start: int) -> None:
@@ -66,10 +69,7 @@ class Adapted(Derived):
 
 
 def target_of(checkpoint: Checkpoint) -> Target:
-    family = checkpoint.family
-    shapes = {name: weight.shape for name, weight in checkpoint.weights.items()}
-    text = family is not None and family.kind == "text_encoder"
-    return Target(checkpoint.name, shapes, family, text)
+    return Target(checkpoint.name, checkpoint.shapes, checkpoint.rules, checkpoint.rules.kind == "text_encoder")
 
 
 def adapt(weights: Mapping[str, Weight], plans: Iterable[LoraPlan]) -> dict[str, Weight]:
@@ -78,7 +78,7 @@ def adapt(weights: Mapping[str, Weight], plans: Iterable[LoraPlan]) -> dict[str,
     for plan in plans:
         for update in plan.updates:
             if (name := update.slot.weight) in adapted:
-                adapted[name] = Adapted(adapted[name], update, plan.change)
+                adapted[name] = Adapted(adapted[name], update, plan.effect.change)
     return adapted
 
 
@@ -87,12 +87,19 @@ def record(checkpoint: Checkpoint, plans: Sequence[LoraPlan]) -> Checkpoint:
     if not plans:
         return checkpoint
     licences = inherited([checkpoint.metadata], licences_from=[plan.metadata for plan in plans])
-    recipe = {**checkpoint.recipe, "loras": [*checkpoint.recipe.get("loras", []), *(plan.recipe for plan in plans)]}
-    metadata = {**checkpoint.metadata, **licences}
-    return replace(checkpoint, metadata=metadata, recipe=recipe, loras=(*checkpoint.loras, *plans))
+    recipe = WithLoras(checkpoint.recipe, tuple(plan.lora for plan in plans), tuple(plan.read for plan in plans))
+    effects = (*checkpoint.loras, *(plan.effect for plan in plans))
+    return replace(checkpoint, metadata={**checkpoint.metadata, **licences}, recipe=recipe, loras=effects)
 
 
-def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], report: Report, *, alone: bool = False) -> Checkpoint:
-    target = target_of(checkpoint)
+def apply_loras(
+    checkpoint: Checkpoint,
+    loras: Sequence[Lora],
+    report: Report,
+    *,
+    alone: bool,
+    other_names: Mapping[str, Slot] | None = None,
+) -> Checkpoint:
+    target = replace(target_of(checkpoint), other_names=other_names or {})
     plans = [plan for lora in loras if (plan := plan_lora(lora, target, report, alone=alone))]
     return record(replace(checkpoint, weights=adapt(checkpoint.weights, plans)), plans)

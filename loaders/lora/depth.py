@@ -6,7 +6,7 @@ import re
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..families.anima import COMMUNITY_MAP, DEPTHS, block_map
+from ..families.base import Depths
 from .names import flatten, recognise
 
 _MAIN_BLOCK = re.compile(r"((?:transformer_)?blocks_)([0-9]{1,4})(_.+)")
@@ -19,37 +19,38 @@ def _split(name: str) -> tuple[str, int, str] | None:
     return (flatten(name).removesuffix(ending) + match[1], int(match[2]), match[3]) if match else None
 
 
-def guess_depth(blocks: set[int], model_depth: int) -> int:
-    depth = next((depth for depth in DEPTHS if max(blocks) < depth), model_depth)
+def guess_depth(blocks: set[int], model_depth: int, depths: Depths) -> int:
+    depth = next((depth for depth in depths.known if max(blocks) < depth), model_depth)
     # A LoRA of early blocks that was remapped already has holes exactly where the new blocks are.
     span = set(range(min(blocks), max(blocks) + 1))
-    for deeper in (other for other in DEPTHS if depth < other <= model_depth):
-        for shallower in (other for other in DEPTHS if other < deeper):
-            inserted = set(range(deeper)) - set((block_map(shallower, deeper) or {}).values())
+    for deeper in (other for other in depths.known if depth < other <= model_depth):
+        for shallower in (other for other in depths.known if other < deeper):
+            inserted = set(range(deeper)) - set((depths.block_map(shallower, deeper) or {}).values())
             if len(span - blocks) >= 2 and span - blocks == span & inserted:
                 return deeper
     return depth
 
 
-def remap(source: str, names: list[str], stated: int | None, model_depth: int, report: Report) -> dict[str, str | None]:
+def remap(
+    source: str, names: list[str], stated: int | None, model_depth: int, depths: Depths, report: Report
+) -> dict[str, str | None]:
     """The new name of each module that moves, or None if the model has no such block."""
     parts = {name: found for name in names if (found := _split(name))}
-    if not parts or (stated is None and model_depth not in DEPTHS):
+    if not parts or (stated is None and model_depth not in depths.known):
         return {}
     blocks = {block for _, block, _ in parts.values()}
-    depth = stated or guess_depth(blocks, model_depth)
-    places = block_map(depth, model_depth)
+    depth = stated or guess_depth(blocks, model_depth, depths)
+    places = depths.block_map(depth, model_depth)
     if places is None or (stated and max(blocks) >= depth):
         cause = f"it uses block {max(blocks)}" if places else f"no block map leads from there to {model_depth}"
         raise WeightloomError(f"{source} cannot be taken for {depth} blocks: {cause}. Set its depth to auto.")
     how = "as you set" if stated else "judged by the blocks that it uses; set its depth if that is wrong"
     if depth == model_depth:
-        if depth != DEPTHS[0]:
+        if depth != depths.known[0]:
             report.note(f"{source} is already for {depth} blocks ({how}), so it was not remapped.")
         return {}
     report.note(f"{source} is for {depth} blocks ({how}) and was remapped onto this model's {model_depth}.")
-    if DEPTHS[-1] in (depth, model_depth):
-        report.note(COMMUNITY_MAP)
+    depths.note_caveats(report, depth, model_depth)
     return {
         name: f"{before}{places[block]}{after}" if block in places else None
         for name, (before, block, after) in parts.items()

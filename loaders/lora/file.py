@@ -13,7 +13,7 @@ from typing import Any
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.weights import Shape, Weight
+from ..core.weights import Plain, Shape
 from ..core.wording import some
 from ..files.shards import Tensors
 
@@ -32,7 +32,6 @@ _KEY = re.compile(
     rf"(?P<module>.+?)[._/:](?P<role>{'|'.join(map(re.escape, sorted(_ROLES, key=len, reverse=True)))})"
     r"(?:[./](?!weight$|bias$)(?P<adapter>[\w-]+))?(?:[._/](?P<param>weight|bias))?"
 )
-_ADAPTER_WORDS = re.compile(r"lora|lokr|hada_|oft_|\.diff(_b)?$|ia3|vera_|on_input")
 _COMPLETE = {
     "LoRA": [{"down", "up"}],
     "LoHa": [{"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"}],
@@ -51,7 +50,7 @@ class Module:
     name: str
     kind: str
     """LoRA, LoHa, LoKr or diff."""
-    tensors: Mapping[str, Weight]
+    tensors: Mapping[str, Plain]
     """By role: down, up, alpha, magnitude and so on."""
 
     @property
@@ -105,12 +104,6 @@ def is_by_column(magnitude: Shape, rows: int) -> bool:
     return math.prod(magnitude) != rows
 
 
-def is_lora(names: Iterable[str]) -> bool:
-    """Judged loosely, so that an adapter of an unknown type is refused as one."""
-    names = list(names)
-    return sum(bool(_ADAPTER_WORDS.search(name)) for name in names) * 4 >= len(names)
-
-
 def module_name(key: str) -> str:
     match = _KEY.fullmatch(key)
     return match["module"] if match else key.rpartition(".")[0]
@@ -118,7 +111,7 @@ def module_name(key: str) -> str:
 
 def read_modules(tensors: Tensors) -> list[Module]:
     source = tensors.name
-    grouped: dict[str, dict[str, Weight]] = {}
+    grouped: dict[str, dict[str, Plain]] = {}
     unknown = []
     for key, weight in tensors.weights.items():
         match = _KEY.fullmatch(key)
@@ -141,7 +134,7 @@ def read_modules(tensors: Tensors) -> list[Module]:
     return [Module(name, _kind(source, name, found), found) for name, found in grouped.items()]
 
 
-def _kind(source: str, name: str, tensors: Mapping[str, Weight]) -> str:
+def _kind(source: str, name: str, tensors: Mapping[str, Plain]) -> str:
     roles = set(tensors) - _BESIDE
     if "alpha" in tensors and tensors["alpha"].numel != 1:
         raise WeightloomError(f"{source} has an alpha that is not one number, in {some([name])}. Export it again.")

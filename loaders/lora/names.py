@@ -8,15 +8,13 @@ and what comes before it is the trainer's wrapper.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from ..core.weights import Shape
 from ..families import FAMILIES
-from ..families.anima import ADAPTER_PREFIX, ANIMA
-from ..families.base import Family
-from ..families.blocks import block_index
+from ..families.base import Family, Part
 from ..families.layout import NATIVE
 
 _NUMBER = re.compile(r"(?<![^_])[0-9]+(?![^_])")
@@ -66,10 +64,14 @@ def recognise(name: str) -> tuple[str, list[Family]]:
     return "", []
 
 
+def has_text_wrapper(name: str) -> bool:
+    return bool(_TEXT_WRAPPER.search(flatten(name)))
+
+
 def is_text_module(name: str) -> bool:
     ending, families = recognise(name)
-    if _TEXT_WRAPPER.search(flatten(name)):
-        return not any(family is ANIMA for family in families) or "blocks" not in ending
+    if has_text_wrapper(name):  # some trainers count a model's adapter as a text encoder
+        return not any(family.part for family in families) or "blocks" not in ending
     return "_" in ending and all(family.kind == "text_encoder" for family in families)
 
 
@@ -93,29 +95,42 @@ class Target:
 
     name: str
     shapes: Mapping[str, Shape]
-    family: Family | None
+    family: Family
     text: bool
     other_names: Mapping[str, Slot] = field(default_factory=dict)
     """More spellings, such as the host's for a model of no family that we know."""
     only_a_part: bool = False
-    """The rest of the family's layers exist, but somewhere else."""
+    """The family's separable part exists, but somewhere else."""
+    taken: Callable[[str], bool] = lambda module: False
+    """Whether a module has gone to the other model of this job."""
+
+    def owns(self, module: str) -> bool:
+        """Whether a module is for this model rather than for the one that it works with."""
+        if self.taken(module):
+            return False
+        if not self.family.is_generic:
+            return is_text_module(module) == self.text
+        # An unknown model may be named like a text encoder that we know, or may be one.
+        if self.find(module) and (self.text or not has_text_wrapper(module)):
+            return True
+        return is_text_module(module) == self.text
 
     @property
     def label(self) -> str:
-        return f"{self.name} ({self.family.label})" if self.family else self.name
+        return self.name if self.family.is_generic else f"{self.name} ({self.family.label})"
 
     @property
     def depth(self) -> int:
-        return 1 + max((block_index(name, self.family) or 0 for name in self.shapes), default=0)
+        return 1 + max((self.family.block_of(name) or 0 for name in self.shapes), default=0)
 
     @cached_property
     def _slots(self) -> dict[str, Slot]:
         slots = {flatten(name): slot for name, slot in self.other_names.items()}
-        for layout in reversed((NATIVE, *(self.family.layouts if self.family else ()))):
-            for name, shape in self.shapes.items():
+        for layout in reversed((NATIVE, *self.family.layouts)):
+            for name, lora_name in self.family.lora_names(self.shapes).items():
                 if name.endswith(".bias"):
                     continue
-                spellings = layout.names(name)
+                shape, spellings = self.shapes[name], layout.names(lora_name)
                 piece = (shape[0] // len(spellings), *shape[1:]) if shape else shape
                 for position, spelling in enumerate(spellings):
                     slots[_module(spelling)] = Slot(name, position * piece[0] if shape else 0, piece, layout.name)
@@ -126,17 +141,15 @@ class Target:
     def find(self, name: str) -> tuple[str, Slot] | None:
         """The trainer's wrapper and the slot."""
         # control_layers.0 must not land on layers.0, nor a ninth adapter block on the ninth main one.
-        shortest = len(recognise(name)[0]) if self.family else 0
+        shortest = 0 if self.family.is_generic else len(recognise(name)[0])
         for wrapper, ending in endings(flatten(name)):
             if len(ending) >= shortest and ending in self._slots and _is_wrapper(wrapper):
                 return wrapper, self._slots[ending]
         return None
 
-    def find_in_adapter(self, name: str) -> tuple[str, Slot] | None:
-        """For a LoRA of Anima's adapter alone, whose names do not say so."""
-        if self.family is not ANIMA:
-            return None
+    def find_in_part(self, name: str, part: Part) -> tuple[str, Slot] | None:
+        """For a LoRA of one part alone, such as Anima's adapter, whose names do not say so."""
         for wrapper, ending in endings(flatten(name)):
-            if (slot := self._slots.get(flatten(ADAPTER_PREFIX + ending))) and _is_wrapper(wrapper):
+            if (slot := self._slots.get(flatten(part.prefix + ending))) and _is_wrapper(wrapper):
                 return wrapper, slot
         return None

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
-from ..building.opening import survey
 from ..core.errors import WeightloomError
-from ..core.meter import Meter
 from ..core.report import Report
-from ..core.weights import Weight
+from ..core.weights import Plain
 from ..core.wording import counted, some, with_article
-from ..families.anima import ANIMA
-from ..families.base import Family
 from ..families.blocks import weights_by_name
-from ..families.qwen3 import QWEN3, SERVES
+from ..families.checkpoint import LoraEffect
+from ..families.generic import is_all_in_one
+from ..families.survey import survey
 from ..files.shards import Tensors
 from ..recipe.lora import Lora
-from ..recipe.metadata import source_recipe
+from ..recipe.metadata import provenance
+from ..recipe.tree import Provenance
 from .depth import remap
 from .file import Module, describe_modules, read_modules, trigger_words
 from .guess import family_of, made_for
-from .names import Slot, Target, is_text_module, recognise
+from .names import Slot, Target, recognise
 from .scaling import read_config, trained_scale
 
 
@@ -34,7 +32,7 @@ class Update:
     source: str
     module: str
     kind: str
-    tensors: Mapping[str, Weight]
+    tensors: Mapping[str, Plain]
     slot: Slot
     scale: float
     """As trained."""
@@ -44,13 +42,14 @@ class Update:
 
 @dataclass(frozen=True, eq=False)
 class LoraPlan:
-    name: str
-    family: Family | None
+    effect: LoraEffect
+    modules: Collection[str]
+    """Those that have a place in this model, even with a block weight of 0."""
     updates: list[Update]
-    recipe: Mapping[str, Any]
+    lora: Lora
+    """As it was asked for, with the strength that this model gets."""
+    read: Provenance
     metadata: Mapping[str, str]
-    change: Meter = field(default_factory=Meter)
-    """Filled in as the weights are read."""
 
 
 def open_lora(lora: Lora) -> Tensors:
@@ -78,9 +77,10 @@ def plan_lora(
     tensors = open_lora(lora)
     source = tensors.name
     modules = read_modules(tensors)
-    mine = [module for module in modules if is_text_module(module.name) == target.text]
-    if target.family is None:  # no table tells a foreign model's text modules from its others
-        mine = [module for module in modules if module in mine or (target.text and target.find(module.name))]
+    mine = [module for module in modules if target.owns(module.name)]
+    if not mine and alone and target.family.is_generic and any(target.find(module.name) for module in modules):
+        target, strength = replace(target, text=True), lora.strength_for(text=True)  # the file is a text encoder
+        mine = modules
     if not mine:
         if not with_other:
             _explain_nothing_here(tensors, modules, target, report, alone)
@@ -91,15 +91,17 @@ def plan_lora(
 
     places = _place(source, mine, lora, target, report)
     unmatched = [module.name for module in mine if module.name not in places]
-    if target.only_a_part:
-        unmatched = [name for name in unmatched if "llm_adapter" not in name and "text_conditioner" not in name]
+    if target.only_a_part and (part := target.family.part):
+        unmatched = [name for name in unmatched if not any(folder in name for folder in part.folders)]
     _check_fit(tensors, mine, places, target)
     if unmatched:
         message = (
             f"{source} has {counted(len(unmatched), 'module')} with no place in {target.label}: {some(unmatched)}."
         )
         if not lora.allow_unmatched:
-            raise WeightloomError(f"{message} Turn on allow_unmatched (--allow-unmatched) to apply the rest.")
+            raise WeightloomError(
+                f"{message}{_spelling_hint(target)} Turn on allow_unmatched (--allow-unmatched) to apply the rest."
+            )
         report.warn(f"{message} They were left out.")
 
     multipliers: dict[str, float] = {}
@@ -122,21 +124,22 @@ def plan_lora(
         f"{applied} of {counted(len(modules), 'module')} applied to {target.name}."
     )
     if len(mine) < len(modules) and not with_other:
-        report.note(_other_part(source, len(modules) - len(mine), target))
+        say = report.warn if is_all_in_one(target.family) else report.note  # whose encoders seem to be included
+        say(_other_part(source, len(modules) - len(mine), target))
     if target.text and lora.block_weights.strip():
         report.note(f"The block weights of {source} are for the diffusion model, not for the text encoder.")
     if words := trigger_words(tensors.metadata):
         report.note(f"Trigger words of {source}: {words}")
-    recipe = source_recipe(
-        tensors.files[-1].path.name,
-        [*tensors.files, *([config.file] if config and config.file else [])],
-        tensors.metadata,
-    )
-    recipe["strength"] = float(strength)
-    recipe |= {
-        key: value for key, value in (("block_weights", lora.block_weights.strip()), ("depth", lora.depth)) if value
-    }
-    return LoraPlan(source, target.family, updates, recipe, tensors.metadata)
+    files = [*tensors.files, *([config.file] if config and config.file else [])]
+    read = provenance(tensors.files[-1].path.name, files, tensors.metadata)
+    applied_as = replace(lora, strength=strength, text_strength=None)
+    return LoraPlan(LoraEffect(source, target.family), list(places), updates, applied_as, read, tensors.metadata)
+
+
+def _spelling_hint(target: Target) -> str:
+    if not target.family.is_generic or target.other_names:
+        return ""
+    return " If it is for this model under other names, such as diffusers', Convert Model File in ComfyUI knows those."
 
 
 def _other_part(source: str, count: int, target: Target) -> str:
@@ -147,22 +150,24 @@ def _other_part(source: str, count: int, target: Target) -> str:
 
 def _for_another_model(tensors: Tensors, target: Target, detail: str = "") -> WeightloomError:
     model = made_for(tensors.weights, tensors.metadata)
-    if model and target.family and model in target.family.label:
+    if model and model in target.family.label:
         model = f"another size of {model}"
     what = f"is a LoRA for {model}, and matches nothing" if model else "matches nothing"
     example = detail or f"its modules have names such as {some(list(tensors.weights)[:1])}"
-    wanted = with_article(target.family.label) + " LoRA" if target.family else "a LoRA made for that model"
-    return WeightloomError(f"{tensors.name} {what} in {target.label}: {example}. Choose {wanted}.")
+    wanted = "a LoRA made for that model" if target.family.is_generic else with_article(target.family.label) + " LoRA"
+    return WeightloomError(
+        f"{tensors.name} {what} in {target.label}: {example}. Choose {wanted}.{_spelling_hint(target)}"
+    )
 
 
 def _explain_nothing_here(tensors: Tensors, modules: list[Module], target: Target, report: Report, alone: bool) -> None:
     """One stack is often wired to both loaders, and most LoRAs have no text-encoder modules."""
     family = family_of(module.name for module in modules)
     fits = family is not None
-    if family and target.family is QWEN3:
-        fits = family.label == SERVES.get(target.shapes["norm.weight"][0], family.label)
-    elif target.text and not family:
-        fits = target.family is not QWEN3 and made_for(tensors.weights, {}) is not None
+    if served := target.family.serves(target.shapes):
+        fits = family is not None and family.label == served
+    elif target.text:
+        fits = made_for(tensors.weights, {}) is not None
     if alone or not fits:
         raise _for_another_model(tensors, target)
     (report.note if target.text else report.warn)(_other_part(tensors.name, len(modules), target))
@@ -176,14 +181,14 @@ def _place(
 
     names = [module.name for module in modules]
     places = {name: target.find(name) for name in names}
-    if target.family is ANIMA:
-        in_adapter = {name: target.find_in_adapter(name) for name in names}
-        if not all_fit(places) and all_fit(in_adapter):
-            places = in_adapter
-        else:
-            ours = [name for name in names if ANIMA in recognise(name)[1]]
-            for name, moved in remap(source, ours, lora.depth, target.depth, report).items():
-                places[name] = target.find(moved) if moved else None
+    family = target.family
+    in_part = {name: target.find_in_part(name, family.part) for name in names} if family.part else None
+    if in_part and not all_fit(places) and all_fit(in_part):
+        places = in_part
+    elif family.depths:
+        ours = [name for name in names if family in recognise(name)[1]]
+        for name, moved in remap(source, ours, lora.depth, target.depth, family.depths, report).items():
+            places[name] = target.find(moved) if moved else None
     return {name: place for name, place in places.items() if place}
 
 

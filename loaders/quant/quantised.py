@@ -1,109 +1,169 @@
-"""A quantised weight: one entry that carries its own scales, so that no rename can part them."""
+"""A quantised weight is one entry that carries its own scales, so that no rename can part them."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Flag, auto
 from typing import TYPE_CHECKING
 
-from ..core.errors import WeightloomError
-from ..core.weights import Bytes, Fill, InMemory, Stacked, Weight
+from ..core.stacking import ComputedStack, PlainStack
+from ..core.weights import Bytes, Described, Fill, Plain, Quant, Reading, Shape, Stored, Weight
 
 if TYPE_CHECKING:
     import torch
 
-    from ..files.stored import Extent
+    from .rounding import Rounding
 
-FP8_FORMATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-INT8_FORMAT = "int8_tensorwise"
-PACKED_FORMATS = ("mxfp8", "nvfp4")
 SCALE = "weight_scale"
+SMOOTHING = "pre_quant_scale"
+MARKER = "comfy_quant"
 
 
-@dataclass(frozen=True)
-class Quant:
-    """What the host's comfy_quant marker says."""
+class Runner(Flag):
+    """Whose code can compute with a quantised layer."""
 
-    format: str
-    rotation: int = 0
-    """The convrot group size, or 0."""
-    full_precision: bool = False
+    NOBODY = 0
+    HOST_GPU = auto()
+    HOST_CPU = auto()
+    MODULE = auto()
+    """Our QuantisedLinear."""
+    HOST = HOST_GPU | HOST_CPU
+
+
+class Codec(ABC):
+    """All that Weightloom knows about one quantised format. Each is a row of the table in codecs.py."""
+
+    label: str
+    formats: tuple[str, ...]
+    """Its names in a marker."""
+    side_tensors: tuple[str, ...] = (SCALE,)
+    """What its scales are called, after the layer's name."""
+
+    @abstractmethod
+    def recognise(self, data: Plain, scales: Mapping[str, Plain]) -> str | None:
+        """The format, if these tensors are this codec's, judged by their types and not by any marker."""
+
+    def usable_scales(self, data: Plain, scales: Mapping[str, Plain]) -> Mapping[str, Plain]:
+        """In the form that we hold and write. Raises ValueError if they do not fit."""
+        return scales
+
+    def shape(self, data: Plain) -> Shape:
+        return data.shape
+
+    def scaling(self, weight: Quantised) -> str:
+        """One scale for the whole `tensor`, for each `row`, or for each `block`, which cannot be cut or stacked."""
+        return "block"
+
+    def simplified(self, weight: Quantised) -> Quantised:
+        """The same bytes, described so that more runners take them. It may read the scales."""
+        return weight
+
+    @abstractmethod
+    def runners(self, weight: Quantised) -> Runner: ...
+
+    @abstractmethod
+    def decoder(self, weight: Quantised, device: torch.device) -> Fill:
+        """Gives the values before any rotation or smoothing is undone."""
+
+
+class WritableCodec(Codec):
+    """A format that a user can choose. Its label is then the name of a precision."""
+
+    dtype: str
+    can_rotate = False
+
+    @abstractmethod
+    def quant(self, rotation: int) -> Quant:
+        """What we write."""
+
+    @abstractmethod
+    def scale_shapes(self, weight: Weight) -> Mapping[str, Shape]:
+        """Of the float32 scales that `encode` fills in."""
+
+    @abstractmethod
+    def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Yield the data's rows in order."""
+
+    def adopt(self, weight: Plain, origin: str) -> Quantised | None:
+        """An unscaled weight whose bytes are in this format already."""
+        return None
+
+
+class Encoded(Described):
+    """A weight as a sink stores it. It has bytes but no values, so nothing can round it again."""
+
+    def __init__(
+        self,
+        data: Stored,
+        shape: Shape | None = None,
+        scales: Mapping[str, Stored] | None = None,
+        quant: Quant | None = None,
+    ) -> None:
+        self.data, self.scales, self.quant = data, dict(sorted((scales or {}).items())), quant
+        self.shape, self.dtype, self.sources = data.shape if shape is None else shape, data.dtype, [data]
 
     @property
-    def is_fp8(self) -> bool:
-        return self.format in FP8_FORMATS.values()
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts("").values())
 
-    @property
-    def label(self) -> str:
-        return "fp8_scaled" if self.is_fp8 else "int8" if self.format == INT8_FORMAT else self.format
-
-    def marker(self) -> bytes:
-        fields: dict[str, object] = {"format": self.format}
-        if self.rotation:
-            fields |= {"convrot": True, "convrot_groupsize": self.rotation}
-        if self.full_precision:
-            fields["full_precision_matrix_mult"] = True
-        return json.dumps(fields).encode()
+    def parts(self, name: str) -> dict[str, Stored]:
+        """The tensors that stand for it in a file."""
+        if self.quant is None:
+            return {name: self.data}
+        module = name.removesuffix("weight")
+        scales = {module + suffix: scale for suffix, scale in self.scales.items()}
+        return {name: self.data, **scales, module + MARKER: Bytes(_marker(self.quant))}
 
 
-# What we write. Without full_precision the host would round an FP8 layer's inputs as well, with no scale.
-# It rounds an int8 layer's inputs either way, with a scale for each token.
-FP8 = Quant(FP8_FORMATS["F8_E4M3"], full_precision=True)
-INT8 = Quant(INT8_FORMAT)
+def _marker(quant: Quant) -> bytes:
+    fields: dict[str, object] = {"format": quant.format}
+    if quant.rotation:
+        fields |= {"convrot": True, "convrot_groupsize": quant.rotation}
+    if quant.full_precision:
+        fields["full_precision_matrix_mult"] = True
+    return json.dumps(fields).encode()
 
 
 class Quantised(Weight):
+    """As a source holds it."""
+
     quant: Quant
 
-    def __init__(self, data: Weight, scales: Mapping[str, Weight], quant: Quant, origin: str) -> None:
-        self.data, self.scales, self.quant, self.origin = data, scales, quant, origin
-        self.dtype = data.dtype
-        self.shape = (data.rows, data.columns * 2) if quant.format == "nvfp4" else data.shape
+    def __init__(self, codec: Codec, data: Plain, scales: Mapping[str, Plain], quant: Quant, origin: str) -> None:
+        self.codec, self.data, self.scales, self.quant, self.origin = codec, data, scales, quant, origin
+        self.shape, self.dtype, self.sources = codec.shape(data), data.dtype, [data]
 
     @property
-    def scaling(self) -> str:
-        """One scale for the whole `tensor`, for each `row`, or for each `block`."""
-        scale = self.scales[SCALE]
-        if self.quant.format in PACKED_FORMATS:
-            return "block"
-        return "tensor" if scale.numel == 1 else "row" if scale.rows == scale.numel == self.rows else "block"
+    def nbytes(self) -> int:
+        return self.encoded().nbytes
 
-    def parts(self, name: str) -> dict[str, Weight]:
-        module = name.removesuffix("weight")
-        scales = {module + suffix: scale for suffix, scale in sorted(self.scales.items())}
-        return {name: self.data, **scales, module + "comfy_quant": Bytes(self.quant.marker())}
+    def encoded(self) -> Encoded:
+        return Encoded(self.data, self.shape, self.scales, self.quant)
 
-    def numbers(self) -> list[Weight]:
+    def numbers(self) -> list[Plain]:
         """Its data, then its scales."""
         return [self.data, *(scale for _, scale in sorted(self.scales.items()))]
 
-    def extents(self) -> list[Extent]:
-        return self.data.extents()
+    def with_parts(self, data: Plain, scale: Plain) -> Quantised:
+        return Quantised(self.codec, data, {**self.scales, SCALE: scale}, self.quant, self.origin)
 
     def slice(self, start: int, stop: int) -> Weight:
-        if self.scaling == "block":
+        scaling = self.codec.scaling(self)
+        if scaling == "block":
             return super().slice(start, stop)
-        scale = self.scales[SCALE] if self.scaling == "tensor" else self.scales[SCALE].slice(start, stop)
-        return Quantised(self.data.slice(start, stop), {**self.scales, SCALE: scale}, self.quant, self.origin)
+        scale = self.scales[SCALE] if scaling == "tensor" else self.scales[SCALE].slice(start, stop)
+        return self.with_parts(self.data.slice(start, stop), scale)
 
-    def filler(self, device: torch.device) -> Fill:
-        from ..core.kernels import rotate, widen
+    def filler(self, reading: Reading) -> Fill:
+        from ..core.kernels import rotate
 
-        smoothing = self.scales["pre_quant_scale"].values(device) if "pre_quant_scale" in self.scales else None
-        unpacked = self._unpack() if self.quant.format in PACKED_FORMATS else None
-        if unpacked is None:
-            scale = self.scales[SCALE]
-            grid = scale.values(device).reshape(scale.rows, -1)
-            grid = grid.repeat_interleave(self.rows // scale.rows, dim=0)[:, :, None]
+        decode = self.codec.decoder(self, reading.device)
+        smoothing = self.scales[SMOOTHING].values(reading.device) if SMOOTHING in self.scales else None
 
         def fill(out: torch.Tensor, start: int) -> None:
-            stop = start + len(out)
-            if unpacked is not None:
-                out.copy_(unpacked[start:stop])
-            else:
-                widen(self.data.raw(start, stop), out)
-                out.view(len(out), grid.shape[1], -1).mul_(grid[start:stop])
+            decode(out, start)
             if self.quant.rotation:
                 rotate(out, self.quant.rotation)
             if smoothing is not None:  # the host multiplies the input by it, which is the same thing
@@ -111,30 +171,11 @@ class Quantised(Weight):
 
         return fill
 
-    def _unpack(self) -> torch.Tensor:
-        import torch
 
-        try:
-            import comfy_kitchen
-        except ImportError:
-            raise WeightloomError(
-                f"{self.origin} is stored as {self.quant.format}, which only comfy-kitchen can unpack. "
-                "Use precision keep, or run this with ComfyUI's Python, or install comfy-kitchen."
-            ) from None
-        data, blocks = self.data.read(), self.scales[SCALE].read()
-        values: torch.Tensor
-        if self.quant.format == "mxfp8":
-            values = comfy_kitchen.dequantize_mxfp8(data, blocks.view(torch.float8_e8m0fnu), torch.float32)
-        else:
-            overall = self.scales["weight_scale_2"].read().float()
-            values = comfy_kitchen.dequantize_nvfp4(data, overall, blocks.view(torch.float8_e4m3fn), torch.float32)
-        return values
-
-
-class Scale(Weight):
+class Scale(Plain):
     """Scales of any float type and shape, as the float32 scalar or column that the host needs."""
 
-    def __init__(self, pieces: Sequence[tuple[Weight, int]], shape: tuple[int, ...]) -> None:
+    def __init__(self, pieces: Sequence[tuple[Plain, int]], shape: Shape) -> None:
         self._pieces, self.shape, self.dtype = pieces, shape, "F32"
 
     def raw(self, start: int, stop: int) -> torch.Tensor:
@@ -145,21 +186,13 @@ class Scale(Weight):
 
 
 def stack(weights: Sequence[Weight]) -> Weight:
-    """Fuse q, k and v. Quantised ones keep their bytes, with a scale for each row where they differ."""
-    parts = [weight for weight in weights if isinstance(weight, Quantised)]
-    if len(parts) < len(weights) or any(
-        part.quant != parts[0].quant or part.scaling == "block" or "pre_quant_scale" in part.scales for part in parts
-    ):
-        return Stacked(weights)
-    data = Stacked([part.data for part in parts])
-    scale: Weight = Scale([(part.scales[SCALE], part.rows) for part in parts], (data.rows, 1))
+    """Fuse q, k and v, keeping their bytes where that can be done. Quantised ones get a scale for each row."""
+    plain = [weight for weight in weights if isinstance(weight, Plain) and weight.dtype == weights[0].dtype]
+    if len(plain) == len(weights):
+        return PlainStack(plain)
+    parts = [weight for weight in weights if isinstance(weight, Quantised) and weight.quant == weights[0].quant]
+    if len(parts) < len(weights) or any(p.codec.scaling(p) == "block" or SMOOTHING in p.scales for p in parts):
+        return ComputedStack(weights)
+    data = PlainStack([part.data for part in parts])
     # The three share one input, so the first one's input scale serves them all.
-    return Quantised(data, {**parts[0].scales, SCALE: scale}, parts[0].quant, parts[0].origin)
-
-
-def with_one_scale(weight: Quantised) -> Quantised:
-    """Turn row scales that are all equal, as in a qkv that was split and fused again, into one."""
-    scales = weight.scales[SCALE].read().flatten()
-    if not bool((scales == scales[0]).all()):
-        return weight
-    return Quantised(weight.data, {**weight.scales, SCALE: InMemory(scales[0].clone())}, weight.quant, weight.origin)
+    return parts[0].with_parts(data, Scale([(part.scales[SCALE], part.rows) for part in parts], (data.rows, 1)))

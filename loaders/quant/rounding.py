@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import torch
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.kernels import E4M3_MAX, largest, rotate, widen
-from ..core.meter import Meter, sample
+from ..core.kernels import largest, rotate, widen
+from ..core.meter import Meter
 from ..core.report import Report
-from ..core.weights import Weight
-from .quantised import SCALE, Quant, Quantised
-
-if TYPE_CHECKING:
-    from ..files.stored import Extent
-
-_SMALLEST_SCALE = 1e-30  # keeps 1 / scale finite for a weight of zeros
+from ..core.weights import Plain, Quant, Stored, Weight, fill_for
+from .quantised import Encoded, WritableCodec
 
 
 class Rounder:
@@ -32,13 +27,30 @@ class Rounder:
         self.noise = Meter()
         self._buffer: torch.Tensor | None = None
 
-    def cast(self, name: str, weight: Weight, dtype: str) -> Weight:
-        unchanged = weight.exact and not weight.quant and weight.dtype == dtype
-        return weight if unchanged else _Cast(self, name, weight, dtype)
+    def cast(self, name: str, weight: Weight, dtype: str) -> Stored:
+        if isinstance(weight, Plain) and weight.dtype == dtype:
+            return weight
+        return _Cast(Rounding(self, name, weight), dtype)
 
-    def quantise(self, name: str, weight: Weight, quant: Quant) -> Quantised:
-        data = (_Fp8 if quant.is_fp8 else _Int8)(self, name, weight, quant)
-        return Quantised(data, {SCALE: _ScaleOf(data)}, quant, self.source)
+    def quantise(self, name: str, weight: Weight, codec: WritableCodec, quant: Quant) -> Encoded:
+        data = _EncodedData(Rounding(self, name, weight, quant.rotation), codec)
+        return Encoded(data, weight.shape, {suffix: _ScaleOf(data, suffix) for suffix in data.scales}, quant)
+
+    def checked(self, name: str, stored: Stored) -> Stored:
+        """The same bytes, refusing NaN and infinity as they pass. Whatever we rounded does that already."""
+        return _Finite(self, name, stored) if isinstance(stored, Plain) and stored.dtype in dtypes.FLOATS else stored
+
+    def peak(self, name: str, values: torch.Tensor, *, may_be_mask: bool) -> float:
+        """The largest magnitude, which must be finite."""
+        peak = largest(values)
+        if peak == math.inf and self.masks and may_be_mask:
+            peak = largest(values.float().masked_fill(values == -math.inf, 0))
+        if not math.isfinite(peak):
+            raise WeightloomError(
+                f"{self.source} gives NaN or infinity in {name}. One of the inputs is damaged, or a strength is far "
+                "too high; download it again or lower the strength."
+            )
+        return peak
 
     def buffer(self, rows: int, columns: int) -> torch.Tensor:
         """Fresh memory costs more than the arithmetic done in it, so one buffer serves every weight."""
@@ -48,6 +60,10 @@ class Rounder:
             self._buffer = None
             self._buffer = torch.empty(rows * columns, dtype=torch.float32, device=self.device)
         return self._buffer[: rows * columns].view(rows, columns)
+
+    def release(self) -> None:
+        """Give the buffer back, for a job that outlives its work."""
+        self._buffer = None
 
     def run(self, chunks: Callable[[], Iterator[torch.Tensor]]) -> Iterator[torch.Tensor]:
         """Yield a weight's chunks on the CPU, carrying on there if the GPU runs out of memory."""
@@ -69,133 +85,93 @@ class Rounder:
             done = max(0, done - len(chunk))
 
 
-def not_finite(source: str, name: str) -> WeightloomError:
-    return WeightloomError(
-        f"{source} gives NaN or infinity in {name}. One of the inputs is damaged, or a strength is far too high; "
-        "download it again or lower the strength."
-    )
+@dataclass(frozen=True)
+class Rounding:
+    """One weight on its way to being rounded: what a codec's encoder is given."""
+
+    rounder: Rounder
+    name: str
+    weight: Weight
+    rotation: int = 0
+
+    def chunks(
+        self, into: torch.Tensor | None = None, *, may_be_mask: bool = False
+    ) -> Iterator[tuple[torch.Tensor, float]]:
+        """Each chunk in float32, rotated, which the caller may write to; and its largest magnitude before rotation."""
+        device = self.rounder.device
+        fill = fill_for(self.weight, device)
+        for start, stop in self.weight.spans(device):
+            values = self.rounder.buffer(stop - start, self.weight.columns) if into is None else into[start:stop]
+            fill(values, start)
+            peak = self.rounder.peak(self.name, values, may_be_mask=may_be_mask)
+            if self.rotation:
+                rotate(values, self.rotation)
+            yield values, peak
+
+    def whole(self) -> tuple[torch.Tensor, float]:
+        """For a format whose scale depends on every value."""
+        whole = self.rounder.buffer(self.weight.rows, self.weight.columns)
+        return whole, max(peak for _, peak in self.chunks(whole))
+
+    def measure(self, original: torch.Tensor, rounded: torch.Tensor, scale: torch.Tensor | float) -> None:
+        restored = torch.empty(original.shape, dtype=torch.float32, device=original.device)
+        widen(rounded, restored)
+        self.rounder.noise.add(self.name, self.weight.numel, original, restored.mul_(scale).sub_(original))
 
 
-class Finite(Weight):
-    """An unchanged tensor that refuses to pass on NaN or infinity."""
-
-    checked = True
-
-    def __init__(self, source: str, name: str, weight: Weight) -> None:
-        self._source, self._name, self._weight = source, name, weight
-        self.shape, self.dtype = weight.shape, weight.dtype
-
-    def extents(self) -> list[Extent]:
-        return self._weight.extents()
+class _Finite(Stored):
+    def __init__(self, rounder: Rounder, name: str, plain: Plain) -> None:
+        self._rounder, self._name, self._plain = rounder, name, plain
+        self.shape, self.dtype, self.sources = plain.shape, plain.dtype, [plain]
 
     def chunks(self) -> Iterator[torch.Tensor]:
-        for chunk in self._weight.chunks():
-            if not math.isfinite(largest(chunk)):
-                raise not_finite(self._source, self._name)
+        for chunk in self._plain.chunks():
+            self._rounder.peak(self._name, chunk, may_be_mask=True)
             yield chunk
 
 
-class _Rounded(Weight):
-    checked = True
-
-    def __init__(self, rounder: Rounder, name: str, weight: Weight, dtype: str) -> None:
-        self._rounder, self._name, self._weight = rounder, name, weight
-        self.shape, self.dtype = weight.shape, dtype
-
-    def extents(self) -> list[Extent]:
-        return self._weight.extents()
+class _Cast(Stored):
+    def __init__(self, job: Rounding, dtype: str) -> None:
+        self._job, self.shape, self.dtype, self.sources = job, job.weight.shape, dtype, [job.weight]
 
     def chunks(self) -> Iterator[torch.Tensor]:
-        return self._rounder.run(self._round)
+        return self._job.rounder.run(self._round)
 
-    def _round(self) -> Iterator[torch.Tensor]:
-        raise NotImplementedError
-
-    def _values(self, whole: torch.Tensor | None = None) -> Iterator[tuple[torch.Tensor, float]]:
-        """Each chunk in float32, with its largest magnitude; kept in `whole` if that is given."""
-        device = self._rounder.device
-        fill = self._weight.filler(device)
-        for start, stop in self.spans(device):
-            values = self._rounder.buffer(stop - start, self.columns) if whole is None else whole[start:stop]
-            fill(values, start)
-            peak = largest(values)
-            if peak == math.inf and self._rounder.masks and self._weight.exact and self.dtype not in ("I8", "F8_E4M3"):
-                peak = largest(values.masked_fill(values == -math.inf, 0))
-            if not math.isfinite(peak):
-                raise not_finite(self._rounder.source, self._name)
-            yield values, peak
-
-
-class _Cast(_Rounded):
     def _round(self) -> Iterator[torch.Tensor]:
         dtype = dtypes.to_torch(self.dtype)
-        for values, peak in self._values():
-            rounded = values.to(dtype, copy=True)
+        for values, peak in self._job.chunks(may_be_mask=isinstance(self._job.weight, Plain)):
             if peak > torch.finfo(dtype).max and not torch.tensor(peak).to(dtype).isfinite():
                 raise WeightloomError(
-                    f"{self._rounder.source} overflows {dtypes.label(self.dtype)} in {self._name}, "
-                    f"which reaches {peak:.3g}. Choose bf16 or fp32."
+                    f"{self._job.rounder.source} overflows {dtypes.label(self.dtype)} in {self._job.name}, "
+                    f"which reaches {peak:.3g}. Choose {'fp32' if self.dtype == 'BF16' else 'bf16 or fp32'}."
                 )
-            yield rounded
+            yield values.to(dtype, copy=True)
 
 
-class _QuantisedData(_Rounded):
-    has_scale = False
-    """True once the data has been produced."""
-
-    def __init__(self, rounder: Rounder, name: str, weight: Weight, quant: Quant) -> None:
-        super().__init__(rounder, name, weight, "F8_E4M3" if quant.is_fp8 else "I8")
-        self._quant = quant
+class _EncodedData(Stored):
+    def __init__(self, job: Rounding, codec: WritableCodec) -> None:
+        self._job, self._codec = job, codec
+        self.shape, self.dtype, self.sources = job.weight.shape, codec.dtype, [job.weight]
         # Made now: small tensors that outlive the chunks around them would fragment the heap, block after block.
-        self.scale = torch.empty(() if quant.is_fp8 else (self.rows, 1), dtype=torch.float32, device="cpu")
+        shapes = codec.scale_shapes(job.weight)
+        self.scales = {
+            suffix: torch.empty(shape, dtype=torch.float32, device="cpu") for suffix, shape in shapes.items()
+        }
+        self.has_scales = False
 
-    def _measure(self, original: torch.Tensor, rounded: torch.Tensor, scale: torch.Tensor | float) -> None:
-        restored = torch.empty(original.shape, dtype=torch.float32, device=original.device)
-        widen(rounded, restored)
-        self._rounder.noise.add(self._name, self.numel, original, restored.mul_(scale).sub_(original))
-
-
-class _Fp8(_QuantisedData):
-    def _round(self) -> Iterator[torch.Tensor]:
-        whole = self._rounder.buffer(self.rows, self.columns)
-        peak = max(peak for _, peak in self._values(whole))
-        scale = float(self.scale.fill_(max(peak / E4M3_MAX, _SMALLEST_SCALE) if peak else 1.0))
-        self.has_scale = True
-        scaled = None
-        for start, stop in self.spans(whole.device):
-            # Scaled into a small buffer, so that the large one is only read.
-            scaled = torch.mul(whole[start:stop], 1 / scale, out=None if scaled is None else scaled[: stop - start])
-            # No clamp: anything under 464 rounds to 448, far more room than the product's error needs.
-            yield scaled.to(torch.float8_e4m3fn)
-        original = sample(self, whole).contiguous()
-        self._measure(original, (original * (1 / scale)).to(torch.float8_e4m3fn), scale)
+    def chunks(self) -> Iterator[torch.Tensor]:
+        yield from self._job.rounder.run(lambda: self._codec.encode(self._job, self.scales))
+        self.has_scales = True
 
 
-class _Int8(_QuantisedData):
-    def _round(self) -> Iterator[torch.Tensor]:
-        start = 0
-        for values, _ in self._values():
-            if self._quant.rotation:
-                rotate(values, self._quant.rotation)
-            peaks = torch.maximum(values.amax(dim=1, keepdim=True), -values.amin(dim=1, keepdim=True))
-            scale = peaks.div_(127).clamp_min_(_SMALLEST_SCALE)
-            original = sample(self, values).clone()
-            rounded = values.div_(scale).round_().to(torch.int8)
-            self._measure(original, sample(self, rounded), sample(self, scale))
-            self.scale[start : start + len(scale)] = scale
-            start += len(scale)
-            yield rounded
-        self.has_scale = True
+class _ScaleOf(Stored):
+    """A by-product of the data, so it costs nothing when it is read afterwards."""
 
+    def __init__(self, data: _EncodedData, suffix: str) -> None:
+        self._data, self._scale = data, data.scales[suffix]
+        self.shape, self.dtype = tuple(self._scale.shape), "F32"
 
-class _ScaleOf(Weight):
-    checked = True
-
-    def __init__(self, data: _QuantisedData) -> None:
-        self._data, self.shape, self.dtype = data, tuple(data.scale.shape), "F32"
-
-    def raw(self, start: int, stop: int) -> torch.Tensor:
-        if not self._data.has_scale:
-            for _ in self._data.chunks():
-                pass
-        return self._data.scale.reshape(-1, 1)[start:stop]
+    def chunks(self) -> Iterator[torch.Tensor]:
+        for _ in () if self._data.has_scales else self._data.chunks():
+            pass
+        yield self._scale.reshape(self.rows, self.columns)

@@ -6,8 +6,7 @@ from collections.abc import Sized
 from dataclasses import dataclass
 
 from ..core.errors import WeightloomError
-from ..core.numbers import check_factor
-from ..families.base import MAX_BLOCKS
+from ..core.numbers import MAX_BLOCKS, check_factor
 from ..files.sources import Source
 
 MAX_LORAS = 400

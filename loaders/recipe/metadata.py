@@ -1,17 +1,23 @@
-"""The metadata of a saved file: how it was made, and what it inherits from its sources."""
+"""What a saved file inherits from its sources' metadata."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..core.report import Report
 from ..files.container import parse_json
+from ..files.proof import HASH_FIELD, PROOF_FIELD
 from ..files.stored import SourceFile
+from .tree import Provenance
 
 FORMAT_VERSION = 2
 RECIPE_FIELD = "weightloom.recipe"
+GENERATIONS = 4
+"""How many earlier saves a recipe remembers."""
+_MAX_NESTED_LEVELS, _MAX_NESTED_BYTES = 100, 250_000
+_LEFT_OUT = "an earlier recipe, left out for its size or age"
 
 
 def is_licence(key: str) -> bool:
@@ -35,27 +41,38 @@ def inherited(sources: Iterable[Mapping[str, str]], licences_from: Iterable[Mapp
     return fields | {key: "; ".join(values) for key, values in licences.items()}
 
 
-def source_recipe(name: str, files: Iterable[SourceFile], metadata: Mapping[str, str]) -> dict[str, Any]:
-    recipe: dict[str, Any] = {"source": name, "files": list(files)}
-    if licences := {key: value for key, value in sorted(metadata.items()) if is_licence(key)}:
-        recipe["licence"] = licences
-    return recipe
+def is_made_anew(key: str) -> bool:
+    """Whether a field describes one file's bytes, and so is never inherited."""
+    return key in ("format", RECIPE_FIELD, HASH_FIELD, PROOF_FIELD) or key.startswith("modelspec.hash")
 
 
-def files_in(recipe: object) -> Iterator[SourceFile]:
-    if isinstance(recipe, SourceFile):
-        yield recipe
-    elif isinstance(recipe, Mapping | list | tuple):
-        for item in recipe.values() if isinstance(recipe, Mapping) else recipe:
-            yield from files_in(item)
+def provenance(name: str, files: Iterable[SourceFile], metadata: Mapping[str, str]) -> Provenance:
+    licences = {key: value for key, value in sorted(metadata.items()) if is_licence(key)}
+    made_from: Mapping[str, Any] | str | None = None
+    if own := read_recipe(metadata):
+        try:
+            made_from = _pruned(own, GENERATIONS - 1, _MAX_NESTED_LEVELS)
+        except ValueError:
+            made_from = _LEFT_OUT
+        if len(json.dumps(made_from)) > _MAX_NESTED_BYTES:
+            made_from = _LEFT_OUT
+    return Provenance(name, tuple(files), licences, made_from)
 
 
-def recipe_text(recipe: Mapping[str, Any], hash_of: Callable[[SourceFile], str]) -> str:
-    return json.dumps(
-        {"format_version": FORMAT_VERSION, **recipe},
-        default=lambda file: {"name": file.path.name, "sha256": hash_of(file)},
-        separators=(",", ":"),
-    )
+def _pruned(value: Any, generations: int, levels: int) -> Any:
+    """A recipe with only so many further recipes inside it. Raises ValueError if it is deeper than `levels`."""
+    if not isinstance(value, dict | list):
+        return value
+    if not levels:
+        raise ValueError
+    if isinstance(value, list):
+        return [_pruned(item, generations, levels - 1) for item in value]
+    return {
+        key: _LEFT_OUT
+        if key == "made_from" and not generations
+        else _pruned(item, generations - (key == "made_from"), levels - 1)
+        for key, item in value.items()
+    }
 
 
 def read_recipe(metadata: Mapping[str, str], report: Report | None = None) -> dict[str, Any] | None:

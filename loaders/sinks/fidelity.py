@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from ..core.meter import Meter
 from ..core.report import Chart, Report
+from ..families.base import Family
 from ..families.blocks import by_block
-
-if TYPE_CHECKING:
-    from ..families.base import Family
-    from ..lora.plan import LoraPlan
+from ..families.checkpoint import LoraEffect
 
 _WORST_SHOWN = 3
 
 
-def report_fidelity(report: Report, family: Family | None, loras: Sequence[LoraPlan], noise: Meter) -> None:
+def report_fidelity(report: Report, family: Family, loras: Sequence[LoraEffect], noise: Meter) -> None:
     def by_blocks(meter: Meter, blocks: Iterable[list[str]]) -> list[float]:
         return [meter.ratio(names) for names in blocks]
 
@@ -34,7 +31,7 @@ def report_fidelity(report: Report, family: Family | None, loras: Sequence[LoraP
         chart = Chart(f"Change from {lora.name}", list(blocks), by_blocks(lora.change, blocks.values()))
         report.charts.append(chart)
         sentence = f"{lora.name} changes its layers by {lora.change.ratio(names):.2%}"
-        rounded = set(names) & set(noise.names) if lora.family is family else set()
+        rounded = set(names) & set(noise.names) if lora.family.name == family.name else set()
         if not rounded:
             report.note(sentence + ".")
             continue

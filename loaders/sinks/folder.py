@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.report import Report
-from ..core.weights import Weight
+from ..core.weights import Stored
 from ..families.base import Family, Folder
 from ..files.output import CONFIG, SUFFIX, Component, Output
 from ..files.proof import FOLDER_KEY, config_proof
@@ -17,7 +17,7 @@ from ..files.staging import TEMPORARY_SUFFIX, write_new
 from ..files.stored import small_bytes
 from ..files.writer import Written
 
-WriteFile = Callable[[Path, str, Mapping[str, Weight]], Written]
+WriteFile = Callable[[Path, str, Mapping[str, Stored]], Written]
 _TOKENIZER_FOLDER = "tokenizer"
 
 
@@ -32,14 +32,14 @@ class FolderPlan:
             left = [name for name in left if name not in inside]
             self.components.append(Component(folder.name, stem, [name.removeprefix(folder.prefix) for name in inside]))
 
-    def leave_tokenizers(self, output: Output, tensors: Mapping[str, Weight], report: Report) -> None:
+    def leave_tokenizers(self, output: Output, tensors: Mapping[str, Stored], report: Report) -> None:
         """A pipeline's own tokenizer is not the model's to replace."""
         for name in list(self._extras):
             if output.has_another(inside := f"{_TOKENIZER_FOLDER}/{_file_name(name)}", small_bytes(tensors[name])):
                 report.warn(f"{output.path.name} has another {inside} than this model's, which was left as it is.")
                 self._extras.remove(name)
 
-    def write(self, root: Path, tensors: Mapping[str, Weight], write_file: WriteFile, shard_bytes: int) -> None:
+    def write(self, root: Path, tensors: Mapping[str, Stored], write_file: WriteFile, shard_bytes: int) -> None:
         proofs: dict[str, dict[str, str]] = {}
         for name in self._extras:
             data, file_name = small_bytes(tensors[name]), _file_name(name)
@@ -70,7 +70,7 @@ def _file_name(tensor_name: str) -> str:
     return tensor_name.replace("_", ".")
 
 
-def _shards(tensors: Mapping[str, Weight], limit: int) -> list[list[str]]:
+def _shards(tensors: Mapping[str, Stored], limit: int) -> list[list[str]]:
     from huggingface_hub import split_state_dict_into_shards_factory
 
     split = split_state_dict_into_shards_factory(

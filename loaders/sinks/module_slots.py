@@ -6,29 +6,29 @@ from collections.abc import Mapping
 
 import torch
 
-from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report
-from ..core.weights import InMemory, Weight
+from ..core.weights import Blank, Weight
 from ..core.wording import counted, some
 from ..families import FAMILIES
-from ..families.anima import ADAPTER_PREFIX, ANIMA
 from ..families.blocks import select_layers
 from ..families.checkpoint import Checkpoint
 from ..families.identify import find_components, is_stray
 from ..families.layout import NATIVE
-from ..quant.choices import PLAIN, Precision
-from ..quant.quantised import FP8, INT8, SCALE, Quantised
-from ..quant.rounding import Rounder
+from ..files.stored import extents_of
+from ..quant.policy import Capabilities, Layer, Policy
+from ..quant.precision import Precision
+from ..quant.quantised import SCALE, Encoded, Runner
 from .quantised_linear import QuantisedLinear
+
+# Quantised layers compute in bf16, so everything around them has to.
+_MODULE = Capabilities("a torch module", Runner.MODULE, beside_quantised="BF16")
 
 
 class ModuleSlots:
     def __init__(self, module: torch.nn.Module, precision: Precision, device: torch.device, report: Report) -> None:
         self._module, self._precision, self._device, self._report = module, precision, device, report
         self.label = type(module).__name__
-        self._rounder = Rounder(self.label, device, report)
-        self.noise = self._rounder.noise
         self._tensors = {
             name: t for name, t in module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)
         }
@@ -40,10 +40,11 @@ class ModuleSlots:
                 f"{self.label} has buffers on the meta device that no file holds: {some(empty)}. "
                 "Build it under accelerate's init_empty_weights(), which leaves buffers real."
             )
-        blanks: dict[str, Weight] = {name: InMemory(t.detach().to("meta")) for name, t in self._tensors.items()}
+        blanks: dict[str, Weight] = {name: Blank(shape) for name, shape in self.shapes.items()}
         found = min(find_components(blanks)[0], key=lambda one: FAMILIES.index(one.family), default=None)
         self.family = found.family if found else None
-        self._rounder.masks = self.family is None
+        self._policy = Policy(self.label, precision, _MODULE, report, device=device, masks=self.family is None)
+        self.noise = self._policy.rounder.noise
         self._prefix = found.prefix if found else ""
         layouts = found.family.layouts if found else ()
         self._layout = next((layout for layout in layouts if found and layout.name == found.layout), NATIVE)
@@ -52,10 +53,14 @@ class ModuleSlots:
             self.label, self.family.to_native(self.label, inside) if self.family else inside, family=self.family
         )
         """The module's own shapes under our names."""
-        precision.warn_of_idle_options(report)
+        part = self.family.part if self.family else None
+        self.absent_part = part if part and not part.is_in(self.outline) else None
+        """A part of its model that is another module."""
         self._kept = select_layers(precision.keep_layers, self.outline) if precision.quantises else set()
         if precision.quantises and not any(map(self._may_quantise, self.shapes)):
             report.warn(f"No layer of {self.label} is known to be safe to quantise, so it is loaded as bf16.")
+        elif precision.quantises:
+            self.outline.rules.explain_quantising(self.label, report)
 
     def _find_ties(self) -> dict[str, list[str]]:
         """Every name's group. init_empty_weights breaks ties, so transformers' record of them counts too."""
@@ -67,8 +72,8 @@ class ModuleSlots:
 
     def rename(self, native: Mapping[str, Weight]) -> dict[str, Weight]:
         """Weights under the module's names, less the parts of their model that are other modules."""
-        if self.family is ANIMA and not any(name.startswith(ADAPTER_PREFIX) for name in self.outline):
-            native = {name: weight for name, weight in native.items() if not name.startswith(ADAPTER_PREFIX)}
+        if self.absent_part:
+            native = {name: weight for name, weight in native.items() if not name.startswith(self.absent_part.prefix)}
         extras = self.family.extras if self.family else ()
         renamed = {self._prefix + name: w for name, w in self._layout.from_native(native).items() if name not in extras}
         return {name: weight for name, weight in renamed.items() if name in self.shapes or not is_stray(name)}
@@ -105,46 +110,25 @@ class ModuleSlots:
 
     def _may_quantise(self, name: str) -> bool:
         native = self._native(name)
-        return (
-            bool(self.family and self.family.may_quantise(native))
-            and native not in self._kept
-            and self._is_linear(name)
-        )
+        return self.outline.rules.may_quantise(native) and native not in self._kept and self._is_linear(name)
 
-    def _can_hold(self, name: str, weight: Weight) -> bool:
-        """Whether QuantisedLinear can run this weight as it is."""
-        if not (isinstance(weight, Quantised) and self._is_linear(name)):
-            return False
-        is_simple = weight.scaling != "block" and not weight.quant.rotation and "pre_quant_scale" not in weight.scales
-        return is_simple and weight.dtype in ("I8", *dtypes.FP8)
-
-    def _plan(self, source: str, name: str, weight: Weight) -> Weight:
-        precision, rounder = self._precision, self._rounder
-        rounder.source = source
-        if not weight.quant and weight.dtype not in dtypes.FLOATS:
-            return weight
-        if self._keeps_fp32(name):
-            dtype = "F32"
-        elif precision.name in PLAIN:
-            dtype = PLAIN[precision.name]
-        elif weight.quant and self._can_hold(name, weight) and precision.name in ("keep", weight.quant.label):
-            return weight
-        elif precision.quantises and self._may_quantise(name):
-            return rounder.quantise(self._native(name), weight, INT8 if precision.name == "int8" else FP8)
-        else:  # quantised layers compute in bf16, so everything around them has to
-            dtype = "BF16" if weight.narrow or precision.quantises else weight.dtype
-        return rounder.cast(name, weight, dtype)
+    def _store(self, source: str, name: str, weight: Weight) -> Encoded:
+        self._policy.rounder.source = source
+        dtype = "F32" if self._keeps_fp32(name) else None
+        layer = Layer(self._may_quantise(name), self._is_linear(name), dtype=dtype)
+        return self._policy.store(self._native(name), weight, layer)
 
     def fill(self, source: str, weights: Mapping[str, Weight], progress: Progress) -> None:
-        planned = {name: self._plan(source, name, weight) for name, weight in weights.items()}
+        planned = {name: self._store(source, name, weight) for name, weight in weights.items()}
+        self._policy.report_choices()
         total = sum(weight.nbytes for weight in planned.values())
         done = 0
         # In the order of the files, so that each shard is read from start to end.
         for name in sorted(
-            planned, key=lambda name: [(str(e.file.path), e.offset) for e in planned[name].extents()[:1]]
+            planned, key=lambda name: [(str(e.file.path), e.offset) for e in extents_of(planned[name])[:1]]
         ):
             weight = planned[name]
-            if isinstance(weight, Quantised):
+            if weight.quant:
                 owner = name.removesuffix(".weight")
                 layer = QuantisedLinear(self._module.get_submodule(owner))  # type: ignore[arg-type]
                 layer.weight = torch.nn.Parameter(weight.data.read().to(self._device), requires_grad=False)
@@ -152,7 +136,7 @@ class ModuleSlots:
                 parent, _, child = owner.rpartition(".")
                 setattr(self._module.get_submodule(parent), child, layer)
             elif self._filled.isdisjoint(self._tied[name]):
-                self._set(name, weight.read().to(self._device))
+                self._set(name, weight.data.read().to(self._device))
             self._filled.add(name)
             done += weight.nbytes
             progress(done, total)

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
-from ..core.weights import Weight
-from ..core.wording import size_text
+from ..core.weights import Stored
 from ..families.checkpoint import Checkpoint
 from ..files.hashes import SourceHashes
 from ..files.output import Output
 from ..files.staging import staged
+from ..files.stored import SourceFile
 from ..files.writer import UNKNOWN_HASH, Written, write_file
-from ..quant.choices import KEEP, Precision
-from ..recipe.metadata import RECIPE_FIELD, files_in, recipe_text
-from .fidelity import report_fidelity
+from ..quant.policy import Capabilities
+from ..quant.precision import KEEP, Precision
+from ..quant.quantised import Runner
+from ..recipe.as_json import HashOf, Json, SaveRecipe, header_text, to_json
+from ..recipe.metadata import RECIPE_FIELD
+from ..recipe.tree import files_in
 from .folder import FolderPlan
+from .stored_model import store
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +32,11 @@ if TYPE_CHECKING:
 LAYOUTS = ("native", "diffusers")
 SHARD_BYTES = 5 * 10**9
 NO_PREFIX = "none"
+# A file has to run on any card.
+_FILE = Capabilities("ComfyUI on a GPU", Runner.HOST_GPU, unscaled_fp8=True, stays_quantised=True, checks_values=True)
+
+RecipeJson = Callable[[HashOf, bool], Json]
+"""Gives a recipe's JSON, or with True its draft."""
 
 
 @dataclass(frozen=True)
@@ -60,27 +68,21 @@ class FileJob:
     """What every file of one save shares: its metadata, its source hashes and its progress."""
 
     def __init__(
-        self,
-        metadata: Mapping[str, str],
-        recipe: Mapping[str, Any],
-        hashes: SourceHashes,
-        progress: Progress,
-        total: int,
+        self, metadata: Mapping[str, str], recipe: RecipeJson, hashes: SourceHashes, progress: Progress, total: int
     ) -> None:
         self._metadata, self._recipe, self._hashes = metadata, recipe, hashes
         self._progress, self._done, self.total = progress, 0, total
-        hashes.start(files_in(recipe))
 
     def advance(self, size: int = 0) -> None:
         self._done += size
         self._progress(self._done, self.total)
 
-    def write(self, path: Path, label: str, tensors: Mapping[str, Weight]) -> Written:
+    def write(self, path: Path, label: str, tensors: Mapping[str, Stored]) -> Written:
         def metadata(final: bool) -> dict[str, str]:
-            recipe = recipe_text(
-                self._recipe, lambda file: self._hashes.result(file, self.advance) if final else UNKNOWN_HASH
-            )
-            return {**self._metadata, "format": "pt", RECIPE_FIELD: recipe}
+            def hash_of(file: SourceFile) -> str:
+                return self._hashes.result(file, self.advance) if final else UNKNOWN_HASH
+
+            return {**self._metadata, "format": "pt", RECIPE_FIELD: header_text(self._recipe(hash_of, not final))}
 
         return write_file(path, label, tensors, metadata, self.advance)
 
@@ -93,9 +95,10 @@ def save(
     hashes: SourceHashes,
     progress: Progress = no_progress,
 ) -> Path:
-    family, as_folder = checkpoint.known_family, options.layout == "diffusers"
+    family, as_folder = checkpoint.rules, options.layout == "diffusers"
     if family.folders is None:
         raise WeightloomError(f"{checkpoint.name} is {family.label}, which is not converted. Use `weightloom repack`.")
+    prefix = None if options.prefix is None else key_prefix(options.prefix)
     if as_folder:
         _check_folder(checkpoint, options.precision)
     # Renaming comes first where it may split weights, since rounding has to be the last step.
@@ -104,43 +107,36 @@ def save(
     folder = FolderPlan(family, family.folders(checkpoint), renamed.weights) if as_folder else None
     components = folder.components if folder else []
     output.check(files_in(checkpoint.recipe), components)
-    hashes.start(files_in(checkpoint.recipe))  # before the import below, which takes seconds
-    from ..quant.plan import with_precision
-    from ..quant.rounding import Finite
+    hashes.start(files_in(checkpoint.recipe))  # before torch is imported, which takes seconds
 
-    rounded = with_precision(renamed, options.precision, report, device=options.device)
-    tensors = {
-        name: Finite(checkpoint.name, name, part) if part.dtype in dtypes.FLOATS and not part.checked else part
-        for name, part in rounded.checkpoint.stored().items()
-    }
+    model = store(renamed, options.precision, _FILE, report, options.device)
+    tensors = model.tensors()
     size = sum(tensor.nbytes for tensor in tensors.values())
-    recipe = {
-        "family": family.name,
-        **rounded.precision.as_recipe(),
-        "layout": options.layout,
-        "model": checkpoint.recipe,
-    }
-    job = FileJob({**checkpoint.metadata, **options.metadata}, recipe, hashes, progress, size)
-
+    recipe = SaveRecipe(checkpoint.recipe, family.name, model.policy.precision, options.layout, prefix)
+    metadata = {**checkpoint.metadata, **options.metadata}
+    job = FileJob(metadata, lambda hash_of, draft: to_json(recipe, hash_of, draft=draft), hashes, progress, size)
     with staged(output.path, size) as result:
         if folder:
             folder.leave_tokenizers(output, tensors, report)
             folder.write(result.path, tensors, job.write, options.shard_bytes)
             checked = "every shard"
         else:
-            prefix = family.prefix if options.prefix is None else key_prefix(options.prefix)
-            written = job.write(result.path, output.path.name, {prefix + name: t for name, t in tensors.items()})
+            before = family.prefix or checkpoint.prefix if prefix is None else prefix
+            written = job.write(result.path, output.path.name, {before + name: t for name, t in tensors.items()})
             checked = f"every tensor. The SHA-256 of its data is {written.sha256}"
         job.advance()  # the last chance to cancel
         path = output.publish(result, report, components)
-    what = " · ".join([*family.describe(checkpoint.sizes), rounded.checkpoint.precision, size_text(size)])
-    report.summary = f"Saved {path.name} · {what} · verified"
+    report.summary = f"Saved {path.name} · {model.summary()} · verified"
     report.note(f"Read back from the disk and compared: {checked}.")
-    report_fidelity(report, family, checkpoint.loras, rounded.noise)
+    model.report_fidelity(report)
     return path
 
 
 def _check_folder(checkpoint: Checkpoint, precision: Precision) -> None:
+    if checkpoint.family is None:
+        raise WeightloomError(
+            f"Weightloom does not know {checkpoint.name}'s model, so it cannot write its config. Use layout native."
+        )
     if checkpoint.sizes.get("encoder") == 0:
         raise WeightloomError(f"{checkpoint.name} is only a decoder, which diffusers cannot load. Use layout native.")
     precision = precision.after(checkpoint.loaded_as)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
+from .codecs import WRITABLE
 
 PLAIN = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
-QUANTISED = ("fp8_scaled", "int8")
-PRECISIONS = ("keep", *PLAIN, *QUANTISED)
+PRECISIONS = ("keep", *PLAIN, *WRITABLE)
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,11 @@ class Precision:
 
     @property
     def quantises(self) -> bool:
-        return self.name in QUANTISED
+        return self.name in WRITABLE
+
+    @property
+    def rotates(self) -> bool:
+        return self.convrot and self.quantises and WRITABLE[self.name].can_rotate
 
     def after(self, loaded_as: Precision | None) -> Precision:
         """What `keep` means for a model that a loader rounded. This one's options are added to the loader's."""
@@ -35,19 +39,19 @@ class Precision:
         layers = ", ".join(
             filter(None, (loaded_as.keep_layers.strip() * loaded_as.quantises, self.keep_layers.strip()))
         )
-        return Precision(loaded_as.name, layers, self.convrot or (loaded_as.convrot and loaded_as.name == "int8"))
+        return Precision(loaded_as.name, layers, self.convrot or loaded_as.rotates)
 
     def warn_of_idle_options(self, report: Report) -> None:
         if self.keep_layers.strip() and not self.quantises:
             report.warn(f"keep_layers does nothing with precision {self.name}. Choose fp8_scaled or int8, or clear it.")
-        if self.convrot and self.name != "int8":
+        if self.convrot and not self.rotates:
             report.warn(f"convrot does nothing with precision {self.name}. Choose int8, or turn it off.")
 
     def as_recipe(self) -> dict[str, object]:
         recipe: dict[str, object] = {"precision": self.name}
         if self.quantises and self.keep_layers.strip():
             recipe["keep_layers"] = self.keep_layers.strip()
-        if self.name == "int8" and self.convrot:
+        if self.rotates:
             recipe["convrot"] = True
         return recipe
 

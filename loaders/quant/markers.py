@@ -8,31 +8,31 @@ from typing import Any
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.weights import Weight
+from ..core.weights import Plain, Quant, Weight
 from ..core.wording import some
 from ..files.container import parse_json
 from ..files.stored import small_bytes
-from .quantised import FP8_FORMATS, INT8_FORMAT, PACKED_FORMATS, SCALE, Quant, Quantised, Scale
+from .codecs import CODECS
+from .quantised import MARKER, SCALE, SMOOTHING, Codec, Quantised
+from .scaled import Scaled
 
 HEADER_FIELD = "_quantization_metadata"
+# Each spelling of a tensor that goes with a weight, and ours.
 SIDE_TENSORS = {
-    SCALE: SCALE,
+    **{suffix: suffix for codec in CODECS for suffix in codec.side_tensors},
+    **{suffix: suffix for suffix in ("input_scale", SMOOTHING, MARKER)},
     "scale_weight": SCALE,
     "weight_scale_inv": SCALE,  # despite its name, the weight is multiplied by it
-    "weight_scale_2": "weight_scale_2",
-    "input_scale": "input_scale",
     "scale_input": "input_scale",
-    "pre_quant_scale": "pre_quant_scale",
-    "comfy_quant": "comfy_quant",
 }
 _MAX_MARKER_BYTES = 4096
 _REMEDY = "Download it again, or use the unquantised model."
 
 
-def attach_scales(name: str, tensors: Mapping[str, Weight], metadata: Mapping[str, str]) -> dict[str, Weight]:
+def attach_scales(name: str, tensors: Mapping[str, Plain], metadata: Mapping[str, str]) -> dict[str, Weight]:
     """Join each quantised weight with its scales and marker. The stored type outranks any marker."""
     weights: dict[str, Weight] = {}
-    sides: dict[str, dict[str, Weight]] = {}
+    sides: dict[str, dict[str, Plain]] = {}
     legacy_full_precision = False
     for key, tensor in tensors.items():
         module, _, suffix = key.rpartition(".")
@@ -50,16 +50,16 @@ def attach_scales(name: str, tensors: Mapping[str, Weight], metadata: Mapping[st
     described = _header_markers(name, metadata, list(sides))
     for module, scales in sides.items():
         try:
-            marker = _marker(scales.pop("comfy_quant")) if "comfy_quant" in scales else described.get(module, {})
+            marker = _marker(scales.pop(MARKER)) if MARKER in scales else described.get(module, {})
             if legacy_full_precision:
                 marker = {"full_precision_matrix_mult": True, **marker}
-            weights[f"{module}.weight"] = _quantised(name, weights[f"{module}.weight"], scales, marker)
+            weights[f"{module}.weight"] = _quantised(name, tensors[f"{module}.weight"], scales, marker)
         except ValueError as error:
             raise WeightloomError(f"{name} cannot be read at {some([module])}: {error}. {_REMEDY}") from None
     return weights
 
 
-def _marker(tensor: Weight) -> dict[str, Any]:
+def _marker(tensor: Plain) -> dict[str, Any]:
     if tensor.nbytes > _MAX_MARKER_BYTES:
         raise ValueError("its comfy_quant marker is too long")
     try:
@@ -81,11 +81,11 @@ def _header_markers(name: str, metadata: Mapping[str, str], modules: list[str]) 
     markers = {layer: value if isinstance(value, dict) else {"format": value} for layer, value in layers.items()}
     by_tail: dict[str, list[str]] = {}
     for layer in markers:
-        for head, tail in _cuts(layer):
+        for head, tail in cuts(layer):
             by_tail.setdefault(tail, []).append(head)
     # The pair of prefixes that explains the most modules is the one that the two sides differ by.
     votes = Counter(
-        (head, theirs) for module in modules for head, tail in _cuts(module) for theirs in by_tail.get(tail, [])[:4]
+        (head, theirs) for module in modules for head, tail in cuts(module) for theirs in by_tail.get(tail, [])[:4]
     )
     ours, theirs = max(votes, key=lambda pair: (votes[pair], -len(pair[0])), default=("", ""))
     found = {module: markers.get(module) or markers.get(theirs + module.removeprefix(ours)) for module in modules}
@@ -96,7 +96,8 @@ def _header_markers(name: str, metadata: Mapping[str, str], modules: list[str]) 
     return {module: marker for module, marker in found.items() if marker}
 
 
-def _cuts(name: str) -> list[tuple[str, str]]:
+def cuts(name: str) -> list[tuple[str, str]]:
+    """The ways to cut a name into a prefix and the rest, from the shortest prefix on."""
     starts = [0, *(index + 1 for index, character in enumerate(name) if character == ".")]
     return [(name[:start], name[start:]) for start in starts[:8]]
 
@@ -106,25 +107,23 @@ def _option(marker: Mapping[str, Any], key: str, default: object = None) -> Any:
     return marker.get(key, nested.get(key, default) if isinstance(nested, dict) else default)
 
 
-def _format(data: Weight, scales: Mapping[str, Weight], claimed: object) -> str | None:
-    scale = scales.get(SCALE)
-    if claimed is not None and claimed not in (*FP8_FORMATS.values(), INT8_FORMAT, *PACKED_FORMATS):
+def _recognise(data: Plain, scales: Mapping[str, Plain], claimed: object) -> tuple[Codec, str]:
+    claimant = next((codec for codec in CODECS if claimed in codec.formats), None)
+    if claimed is not None and claimant is None:
         raise ValueError(f"Weightloom does not know the format {str(claimed)[:40]!r}")
-    if data.dtype == "U8" and "weight_scale_2" in scales:
-        return "nvfp4"
-    if data.dtype == "F8_E4M3" and scale and scale.dtype in ("U8", "F8_E8M0"):
-        return "mxfp8"
-    if data.dtype not in dtypes.FLOATS and data.dtype != "I8":
-        raise ValueError(f"its type, {data.dtype}, fits no format that Weightloom knows")
-    if claimed in PACKED_FORMATS and data.dtype in ("I8", *dtypes.FP8):
-        raise ValueError(f"its scales are not those of {claimed}")
-    return INT8_FORMAT if data.dtype == "I8" else FP8_FORMATS.get(data.dtype)
+    for codec in CODECS:
+        if stored_format := codec.recognise(data, scales):
+            # Tools mislabel the formats that are a number times a scale, but the types settle those.
+            if claimant not in (None, codec) and not isinstance(claimant, Scaled) and codec.formats:
+                raise ValueError(f"its scales are not those of {claimed}")
+            return codec, stored_format
+    raise ValueError(f"its type, {data.dtype}, fits no format that Weightloom knows")
 
 
-def _quantised(name: str, data: Weight, scales: dict[str, Weight], marker: Mapping[str, Any]) -> Weight:
-    stored_format = _format(data, scales, marker.get("format"))
+def _quantised(name: str, data: Plain, scales: dict[str, Plain], marker: Mapping[str, Any]) -> Weight:
+    codec, stored_format = _recognise(data, scales, marker.get("format"))
     if SCALE not in scales:
-        if stored_format and (marker.get("format") or stored_format not in FP8_FORMATS.values()):
+        if codec.formats and (marker.get("format") or data.dtype not in dtypes.FLOATS):
             raise ValueError("its scale is missing")
         return data
     if len(data.shape) < 2 and scales[SCALE].numel != 1:
@@ -132,20 +131,5 @@ def _quantised(name: str, data: Weight, scales: dict[str, Weight], marker: Mappi
     rotation = _option(marker, "convrot_groupsize", 256) if _option(marker, "convrot") else 0
     if rotation and (type(rotation) is not int or rotation not in (4, 16, 64, 256, 1024) or data.columns % rotation):
         raise ValueError(f"its convrot group size, {str(rotation)[:20]}, does not fit its shape")
-    if stored_format not in PACKED_FORMATS:
-        scales[SCALE] = _usable_scale(data, scales[SCALE])
-    # A weight that was cast up with its scales left beside it still has to be multiplied by them.
-    quant = Quant(stored_format or "scaled", rotation, bool(marker.get("full_precision_matrix_mult")))
-    return Quantised(data, scales, quant, name)
-
-
-def _usable_scale(data: Weight, scale: Weight) -> Weight:
-    if scale.dtype not in dtypes.FLOATS or not scale.numel or not data.numel:
-        raise ValueError("its scales are not numbers that Weightloom can use")
-    if scale.numel == 1:
-        return Scale([(scale, 1)], ())
-    if scale.rows == scale.numel == data.rows:
-        return Scale([(scale, data.rows)], (data.rows, 1))
-    if len(scale.shape) < 2 or data.rows % scale.rows or data.columns % scale.columns:
-        raise ValueError(f"scales of shape {list(scale.shape)} do not fit a weight of shape {list(data.shape)}")
-    return scale
+    quant = Quant(stored_format, codec.label, rotation, bool(marker.get("full_precision_matrix_mult")))
+    return Quantised(codec, data, codec.usable_scales(data, scales), quant, name)

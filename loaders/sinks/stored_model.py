@@ -1,0 +1,58 @@
+"""A whole checkpoint as a sink will store it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..core.report import Report
+from ..core.weights import Stored
+from ..core.wording import size_text
+from ..families.blocks import select_layers
+from ..families.checkpoint import Checkpoint, main_precision
+from ..quant.policy import Capabilities, Layer, Policy
+from ..quant.precision import Precision
+from ..quant.quantised import Encoded
+from .fidelity import report_fidelity
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, eq=False)
+class StoredModel:
+    source: Checkpoint
+    weights: Mapping[str, Encoded]
+    policy: Policy
+    """Its precision is what `keep` turned out to mean."""
+
+    def tensors(self) -> dict[str, Stored]:
+        """Every tensor that a file of it holds, scales and markers included."""
+        return {key: part for name, weight in self.weights.items() for key, part in weight.parts(name).items()}
+
+    def summary(self) -> str:
+        size = size_text(sum(weight.nbytes for weight in self.weights.values()))
+        return " · ".join([*self.source.rules.describe(self.source.sizes), main_precision(self.weights.values()), size])
+
+    def report_fidelity(self, report: Report) -> None:
+        """Once every weight has been read."""
+        report_fidelity(report, self.source.rules, self.source.loras, self.policy.rounder.noise)
+
+
+def store(
+    checkpoint: Checkpoint, precision: Precision, sink: Capabilities, report: Report, device: torch.device | str = "cpu"
+) -> StoredModel:
+    precision, family = precision.after(checkpoint.loaded_as), checkpoint.rules
+    kept: set[str] = set()
+    if precision.quantises:
+        kept = select_layers(precision.keep_layers, checkpoint)
+        family.explain_quantising(checkpoint.name, report)
+    policy = Policy(checkpoint.name, precision, sink, report, device=device, masks=family.is_generic)
+    can_be_narrow = bool(family.quantisable) or family.is_generic
+    weights = {
+        name: policy.store(name, weight, Layer(family.may_quantise(name), can_be_narrow, name in kept))
+        for name, weight in checkpoint.weights.items()
+    }
+    policy.report_choices()
+    return StoredModel(checkpoint, weights, policy)
