@@ -122,7 +122,7 @@ def test_fp8_sources_give_the_right_weights(style, convert):
         assert torch.equal(convert(tensors, metadata, precision="fp8_scaled")[MLP].float(), kept[MLP].float())
 
 
-@pytest.mark.parametrize("style", ["int8_tensorwise", "convrot", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("style", ["int8_tensorwise", "convrot", "mxfp8", "nvfp4", "convrot_w4a4"])
 def test_kitchen_formats_pass_through_and_can_be_unpacked(style, convert):
     tensors, expected = in_kitchen_format(MODEL, LAYERS, style)
     kept = convert(tensors)

@@ -38,6 +38,8 @@ class Quant:
     rotation: int = 0
     """The convrot group size, or 0."""
     full_precision: bool = False
+    options: tuple[tuple[str, object], ...] = ()
+    """More fields of its marker, which its runner needs."""
 
 
 class Described:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Plain
 from ..core.wording import size_text, some
-from .stored import FileWeight, SourceFile
+from .stored import FileWeight, OfUnknownType, SourceFile
 
 MAX_JSON_BYTES = 32 * 10**6
 MAX_JSON_DEPTH = 250
@@ -22,6 +23,16 @@ MAX_DIMENSIONS = 8
 MAX_NAME_LENGTH = 1000
 PICKLE_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
 SUFFIXES = (".safetensors", ".sft", *PICKLE_SUFFIXES)
+_TYPE_NAME = re.compile(r"BOOL|[A-Z]{1,4}[0-9]{1,3}(_[A-Z0-9]{1,12})*")
+_OTHER_FILES = {
+    (b"Rar!", b"7z\xbc\xaf", b"\x1f\x8b"): "is an archive. Unpack it, and choose the model inside.",
+    (b"\x89PNG", b"\xff\xd8\xff", b"RIFF"): "is a picture or other media, not a model. Choose the model's file.",
+    (
+        b"\x89HDF",
+        b"\x93NUMPY",
+    ): "is a Keras or NumPy file, not a PyTorch one. Get the .safetensors version.",
+    (b"\x08",): "looks like an ONNX model, which Weightloom does not read. Get the .safetensors version.",
+}
 
 
 @dataclass(frozen=True)
@@ -36,15 +47,22 @@ class Container:
     """Names that several of a pickle's tensors would get. Only the first is among the weights."""
 
 
-def open_container(path: Path) -> Container:
-    """The kind of file is judged by its first bytes, since downloads get renamed."""
+def open_container(path: Path, *, any_type: bool = False) -> Container:
+    """The kind of file is judged by its first bytes, since downloads get renamed.
+
+    With `any_type`, a tensor of a type that we lack is no error until it is needed.
+    """
     file = SourceFile.at(path)
     if not file.size:
         raise WeightloomError(f"{file.name} is empty (0 bytes). Download it again.")
     head = file.read_bytes(0, min(file.size, 512))
     length = int.from_bytes(head[:8], "little")
     if length < 1 << 32 and head[8:].lstrip()[:1] == b"{":
-        return _open_safetensors(file, length)
+        container = _open_safetensors(file, length)
+        for weight in container.weights.values():
+            if isinstance(weight, OfUnknownType) and not any_type:
+                raise WeightloomError(weight.refusal)
+        return container
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         from .pickles import open_pickle
 
@@ -66,7 +84,10 @@ def _what_it_is(head: bytes) -> str:
         return "is incomplete: it has no header. Download it again."
     if text.startswith((b"{", b"[")):
         return "is JSON text (perhaps a site's error message), not a model. Download the model file again."
-    return "is not a safetensors or PyTorch file, or its header is damaged. Download it again."
+    for starts, what in _OTHER_FILES.items():
+        if head.startswith(starts) and any(head[4:8]):  # unlike the length that opens a safetensors file
+            return what
+    return "is not a safetensors or PyTorch file, or its header is damaged. Check where it came from."
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -96,12 +117,14 @@ def parse_json(text: bytes | str) -> dict[str, Any]:
 def read_json(file: SourceFile) -> dict[str, Any]:
     if file.size > MAX_JSON_BYTES:
         raise WeightloomError(
-            f"{file.name} is over the limit of {size_text(MAX_JSON_BYTES)} for a JSON file. Download it again."
+            f"{file.name} is over the limit of {size_text(MAX_JSON_BYTES)} for a JSON file. Use the original."
         )
     try:
         return parse_json(file.read_bytes(0, file.size))
     except ValueError as error:
-        raise WeightloomError(f"{file.name} is not valid JSON ({error}). Correct it or download it again.") from None
+        raise WeightloomError(
+            f"{file.name} is not valid JSON ({error}). Correct it, or restore the original."
+        ) from None
 
 
 def check_names(name: str, names: Collection[str]) -> None:
@@ -125,9 +148,10 @@ def _as_text(value: str) -> str:
 
 def _open_safetensors(file: SourceFile, length: int) -> Container:
     if length > MAX_JSON_BYTES:
+        is_there = length <= file.size - 8
         raise WeightloomError(
             f"{file.name} has a header of {size_text(length)}, over the limit of {size_text(MAX_JSON_BYTES)}. "
-            "It is probably damaged; download it again."
+            + ("Remove whatever is large in its metadata." if is_there else "It is damaged; download it again.")
         )
     start = 8 + length
     if start > file.size:
@@ -174,10 +198,12 @@ def _entry(file: SourceFile, key: str, entry: Any, start: int) -> FileWeight:
     if not (isinstance(entry, dict) and _are_sizes(entry.get("shape")) and _are_sizes(entry.get("data_offsets"))):
         raise ValueError(f"{key!r} has no valid shape and position")
     dtype, shape, offsets = entry.get("dtype"), entry["shape"], entry["data_offsets"]
-    if not isinstance(dtype, str) or dtype not in dtypes.ITEM_SIZES:
+    if not isinstance(dtype, str) or not _TYPE_NAME.fullmatch(dtype):
         raise ValueError(f"{key!r} has the unknown type {dtype!r}")
-    if len(shape) > MAX_DIMENSIONS or len(offsets) != 2:
+    if len(shape) > MAX_DIMENSIONS or len(offsets) != 2 or offsets[1] < offsets[0]:
         raise ValueError(f"{key!r} has no valid shape and position")
+    if dtype not in dtypes.ITEM_SIZES:
+        return OfUnknownType(file, key, dtype, start + offsets[0], offsets[1] - offsets[0])
     if offsets[1] - offsets[0] != math.prod(shape) * dtypes.ITEM_SIZES[dtype]:
         raise ValueError(f"the shape of {key!r} does not match its length")
     return FileWeight(file, key, dtype, tuple(shape), start + offsets[0])

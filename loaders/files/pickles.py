@@ -36,9 +36,21 @@ class Pickled:
     clashing: list[str] = field(default_factory=list)
 
 
+def _holds_a_pickle(file: SourceFile) -> bool:
+    try:
+        with zipfile.ZipFile(file.path) as archive:
+            return any(name.endswith("data.pkl") for name in archive.namelist())
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+        return True  # torch will say what is wrong
+
+
 def open_pickle(file: SourceFile, *, zipped: bool) -> Pickled:
     if zipped and not zipfile.is_zipfile(file.path):
         raise WeightloomError(f"{file.name} is incomplete: its archive has no end. Download it again.")
+    if zipped and not _holds_a_pickle(file):
+        raise WeightloomError(
+            f"{file.name} is a zip archive, not a PyTorch file. Unpack it, and choose the model inside."
+        )
     with file.opened() as stream:  # which notices a change while we look
         try:
             with warnings.catch_warnings():
@@ -51,8 +63,7 @@ def open_pickle(file: SourceFile, *, zipped: bool) -> Pickled:
                     "Get a .safetensors version of it."
                 ) from None
             raise WeightloomError(
-                f"{file.name} is incomplete, damaged or not a PyTorch weights file. "
-                "Download it again, and unpack it if it is a zip archive."
+                f"{file.name} is incomplete, damaged or not a PyTorch weights file. Get a .safetensors version of it."
             ) from error
         return _flattened(file, content, as_weight)
 

@@ -120,7 +120,7 @@ def _from_index(path: Path) -> ShardSet:
     file = SourceFile.at(path)
     weight_map = read_json(file).get("weight_map")
     if not (isinstance(weight_map, dict) and weight_map and all(isinstance(v, str) for v in weight_map.values())):
-        raise WeightloomError(f"{file.name} has no valid weight_map, so it is not a shard index. Download it again.")
+        raise WeightloomError(f"{file.name} has no valid weight_map, so it is no shard index. Choose a shard.")
     check_names(file.name, weight_map)
     names = sorted(set(weight_map.values()))
     _check_shard_count(path, len(names))
@@ -130,7 +130,8 @@ def _from_index(path: Path) -> ShardSet:
         relative = PureWindowsPath(name)
         if relative.anchor or ".." in relative.parts or ":" in name or not relative.parts or not name.isprintable():
             raise WeightloomError(
-                f"{file.name} points outside its folder, at {some([ascii(name)])}. Download the index again."
+                f"{file.name} points outside its folder, at {some([ascii(name)])}. "
+                "Put the shards beside it, and correct it."
             )
         shards.append(path.parent.joinpath(*relative.parts))
     return ShardSet(tuple(dict.fromkeys(shards)), path, frozenset(weight_map))
@@ -143,7 +144,7 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def open_set(shard_set: ShardSet) -> Tensors:
+def open_set(shard_set: ShardSet, *, any_type: bool = False) -> Tensors:
     name = shard_set.name
     missing = [shard.name for shard in shard_set.shards if not _exists(shard)]
     if missing and (shard_set.index or len(shard_set.shards) > 1):
@@ -155,7 +156,7 @@ def open_set(shard_set: ShardSet) -> Tensors:
     metadata: dict[str, str] = {}
     containers = []
     for shard in shard_set.shards:
-        container = open_container(shard)
+        container = open_container(shard, any_type=any_type)
         for key in container.weights:
             if key in homes:
                 raise WeightloomError(
@@ -171,6 +172,6 @@ def open_set(shard_set: ShardSet) -> Tensors:
     if absent := sorted(shard_set.listed - weights.keys()):
         raise WeightloomError(f"{name} lists {some(absent)}, which no shard holds. Download the set again.")
     if not weights:
-        raise WeightloomError(f"{name} holds no tensors. Check that it is the model file, and download it again.")
+        raise WeightloomError(f"{name} holds no tensors. Check that it is the model file.")
     index = SourceFile.at(shard_set.index) if shard_set.index else None
     return Tensors(name, weights, metadata, tuple(containers), index)

@@ -32,6 +32,11 @@ def locate(source: Source) -> Path:
     return path
 
 
+def has_library_name(path: Path) -> bool:
+    """Whether it is named as transformers and diffusers name the one model in a folder."""
+    return path.name.startswith(_LIBRARY_STEMS)
+
+
 def sets_in(folder: Path) -> list[ShardSet]:
     """The models directly in a folder, without second copies in other formats or precisions."""
     indexed = indexed_sets(folder)
@@ -41,7 +46,7 @@ def sets_in(folder: Path) -> list[ShardSet]:
         if path.suffix.lower() in SUFFIXES and not path.is_dir() and not _TRAINER_STATE.match(path.name)
     ] or list(filter(is_index, entries(folder)))
     safe = [path for path in files if path.suffix.lower() in (".safetensors", ".sft")]
-    files = [path for path in files if path in safe or not (safe and path.name.startswith(_LIBRARY_STEMS))]
+    files = [path for path in files if path in safe or not (safe and has_library_name(path))]
     files = [path for path in files if not _VARIANT.search(path.name)] or files
     sets: list[ShardSet] = []
     for path in files:
@@ -98,7 +103,7 @@ def _is_component(folder: Path) -> bool:
         sets = sets_in(folder)
     except WeightloomError:
         return True
-    return len(sets) <= 1 and all(found.shards[0].name.startswith(_LIBRARY_STEMS) for found in sets)
+    return len(sets) <= 1 and all(has_library_name(found.shards[0]) for found in sets)
 
 
 def one_set(path: Path) -> ShardSet:

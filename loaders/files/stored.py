@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Described, Plain, Shape, Stored, uses
+from ..core.wording import some
 
 if TYPE_CHECKING:
     import torch
@@ -114,6 +115,17 @@ class FileWeight(Plain):
 
     def read(self) -> torch.Tensor:
         return self.raw(0, self.rows).reshape(self.shape)
+
+
+class OfUnknownType(FileWeight):
+    """The bytes of a tensor whose type is newer than our table."""
+
+    def __init__(self, file: SourceFile, key: str, dtype: str, offset: int, length: int) -> None:
+        super().__init__(file, key, "U8", (length,), offset)
+        self.refusal = (
+            f"{file.name} stores {some([key])} as {dtype}, a type that Weightloom cannot read. "
+            "Use the loader that it was made for, or the bf16 or FP8 model here."
+        )
 
 
 def extents_of(tensor: Described) -> list[Extent]:

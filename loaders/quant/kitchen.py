@@ -8,13 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import WeightloomError
 from ..core.weights import Fill, Plain, Shape
-from .quantised import SCALE, Codec, Quantised, Runner
+from .quantised import SCALE, Codec, Marker, Quantised, Runner
 
 if TYPE_CHECKING:
     import torch
 
 
 class _Packed(Codec):
+    block: int
+    """How many columns share a scale."""
+
+    def usable_scales(self, data: Plain, scales: Mapping[str, Plain]) -> Mapping[str, Plain]:
+        rows, columns = self.shape(data)
+        padded = -(-rows // 128) * 128 * (-(-columns // (4 * self.block)) * 4)
+        if columns % self.block or scales[SCALE].nbytes != padded or scales[SCALE].numel != padded:
+            raise ValueError("its scales do not fit its shape")
+        if "weight_scale_2" in scales and scales["weight_scale_2"].numel != 1:
+            raise ValueError("its weight_scale_2 is not one number")
+        return scales
+
     @abstractmethod
     def unpack(self, kitchen: Any, weight: Quantised) -> Any:
         """The whole weight in float32."""
@@ -39,9 +51,10 @@ class _Packed(Codec):
 
 
 class Mxfp8(_Packed):
-    label, formats = "mxfp8", ("mxfp8",)
+    label, formats, block = "mxfp8", ("mxfp8",), 32
+    options = {"group_size": (block,), "block_size": (block,)}
 
-    def recognise(self, data: Plain, scales: Mapping[str, Plain]) -> str | None:
+    def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         has_exponents = SCALE in scales and scales[SCALE].dtype in ("U8", "F8_E8M0")
         return self.label if data.dtype == "F8_E4M3" and has_exponents else None
 
@@ -53,10 +66,12 @@ class Mxfp8(_Packed):
 
 
 class Nvfp4(_Packed):
-    label, formats = "nvfp4", ("nvfp4",)
+    label, formats, block = "nvfp4", ("nvfp4",), 16
+    options = {"group_size": (block,), "block_size": (block,)}
+    can_be_smoothed = True
     side_tensors = (SCALE, "weight_scale_2")
 
-    def recognise(self, data: Plain, scales: Mapping[str, Plain]) -> str | None:
+    def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         return self.label if data.dtype == "U8" and "weight_scale_2" in scales else None
 
     def shape(self, data: Plain) -> Shape:

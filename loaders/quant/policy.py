@@ -6,19 +6,21 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..core import dtypes
 from ..core.report import Report
-from ..core.weights import Plain, Weight
-from ..core.wording import counted
+from ..core.weights import Computed, Described, Plain, Weight
+from ..core.wording import counted, size_text
 from .codecs import FP8, WRITABLE
 from .precision import PLAIN, Precision
 from .quantised import SMOOTHING, Encoded, Quantised, Runner, WritableCodec
+from .unreadable import refuse_unreadable
 
 if TYPE_CHECKING:
     import torch
 
 CONVROT_GROUP = 256
 _EXPANDED = (
-    "{name} has {layers} with scales that {sink} cannot run; they were expanded to bf16. "
+    "{name} has {layers} with scales or a rotation that {sink} cannot run; they were expanded to bf16. "
     "Precision fp8_scaled or int8 makes them small again."
 )
 _ROUNDED_AGAIN = (
@@ -58,6 +60,12 @@ class Layer:
     """A type that it must have, whatever the precision."""
 
 
+def format_of(weight: Described) -> str:
+    if weight.quant is None:
+        return dtypes.label(weight.dtype)
+    return weight.quant.label + " (e5m2)" * (weight.dtype == "F8_E5M2")
+
+
 class Policy:
     def __init__(
         self,
@@ -75,9 +83,13 @@ class Policy:
         self.precision, self._sink, self._report = precision, sink, report
         self.rounder = Rounder(source, device, report, masks=masks)
         self._warnings: Counter[str] = Counter()
+        self._changes: dict[tuple[str, str, str], list[int]] = {}
 
     def store(self, name: str, weight: Weight, layer: Layer) -> Encoded:
+        refuse_unreadable({name: weight})
         stored = self._choose(name, weight, layer)
+        if self.precision.name == "keep" and not layer.dtype and format_of(stored) != format_of(weight):
+            self._note_change(weight, stored)
         if not self._sink.checks_values:
             return stored
         scales = {suffix: self.rounder.checked(name, scale) for suffix, scale in stored.scales.items()}
@@ -89,6 +101,24 @@ class Policy:
             layers = counted(count, "layer")
             self._report.warn(message.format(layers=layers, name=self.rounder.source, sink=self._sink.name))
         self._warnings.clear()
+        for (before, after, why), (count, old_size, new_size) in self._changes.items():
+            self._report.warn(
+                f"Precision keep could not keep {counted(count, 'layer')} of {self.rounder.source} as {before}, "
+                f"because {why}. They are now {after}: {size_text(new_size)}, from {size_text(old_size)}. "
+                "Choose a precision to decide for yourself."
+            )
+        self._changes.clear()
+
+    def _note_change(self, weight: Weight, stored: Encoded) -> None:
+        if isinstance(weight, Quantised):
+            return  # it was expanded, which has its own warning
+        why = f"{self._sink.name} cannot hold that" if isinstance(weight, Plain) else "their values were changed"
+        original: Described = weight
+        while isinstance(original, Computed) and original.sources[0].shape == weight.shape:
+            original = original.sources[0]
+        totals = self._changes.setdefault((format_of(weight), format_of(stored), why), [0, 0, 0])
+        for index, amount in enumerate((1, original.nbytes, stored.nbytes)):
+            totals[index] += amount
 
     def _cast(self, name: str, weight: Weight, dtype: str) -> Encoded:
         return Encoded(self.rounder.cast(name, weight, dtype))
@@ -113,11 +143,10 @@ class Policy:
             return held
         if isinstance(weight, Quantised):
             self._warnings[_EXPANDED] += 1
-        elif may_quantise and self._sink.stays_quantised and weight.dtype != "U8" and not isinstance(weight, Plain):
-            codec = WRITABLE.get(weight.quant.label, FP8) if weight.quant else FP8
-            return self._quantise(
-                name, weight, layer, codec, weight.quant.rotation if weight.quant and codec.can_rotate else 0
-            )
+        elif may_quantise and self._sink.stays_quantised and not isinstance(weight, Plain):
+            label, rotation = (weight.quant.label, weight.quant.rotation) if weight.quant else ("", 0)
+            if again := WRITABLE.get(label, FP8 if weight.dtype in dtypes.FP8 else None):
+                return self._quantise(name, weight, layer, again, rotation if again.can_rotate else 0)
         return self._cast(name, weight, "BF16")
 
     def _rotation(self, weight: Weight, codec: WritableCodec) -> int:
@@ -134,8 +163,11 @@ class Policy:
             return Encoded(weight) if self._sink.unscaled_fp8 else None
         if not (isinstance(weight, Quantised) and layer.can_be_narrow and len(weight.shape) == 2):
             return None
-        runners = weight.codec.runners(weight)
-        if weight.quant.rotation or SMOOTHING in weight.scales:
+        codec, is_smoothed = weight.codec, SMOOTHING in weight.scales
+        if (weight.quant.rotation and not codec.can_rotate) or (is_smoothed and not codec.can_be_smoothed):
+            return None  # the host would ignore that, and compute nonsense
+        runners = codec.runners(weight)
+        if weight.quant.rotation or is_smoothed:
             runners &= Runner.HOST
         return weight.encoded() if runners & self._sink.runner else None
 

@@ -6,7 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Flag, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..core.stacking import ComputedStack, PlainStack
 from ..core.weights import Bytes, Described, Fill, Plain, Quant, Reading, Shape, Stored, Weight
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 SCALE = "weight_scale"
 SMOOTHING = "pre_quant_scale"
 MARKER = "comfy_quant"
+Marker = Mapping[str, Any]
 
 
 class Runner(Flag):
@@ -40,10 +41,19 @@ class Codec(ABC):
     """Its names in a marker."""
     side_tensors: tuple[str, ...] = (SCALE,)
     """What its scales are called, after the layer's name."""
+    optional_tensors: tuple[str, ...] = ()
+    options: Mapping[str, tuple[object, ...]] = {}
+    """The fields of a marker that are its own, and the values that we can read, the usual one first."""
+    can_rotate = False
+    """Whether the host undoes a rotation of it."""
+    always_rotated = False
+    can_be_smoothed = False
+    since = ""
+    """The first ComfyUI that runs it, if that is a recent one."""
 
     @abstractmethod
-    def recognise(self, data: Plain, scales: Mapping[str, Plain]) -> str | None:
-        """The format, if these tensors are this codec's, judged by their types and not by any marker."""
+    def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
+        """The format, if these tensors are this codec's. Their types outrank the marker."""
 
     def usable_scales(self, data: Plain, scales: Mapping[str, Plain]) -> Mapping[str, Plain]:
         """In the form that we hold and write. Raises ValueError if they do not fit."""
@@ -72,7 +82,6 @@ class WritableCodec(Codec):
     """A format that a user can choose. Its label is then the name of a precision."""
 
     dtype: str
-    can_rotate = False
 
     @abstractmethod
     def quant(self, rotation: int) -> Quant:
@@ -119,7 +128,8 @@ class Encoded(Described):
 
 def _marker(quant: Quant) -> bytes:
     fields: dict[str, object] = {"format": quant.format}
-    if quant.rotation:
+    fields |= dict(quant.options)
+    if quant.rotation and "convrot_groupsize" not in fields:
         fields |= {"convrot": True, "convrot_groupsize": quant.rotation}
     if quant.full_precision:
         fields["full_precision_matrix_mult"] = True

@@ -47,8 +47,8 @@ class Rounder:
             peak = largest(values.float().masked_fill(values == -math.inf, 0))
         if not math.isfinite(peak):
             raise WeightloomError(
-                f"{self.source} gives NaN or infinity in {name}. One of the inputs is damaged, or a strength is far "
-                "too high; download it again or lower the strength."
+                f"{self.source} gives NaN or infinity in {name}. An input holds those, or a strength is far too high. "
+                "Lower the strength, or use another save of that input."
             )
         return peak
 

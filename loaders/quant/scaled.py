@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..core import dtypes
 from ..core.meter import sample
 from ..core.weights import Fill, InMemory, Plain, Quant, Shape, Weight
-from .quantised import SCALE, Codec, Quantised, Runner, Scale, WritableCodec
+from .quantised import SCALE, Codec, Marker, Quantised, Runner, Scale, WritableCodec
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +26,7 @@ class Scaled(Codec):
     label = "scaled"
     formats: tuple[str, ...] = ()
 
-    def recognise(self, data: Plain, scales: Mapping[str, Plain]) -> str | None:
+    def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         return self.label if data.dtype in dtypes.FLOATS else None
 
     def usable_scales(self, data: Plain, scales: Mapping[str, Plain]) -> Mapping[str, Plain]:
@@ -68,7 +68,7 @@ class Fp8(Scaled, WritableCodec):
     _FORMATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
     formats = tuple(_FORMATS.values())
 
-    def recognise(self, data: Plain, scales: Mapping[str, Plain]) -> str | None:
+    def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         return self._FORMATS.get(data.dtype)
 
     def simplified(self, weight: Quantised) -> Quantised:
@@ -120,7 +120,7 @@ class Int8(Scaled, WritableCodec):
     formats = ("int8_tensorwise",)
     can_rotate = True
 
-    def recognise(self, data: Plain, scales: Mapping[str, Plain]) -> str | None:
+    def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         return self.formats[0] if data.dtype == self.dtype else None
 
     def runners(self, weight: Quantised) -> Runner:

@@ -26,7 +26,7 @@ def _fp8(
                 grid.reshape(()) if not tile else grid[..., None] if tile == (1, 64) else grid
             )
         if described == "markers":
-            tensors[module + "comfy_quant"] = marker(format="float8_e4m3fn")
+            tensors[module + "comfy_quant"] = marker(format=str(dtype).removeprefix("torch."))
         if described == "legacy":
             tensors |= {module + "scale_input": torch.ones(()), "scaled_fp8": torch.zeros(0, dtype=dtype)}
     metadata = None
@@ -38,6 +38,7 @@ def _fp8(
 
 FP8_SOURCES = {
     "markers": partial(_fp8, described="markers"),
+    "e5m2": partial(_fp8, described="markers", dtype=torch.float8_e5m2),
     "header": partial(_fp8, described="net."),
     "header under another prefix": partial(_fp8, described="model.diffusion_model."),
     "legacy": partial(_fp8, described="legacy", scale_name="scale_weight"),
@@ -54,6 +55,7 @@ _KITCHEN = {
     "convrot": ("TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
     "mxfp8": ("TensorCoreMXFP8Layout", {}),
     "nvfp4": ("TensorCoreNVFP4Layout", {}),
+    "convrot_w4a4": ("TensorCoreConvRotW4A4Layout", {}),
 }
 
 
@@ -63,13 +65,18 @@ def in_kitchen_format(model, layers, style):
     fields = (
         {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}
         if style == "convrot"
-        else {"format": style}
+        else {"format": style} | ({"convrot_groupsize": 256} if style == "convrot_w4a4" else {})
     )
     for name in layers:
-        if style != "convrot" or model[name].shape[1] % 256 == 0:
+        if "convrot" not in style or model[name].shape[1] % 256 == 0:
             quantised = kitchen.QuantizedTensor.from_float(model[name].float(), layout, **options)
             for key, part in quantised.state_dict(name).items():
                 tensors[key] = part.view(torch.uint8) if part.dtype == torch.float8_e8m0fnu else part
             tensors[name.removesuffix("weight") + "comfy_quant"] = marker(**fields)
             expected[name] = quantised.dequantize()
     return tensors, expected
+
+
+def in_style(model, layers, style):
+    """The tensors and their values, for any style above."""
+    return FP8_SOURCES[style](model, layers)[::2] if style in FP8_SOURCES else in_kitchen_format(model, layers, style)
