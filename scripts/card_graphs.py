@@ -35,7 +35,7 @@ class Row:
 
 
 def _every_adapter(layers):
-    """The layers take turns at DoRA by rows, LoKr, LoHa, a full diff and DoRA by columns."""
+    """The layers take turns at every type, and at DoRA by rows and by columns."""
     generator, tensors = torch.Generator().manual_seed(7), {}
 
     def noise(*shape):
@@ -49,6 +49,10 @@ def _every_adapter(layers):
             {f"hada_w{side}_{f}": 2 * noise(*s) for side in "12" for f, s in (("a", (rows, 2)), ("b", (2, columns)))},
             {"diff": noise(rows, columns) / 8},
             pair | {"dora_scale": (1 + noise(1, columns)) * (rows / columns) ** 0.5},
+            {"oft_blocks": noise(rows // 4, 4, 4), "rescale": 1 + noise(rows, 1)},
+            {"oft_blocks": noise(2, rows // 4, 4, 4)},
+            {"a1": noise(columns, 2), "a2": noise(2, columns), "b1": noise(rows, 2), "b2": noise(2, columns)},
+            {"set_weight": noise(rows, columns) / 2},
         ]
         tensors |= {f"{name.removesuffix('weight')}{role}": t for role, t in kinds[index % len(kinds)].items()}
     return tensors

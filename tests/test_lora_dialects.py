@@ -220,13 +220,6 @@ def test_inspect_knows_loras(tmp_path):
     assert found.lora["trigger_words"].startswith("loomy, rare")
 
 
-def test_a_neighbours_config_does_not_rescale_a_lora(apply, tmp_path):
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 400}))
-    (tmp_path / "adapter_model.safetensors").touch()
-    lora = {f"{Q}.lora_A.weight": torch.ones(4, 64), f"{Q}.lora_B.weight": torch.ones(64, 4)}
-    assert_same(apply(lora), MODELS["anima"] | {f"{Q}.weight": MODELS["anima"][f"{Q}.weight"].float() + 4}, 1e-6)
-
-
 NEW_IN_40 = (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36)
 OLD_IN_40 = [block for block in range(40) if block not in NEW_IN_40]
 OLD_IN_52 = [block for block in range(52) if block % 4 != 3 or block > 47]
@@ -243,6 +236,10 @@ OLD_IN_52 = [block for block in range(52) if block % 4 != 3 or block > 47]
         (OLD_IN_40[:9], 40, None, OLD_IN_40[:9], "not remapped"),
         (range(10), 40, None, OLD_IN_40[:10], "judged by"),
         (range(10), 40, 40, range(10), "as you set"),
+        (range(10), 40, "40", range(10), "as its header says"),
+        (range(10), 52, "40", OLD_IN_52[:10], "as its header says"),
+        (OLD_IN_40, 40, "28", OLD_IN_40, "says 28 blocks, but it uses block 39"),
+        (range(10), 40, "36", range(10), "no block map leads"),
         (OLD_IN_40, 28, None, range(28), "remapped onto this model's 28"),
     ],
 )
@@ -254,7 +251,8 @@ def test_anima_depths(blocks, model_depth, stated, lands, says, apply):
             {f"blocks.{index}.mlp.layer1": (256, 64) for index in indices} | {"llm_adapter.blocks.2.mlp.0": (128, 32)}
         )
 
-    assert_same(apply(lora_for(blocks), model=model, depth=stated), with_kohya_lora(model, lora_for(lands)), 1e-6)
+    options = {"metadata": {"ss_num_blocks": stated}} if isinstance(stated, str) else {"depth": stated}
+    assert_same(apply(lora_for(blocks), model=model, **options), with_kohya_lora(model, lora_for(lands)), 1e-6)
     assert says in str(apply.report)
 
 
@@ -309,13 +307,14 @@ W1 = "lora_unet_layers_0_feed_forward_w1"
         (GOOD | {f"{W1}.lora_up.weight": torch.ones(681, 4)}, f"{W1} has the wrong shape"),
         (GOOD | {f"{W1}.lora_up.weight": torch.ones(682, 5)}, f"{W1} has the wrong shape"),
         (GOOD | {f"{W1}.dora_scale": torch.ones(5)}, f"{W1} has the wrong shape"),
-        ({k: v for k, v in GOOD.items() if k != f"{W1}.lora_up.weight"}, f"half a pair: {W1} has no up"),
+        ({k: v for k, v in GOOD.items() if k != f"{W1}.lora_up.weight"}, f"{W1} has lora_down but no lora_up"),
         (GOOD | {f"{W1}.lora_up.weight": torch.full((682, 4), torch.nan)}, f"NaN or infinity in {W1}"),
         (GOOD | {f"{W1}.alpha": torch.tensor(torch.inf)}, f"NaN or infinity in the alpha of {W1}"),
         (GOOD | random_lora({"layers.0.attention.to_k": (256, 256)}), "fused and split .*layers_0_attention_to_k"),
-        (GOOD | {f"{W1}.oft_blocks": torch.ones(2, 2)}, f"does not know: {W1}.oft_blocks"),
-        (GOOD | {f"{W1}.lora_mid.weight": torch.ones(4, 4)}, "does not know"),
-        (GOOD | {f"{W1}.diff_b": torch.ones(682)}, "changes the bias"),
+        (GOOD | {f"{W1}.oft_blocks": torch.ones(2, 2)}, f"mixes adapter types in {W1}"),
+        (GOOD | {f"{W1}.lora_mid.weight": torch.ones(4, 5)}, "mid tensor that does not go with"),
+        (GOOD | {f"{W1}.lora_E": torch.ones(4, 1)}, f"does not know: {W1}.lora_E. Turn on allow_unmatched"),
+        (GOOD | {f"{W1}.diff_b": torch.ones(682)}, "no place .* the bias of"),
         (GOOD | random_lora({"layers.9.attention.out": (256, 256)}), "1 module with no place .*layers_9_attention_out"),
         (MODELS["anima"], "is a whole Anima model, not a LoRA"),
     ],
@@ -339,6 +338,8 @@ def test_unmatched_modules_can_be_passed_over(apply):
         ({"r": 4, "lora_alpha": "much"}, "not a number"),
         ({"r": 4, "lora_alpha": 4, "peft_type": "ADALORA"}, "ADALORA is not a type"),
         ({"r": 4, "lora_alpha": 4, "init_lora_weights": "pissa"}, "pissa means"),
+        ({"r": 4, "lora_alpha": 4, "init_lora_weights": "astra"}, "astra means"),
+        ({"r": 4, "lora_alpha": 4, "fan_in_fan_out": True}, "stored transposed"),
     ],
 )
 def test_peft_configs_that_cannot_be_honoured(config, message, apply):

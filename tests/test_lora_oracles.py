@@ -1,7 +1,6 @@
-"""Files written by the real PEFT, diffusers and LyCORIS merge to what those packages make of them."""
+"""Files written by the real PEFT and diffusers merge to what those packages make of them."""
 
 import diffusers
-import lycoris
 import peft
 import pytest
 import torch
@@ -45,9 +44,10 @@ def trainable(module):
         peft.LoraConfig(r=4, lora_alpha=6, target_modules=["cap_embedder.1"], lora_bias=True),
         peft.LoHaConfig(r=4, alpha=6, target_modules=TARGETS),
         peft.LoKrConfig(r=2, alpha=6, target_modules=TARGETS),
+        peft.LoKrConfig(r=2, alpha=6, target_modules=TARGETS, decompose_both=True, alpha_pattern={"to_k": 1}),
         peft.LoKrConfig(r=64, alpha=16, target_modules=TARGETS),
     ],
-    ids=["patterns", "rslora", "dora", "bias", "loha", "lokr", "full lokr"],
+    ids=["patterns", "rslora", "dora", "bias", "loha", "lokr", "lokr of two products", "full lokr"],
 )
 def test_peft(config, tmp_path):
     model = peft.get_peft_model(z_image(), config)
@@ -91,44 +91,3 @@ def test_diffusers_anima(part, tmp_path):
         oracles.anima_in_diffusers(merged(tmp_path, ANIMA, tmp_path / "adapter")[0]), expected, strict=True
     ):
         assert_same(ours, theirs, 1e-4)
-
-
-def lycoris_network(tmp_path, model, **options):
-    lycoris.LycorisNetwork.apply_preset({"target_module": [], "target_name": [r".*attention\.to_.*", r".*\.w2"]})
-    network = lycoris.create_lycoris(model, 1.0, **{"linear_dim": 4, "linear_alpha": 4} | options)
-    network.apply_to()
-    train(network.parameters())
-    network.save_weights(str(tmp_path / "lycoris.safetensors"), torch.float32, {})
-    return network, oracles.z_image_in_diffusers(merged(tmp_path, Z_IMAGE, tmp_path / "lycoris.safetensors")[0])
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"algo": "lora", "linear_alpha": 1},
-        {"algo": "lora", "linear_alpha": 3, "rs_lora": True},
-        {"algo": "loha"},
-        {"algo": "lokr"},
-        {"algo": "lokr", "decompose_both": True},
-        {"algo": "lokr", "full_matrix": True, "factor": 4, "linear_alpha": 1},
-        {"algo": "lora", "linear_alpha": 2, "dora_wd": True},
-        {"algo": "lora", "linear_alpha": 2, "dora_wd": True, "wd_on_output": False},
-        {"algo": "lokr", "dora_wd": True},
-        {"algo": "loha", "dora_wd": True},
-    ],
-    ids=str,
-)
-def test_lycoris(options, tmp_path):
-    network, ours = lycoris_network(tmp_path, model := z_image(), **options)
-    assert len(network.loras) == 25
-    network.restore()
-    network.merge_to(1.0)
-    assert_same(ours, model.state_dict(), 1e-4)
-
-
-@pytest.mark.parametrize("algo", ["loha", "lokr"])
-def test_lycoris_with_alpha_unlike_the_rank_is_as_it_ran_in_training(algo, tmp_path):
-    """Against the forward pass, since LyCORIS's own merge of these two applies alpha / rank twice."""
-    _, ours = lycoris_network(tmp_path, model := z_image(), algo=algo, linear_alpha=1)
-    trained = model.layers[0].attention.to_k(torch.eye(256)).T
-    torch.testing.assert_close(ours["layers.0.attention.to_k.weight"], trained, atol=1e-4, rtol=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..core.weights import Described, Weight, fill_for
 from ..core.wording import counted, some
 from ..families.generic import generic_family
 from ..lora.apply import Adapted
-from ..lora.maths import read_factors
+from ..lora.maths import grown_shape, read_factors
 from ..lora.names import Target
 from ..lora.plan import LoraPlan, plan_lora
 from ..quant.quantised import Quantised
@@ -45,7 +46,7 @@ def apply_in_graph(
         live = outline(patcher, kind)
         if live.elsewhere and kind == "text_encoder":  # several encoders: only the host knows which is which
             live = live.unidentified()
-        target = _target(patcher, live, frozenset(taken))
+        target = target_in_graph(patcher, live, frozenset(taken))
         plans = [plan for lora in loras if (plan := plan_lora(lora, target, report, with_other=clip is not None))]
         _add(patcher, live, plans, on_quantised, (readers or {}).get(kind, ()), report)
         report_fidelity(report, target.family, [plan.effect for plan in plans], Meter())
@@ -55,7 +56,7 @@ def apply_in_graph(
     return model, clip
 
 
-def _target(patcher: Any, live: Live[Described], taken: Collection[str]) -> Target:
+def target_in_graph(patcher: Any, live: Live[Described], taken: Collection[str]) -> Target:
     shapes, text = {name: weight.shape for name, weight in live.weights.items()}, live.kind == "text_encoder"
     other_names = {} if live.family else host_spellings(patcher.model, shapes, "", live.prefix, text=text)
     family = live.family or generic_family(shapes)
@@ -80,7 +81,10 @@ def _add(
     beside, merged, rounded = {}, {}, 0
     for name, changes in by_name.items():
         weight, key = live.weights[name], live.prefix + name
-        if weight.narrow and may_keep and can_keep_beside(patcher, key, weight.shape):
+        shape = reduce(grown_shape, (change.update for change in changes), weight.shape)
+        if shape != weight.shape:
+            merged[key] = LoraChanges(changes, shape)
+        elif weight.narrow and may_keep and can_keep_beside(patcher, key, weight.shape):
             beside[key] = LoraChanges(changes)
         else:
             merged[key] = LoraChanges(changes)
@@ -108,5 +112,5 @@ def _measure(weight: Described, change: LoraChange) -> None:
     if not isinstance(weight, Weight) or (isinstance(weight, Quantised) and weight.codec.scaling(weight) == "block"):
         return  # there is no cheap way to a few rows of those
     slot = change.update.slot
-    rows = torch.empty(min(_MEASURED_ROWS, slot.stop - slot.start), weight.columns, dtype=torch.float32)
+    rows = torch.empty(min(_MEASURED_ROWS, slot.stop - slot.start), slot.columns, dtype=torch.float32)
     fill_for(Adapted(weight, change.update, change.plan.effect.change, change.factors), rows.device)(rows, slot.start)

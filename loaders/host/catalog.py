@@ -19,7 +19,7 @@ from ..files.container import SUFFIXES
 from ..files.shards import ShardSet, find_set, indexed_sets
 from ..files.sources import beside, files_behind
 from ..files.stored import SourceFile
-from ..lora.scaling import CONFIG_FILE
+from ..lora.peft import CONFIG_FILE
 from .api import host
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -23,10 +23,16 @@ def host_spellings(model: Any, shapes: Mapping[str, Shape], ours: str, theirs: s
     for alias, place in keys(model, {}).items():
         key, offset, *function = (place, None) if isinstance(place, str) else place
         name = ours + key.removeprefix(theirs)
-        if name in shapes and not function and (offset is None or offset[0] == 0):
+        swapped = bool(function) and _swaps_halves(function[0])
+        if name in shapes and (swapped or not function) and (offset is None or offset[0] == 0):
             start, shape = (offset[1], (offset[2], *shapes[name][1:])) if offset else (0, shapes[name])
-            spellings[alias] = Slot(name, start, shape)
+            spellings[alias] = Slot(name, start, shape, swapped=swapped)
     return spellings
+
+
+def _swaps_halves(function: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    rows = torch.arange(8.0).view(4, 2)
+    return torch.equal(function(rows), rows.roll(2, 0))
 
 
 def spellings_for_file(checkpoint: Checkpoint) -> dict[str, Slot]:

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
-from ..lora.maths import Factors, apply_to_whole
-from ..lora.plan import LoraPlan, Update
+from ..core.weights import Shape
+from ..lora.maths import Factors, apply_to_whole, grown
+from ..lora.plan import LoraPlan
+from ..lora.update import Update
 from .api import host
 
 OURS = "weightloom_made"
@@ -31,6 +33,8 @@ class LoraChanges:
     """Several changes to one weight, made in turn in float32. It serves as a weight wrapper too."""
 
     changes: Sequence[LoraChange]
+    grown_to: Shape | None = None
+    """The weight's new shape, if they make it larger."""
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
         return self.in_float32(weight).to(weight.dtype)
@@ -38,7 +42,7 @@ class LoraChanges:
     def in_float32(self, weight: torch.Tensor) -> torch.Tensor:
         result = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         for change in self.changes:
-            apply_to_whole(change.update, change.factors, result)
+            result = apply_to_whole(change.update, change.factors, result)
         return result
 
     def tensors(self) -> list[torch.Tensor]:
@@ -47,9 +51,8 @@ class LoraChanges:
     def using(self, tensors: Sequence[torch.Tensor]) -> LoraChanges:
         """The same changes on copies of `tensors()`."""
         copies = iter(tensors)
-        return LoraChanges(
-            [replace(change, factors={role: next(copies) for role in change.factors}) for change in self.changes]
-        )
+        changes = [replace(change, factors={role: next(copies) for role in change.factors}) for change in self.changes]
+        return replace(self, changes=changes)
 
 
 @cache
@@ -60,6 +63,9 @@ def _patch_class() -> type:
         # Under dynamic VRAM the host pins and uploads the tensors in `weights`, and calls this again with its copies.
         def __init__(self, loaded_keys: set[str], weights: tuple[LoraChanges, list[torch.Tensor]]) -> None:
             self.loaded_keys, self.weights = loaded_keys, weights
+
+        def calculate_shape(self, key: str) -> Shape | None:
+            return self.weights[0].grown_to
 
         def calculate_weight(
             self,
@@ -76,7 +82,7 @@ def _patch_class() -> type:
             changes, tensors = self.weights
             result = changes.using(tensors).in_float32(weight)
             if strength != 1:
-                result = torch.lerp(weight.float(), result, strength)
+                result = torch.lerp(grown(weight.float(), tuple(result.shape)), result, strength)
             # Not written back into `weight`: on a GPU that is fp16, and would be a second rounding.
             return result.to(intermediate_dtype)
 

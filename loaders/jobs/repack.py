@@ -22,8 +22,8 @@ from ..files.shards import Tensors, open_set
 from ..files.sources import Source, components_of, files_behind, locate, one_set
 from ..files.staging import staged
 from ..files.stored import SourceFile, bytes_of
-from ..lora.scaling import HEADER_FIELD as PEFT_FIELD
-from ..lora.scaling import read_config
+from ..lora.peft import HEADER_FIELD as PEFT_FIELD
+from ..lora.peft import read_config
 from ..quant.markers import HEADER_FIELD, SIDE_TENSORS
 from ..quant.policy import Capabilities, Layer, Policy
 from ..quant.precision import KEEP, PLAIN
@@ -173,7 +173,7 @@ def _joined(opened: list[_Opened]) -> dict[str, str]:
                 layers |= {one.prefix + name: value for name, value in described.items()}
             except (ValueError, KeyError, AttributeError):
                 raise WeightloomError(
-                    f"{container.file.name} has a damaged {HEADER_FIELD} field. Download it again."
+                    f"{container.file.name} has a damaged {HEADER_FIELD} field. Quantise it again."
                 ) from None
         config = read_config(one.tensors)
         for component, values in config.by_component.items() if config else ():

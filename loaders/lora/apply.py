@@ -9,14 +9,15 @@ import torch
 
 from ..core.meter import Meter, sample
 from ..core.report import Report
-from ..core.weights import Computed, Fill, Reading, Weight
+from ..core.weights import Computed, Fill, InMemory, Reading, Weight
 from ..families.checkpoint import Checkpoint
 from ..recipe.lora import Lora
 from ..recipe.metadata import inherited
 from ..recipe.tree import WithLoras
-from .maths import Apply, Factors, prepare, read_factors
+from .maths import Apply, Factors, grown, grown_shape, prepare, read_factors
 from .names import Slot, Target
-from .plan import LoraPlan, Update, plan_lora
+from .plan import LoraPlan, plan_lora
+from .update import Update
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class _Step:
     update: Update
     change: Meter
     factors: Factors | None
+
+
+class _Grown(Computed):
+    def filler(self, reading: Reading) -> Fill:
+        return InMemory(grown(self.sources[0].values(reading.device), self.shape)).filler(reading)
 
 
 class Adapted(Computed):
@@ -36,6 +42,8 @@ class Adapted(Computed):
 
     def __init__(self, base: Weight, update: Update, change: Meter, factors: Factors | None = None) -> None:
         earlier: tuple[_Step, ...] = ()
+        if (shape := grown_shape(base.shape, update)) != base.shape:
+            base = _Grown(shape, [base])
         if isinstance(base, Adapted):
             earlier = base._steps
             base = base.sources[0]
@@ -51,17 +59,22 @@ class Adapted(Computed):
             for step, apply in prepared:
                 self._apply(step, apply, out, start)
 
-        for step in self._steps:  # meanwhile `fill` gives the weight as it is ahead of this step
-            prepared.append(
-                (step, prepare(step.update, step.factors or read_factors(step.update), fill, reading.device))
-            )
+        def before(out: torch.Tensor, start: int) -> None:
+            """The weight as it is ahead of the step being prepared, less any columns that another has added."""
+            rows = out if out.shape[1] == self.columns else out.new_empty(len(out), self.columns)
+            fill(rows, start)
+            out.copy_(rows[:, : out.shape[1]])
+
+        for step in self._steps:
+            factors = step.factors or read_factors(step.update)
+            prepared.append((step, prepare(step.update, factors, before, reading.device)))
         return fill
 
     def _apply(self, step: _Step, apply: Apply, out: torch.Tensor, start: int) -> None:
         slot = step.update.slot
         low, high = max(start, slot.start), min(start + len(out), slot.stop)
         if low < high:
-            rows = out[low - start : high - start]
+            rows = out[low - start : high - start, : slot.columns]
             original = sample(self, rows).clone()
             apply(rows, low - slot.start)
             size = (slot.stop - slot.start) * self.columns

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.base import Depths
+from ..files.shards import Tensors
 from .names import flatten, recognise
 
+DEPTH_FIELD = "ss_num_blocks"
 _MAIN_BLOCK = re.compile(r"((?:transformer_)?blocks_)([0-9]{1,4})(_.+)")
 
 
@@ -31,20 +34,41 @@ def guess_depth(blocks: set[int], model_depth: int, depths: Depths) -> int:
     return depth
 
 
+def _depth_in_header(source: str, metadata: Mapping[str, str], blocks: set[int], report: Report) -> int | None:
+    text = metadata.get(DEPTH_FIELD, "").strip()
+    if not re.fullmatch("[0-9]{1,4}", text):
+        return None
+    if max(blocks) >= int(text):  # as when a tool has remapped it and kept the header
+        report.note(f"The header of {source} says {text} blocks, but it uses block {max(blocks)}, so that was ignored.")
+        return None
+    return int(text)
+
+
 def remap(
-    source: str, names: list[str], stated: int | None, model_depth: int, depths: Depths, report: Report
+    tensors: Tensors, names: list[str], chosen: int | None, model_depth: int, depths: Depths, report: Report
 ) -> dict[str, str | None]:
     """The new name of each module that moves, or None if the model has no such block."""
-    parts = {name: found for name in names if (found := _split(name))}
-    if not parts or (stated is None and model_depth not in depths.known):
+    source, parts = tensors.name, {name: found for name in names if (found := _split(name))}
+    if not parts or (not chosen and model_depth not in depths.known):
         return {}
     blocks = {block for _, block, _ in parts.values()}
-    depth = stated or guess_depth(blocks, model_depth, depths)
+    if chosen:
+        depth, how = chosen, "as you set"
+    elif stated := _depth_in_header(source, tensors.metadata, blocks, report):
+        depth, how = stated, "as its header says"
+    else:
+        depth = guess_depth(blocks, model_depth, depths)
+        how = "judged by the blocks that it uses; set its depth if that is wrong"
     places = depths.block_map(depth, model_depth)
-    if places is None or (stated and max(blocks) >= depth):
+    if places is None and not chosen:
+        report.warn(
+            f"{source} is for {depth} blocks ({how}), and no block map leads from there to {model_depth}. "
+            "It was applied to the blocks of the same numbers."
+        )
+        return {}
+    if places is None or (chosen and max(blocks) >= depth):
         cause = f"it uses block {max(blocks)}" if places else f"no block map leads from there to {model_depth}"
         raise WeightloomError(f"{source} cannot be taken for {depth} blocks: {cause}. Set its depth to auto.")
-    how = "as you set" if stated else "judged by the blocks that it uses; set its depth if that is wrong"
     if depth == model_depth:
         if depth != depths.known[0]:
             report.note(f"{source} is already for {depth} blocks ({how}), so it was not remapped.")

@@ -3,55 +3,39 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Plain, Shape
 from ..core.wording import some
+from ..families.relatives import is_embedding
 from ..files.shards import Tensors
+from .keys import is_flux_control, parse_key
+from .kinds import KINDS, Roles, is_by_column
+from .tucker import without_cores
 
-_ROLES = {
-    **dict.fromkeys(("lora_down", "lora_A", "lora_a", "lora.down", "lora_linear_layer.down"), "down"),
-    **dict.fromkeys(("lora_up", "lora_B", "lora_b", "lora.up", "lora_linear_layer.up"), "up"),
-    **dict.fromkeys(("dora_scale", "lora_magnitude_vector"), "magnitude"),
-    **dict.fromkeys(("alpha", "lora_alpha"), "alpha"),
-    **dict.fromkeys(("diff", "w_norm"), "diff"),
-    **dict.fromkeys(("diff_b", "b_norm"), "diff_b"),
-    **{name: name for name in ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b")},
-    **{f"lokr_w{side}{factor}": f"lokr_w{side}{factor}" for side in "12" for factor in ("", "_a", "_b")},
-}
-# After the role may come PEFT's name for the adapter, such as .default, and then .weight.
-_KEY = re.compile(
-    rf"(?P<module>.+?)[._/:](?P<role>{'|'.join(map(re.escape, sorted(_ROLES, key=len, reverse=True)))})"
-    r"(?:[./](?!weight$|bias$)(?P<adapter>[\w-]+))?(?:[._/](?P<param>weight|bias))?"
-)
-_COMPLETE = {
-    "LoRA": [{"down", "up"}],
-    "LoHa": [{"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"}],
-    "LoKr": [
-        first | second
-        for first in ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"})
-        for second in ({"lokr_w2"}, {"lokr_w2_a", "lokr_w2_b"})
-    ],
-    "diff": [{"diff"}, set()],
-}
-_BESIDE = {"alpha", "magnitude", "diff_b", "up_bias"}
+_BIASES = ("diff_b", "up_bias")
+_BESIDE = {"alpha", "magnitude", *_BIASES}
+_FILE_NAMES = {"down": "lora_down", "up": "lora_up"}
 
 
 @dataclass(frozen=True)
 class Module:
     name: str
     kind: str
-    """LoRA, LoHa, LoKr or diff."""
-    tensors: Mapping[str, Plain]
+    """One of KINDS."""
+    tensors: Roles
     """By role: down, up, alpha, magnitude and so on."""
+    peft_names: bool = False
+    """Whether its pair is called lora_A and lora_B."""
+    grows: bool = False
+    """Whether it makes its weight larger, with zeros, before it changes it."""
 
     @property
     def label(self) -> str:
@@ -61,92 +45,106 @@ class Module:
 
     @property
     def rank(self) -> int | None:
-        """None where alpha has nothing to be divided by: a diff, or a LoKr of two full factors."""
-        inner = ("down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b")
-        return next((self.tensors[role].rows for role in inner if role in self.tensors), None)
-
-    def product_shape(self) -> tuple[int, int] | None:
-        """Rows and columns of the change, or None if its factors do not multiply."""
-
-        def factor(first: str, second: str, whole: str = "") -> tuple[int, int] | None:
-            if whole in self.tensors:
-                return self.tensors[whole].rows, self.tensors[whole].columns
-            left, right = self.tensors[first], self.tensors[second]
-            return (left.rows, right.columns) if left.columns == right.rows > 0 else None
-
-        if self.kind == "LoHa":
-            shape = factor("hada_w1_a", "hada_w1_b")
-            return shape if shape == factor("hada_w2_a", "hada_w2_b") else None
-        if self.kind == "LoKr":
-            outer, inner = (factor(f"{side}_a", f"{side}_b", side) for side in ("lokr_w1", "lokr_w2"))
-            return (outer[0] * inner[0], outer[1] * inner[1]) if outer and inner else None
-        return factor("up", "down", "diff")
+        """None where alpha has nothing to be divided by, as in a diff or a LoKr of two full factors."""
+        return next((self.tensors[role].rows for role in KINDS[self.kind].inner if role in self.tensors), None)
 
     @property
-    def changes_weight(self) -> bool:
-        return self.kind != "diff" or "diff" in self.tensors
+    def factors(self) -> dict[str, Plain]:
+        """The tensors of its change to the weight. One that changes only the bias has none."""
+        return {role: tensor for role, tensor in self.tensors.items() if role not in ("alpha", *_BIASES)}
+
+    def shape_on(self, shape: Shape) -> Shape:
+        """What a weight's shape becomes."""
+        if not self.grows or len(shape) != len(self.tensors["down"].shape):
+            return shape
+        return tuple(map(max, shape, (self.tensors["up"].rows, *self.tensors["down"].shape[1:])))
 
     def fits(self, shape: Shape) -> bool:
+        shape = self.shape_on(shape)
         rows = shape[0] if shape else 1
-        if any(self.tensors[role].numel != rows for role in ("diff_b", "up_bias") if role in self.tensors):
+        if any(self.tensors[role].numel != rows for role in _BIASES if role in self.tensors):
             return False
         if (magnitude := self.tensors.get("magnitude")) is not None:
             by_column = is_by_column(magnitude.shape, rows)
             if len(shape) < 2 or magnitude.numel != shape[1 if by_column else 0]:
                 return False
-        return not self.changes_weight or self.product_shape() == (rows, math.prod(shape[1:]))
+        return KINDS[self.kind].fits(self.tensors, shape)
 
 
-def is_by_column(magnitude: Shape, rows: int) -> bool:
-    """Whether a DoRA magnitude has one value for each input. A flat one of either length is per output."""
-    if len(magnitude) > 1:
-        return magnitude[0] == 1 and math.prod(magnitude) > 1
-    return math.prod(magnitude) != rows
+@dataclass
+class LoraFile:
+    modules: list[Module] = field(default_factory=list)
+    embeddings: list[str] = field(default_factory=list)
+    """The names of the textual-inversion tensors that are bundled with it."""
+    unknown: list[str] = field(default_factory=list)
+    """The names of tensors of no adapter type that we know. A module that has one is not among `modules`."""
 
 
-def module_name(key: str) -> str:
-    match = _KEY.fullmatch(key)
-    return match["module"] if match else key.rpartition(".")[0]
-
-
-def read_modules(tensors: Tensors) -> list[Module]:
-    source = tensors.name
+def read_lora(tensors: Tensors) -> LoraFile:
+    source, file = tensors.name, LoraFile()
     grouped: dict[str, dict[str, Plain]] = {}
-    unknown = []
-    for key, weight in tensors.weights.items():
-        match = _KEY.fullmatch(key)
-        role = _ROLES[match["role"]] if match else ""
-        if match and match["param"] == "bias":
-            role = "up_bias" if role == "up" else ""
-        if not match or not role:
-            unknown.append(key)
-        elif role in grouped.setdefault(match["module"], {}):
-            raise WeightloomError(f"{source} holds two adapters for {some([match['module']])}. Save them apart.")
-        elif weight.dtype not in dtypes.FLOATS and role != "alpha":
-            raise WeightloomError(f"{source} stores {some([key])} as integers. Use the unquantised LoRA.")
+    peft_names, growing = set(), {"img_in"} if is_flux_control(tensors.weights) else set()
+    for name, weight in tensors.weights.items():
+        if is_embedding(name):
+            file.embeddings.append(name)
+        elif not (key := parse_key(name)):
+            file.unknown.append(name)
+        elif key.role == "reshape_weight":
+            growing.add(key.module)
+        elif key.role in grouped.setdefault(key.module, {}):
+            raise WeightloomError(f"{source} holds two adapters for {some([key.module])}. Save them apart.")
+        elif weight.dtype not in dtypes.FLOATS and key.role != "alpha":
+            raise WeightloomError(f"{source} stores {some([name])} as integers. Use the unquantised LoRA.")
         else:
-            grouped[match["module"]][role] = weight
-    if unknown:
+            grouped[key.module][key.role] = weight
+            if key.spelling.lower() == "lora_a":
+                peft_names.add(key.module)
+    spoilt = {name[: dot.start()] for name in file.unknown for dot in re.finditer(r"\.", name)}
+    for name, found in grouped.items():
+        if name not in spoilt:
+            roles = _usual_form(source, name, found)
+            kind = _kind(source, name, roles)
+            file.modules.append(Module(name, kind, roles, name in peft_names, name in growing and kind == "LoRA"))
+    if not file.modules:
+        raise unknown_type(source, file.unknown or list(tensors.weights))
+    return file
+
+
+def unknown_type(source: str, names: list[str], remedy: str = "") -> WeightloomError:
+    return WeightloomError(
+        f"{source} has tensors of an adapter type that Weightloom does not know: {some(names, 2)}. "
+        + (remedy or "Convert it to a plain LoRA with the tool that trained it.")
+    )
+
+
+def _usual_form(source: str, name: str, tensors: Roles) -> dict[str, Plain]:
+    try:
+        roles = without_cores(tensors)
+    except ValueError as error:
         raise WeightloomError(
-            f"{source} has tensors of an adapter type that Weightloom does not know: {some(unknown, 2)}. "
-            "It applies LoRA, LoHa, LoKr, DoRA and full diffs; convert the file to one of those."
-        )
-    return [Module(name, _kind(source, name, found), found) for name, found in grouped.items()]
+            f"{source} has a {error} tensor that does not go with the rest of {some([name])}. Export it again."
+        ) from None
+    # Older LyCORIS has each of GLoRA's two products the other way round.
+    if "a1" in roles and roles["a1"].rows < roles["a1"].columns:
+        swapped = {"a1": "a2", "a2": "a1", "b1": "b2", "b2": "b1"}
+        return {swapped.get(role, role): tensor for role, tensor in roles.items()}
+    return roles
 
 
-def _kind(source: str, name: str, tensors: Mapping[str, Plain]) -> str:
+def _kind(source: str, name: str, tensors: Roles) -> str:
     roles = set(tensors) - _BESIDE
     if "alpha" in tensors and tensors["alpha"].numel != 1:
         raise WeightloomError(f"{source} has an alpha that is not one number, in {some([name])}. Export it again.")
     if roles or set(tensors) - {"alpha"} == {"diff_b"}:
-        for kind, complete in _COMPLETE.items():
-            if roles in complete:
-                return kind
-    wanted = min((full for sets in _COMPLETE.values() for full in sets if full > roles), key=len, default=None)
-    if wanted is None:
+        for label, kind in KINDS.items():
+            if roles - kind.optional in kind.complete:
+                return "BOFT" if label == "OFT" and len(tensors["oft_blocks"].shape) == 4 else label
+    whole = (full for kind in KINDS.values() for full in kind.complete if full > roles - kind.optional)
+    if (wanted := min(whole, key=len, default=None)) is None:
         raise WeightloomError(f"{source} mixes adapter types in {some([name])}. Export it again.")
-    lacks = f"has no {' or '.join(sorted(wanted - roles))} tensor" if roles else "has no weights"
-    raise WeightloomError(f"{source} has half a pair: {some([name])} {lacks}. Download or export it again.")
+    has, lacks = ([_FILE_NAMES.get(role, role) for role in sorted(names)] for names in (roles, wanted - roles))
+    what = f"has {' and '.join(has)} but no {' or '.join(lacks)}" if roles else "has no weights"
+    raise WeightloomError(f"{source} is incomplete: layer {some([name])} {what}. Export it again.")
 
 
 def describe_modules(modules: Iterable[Module]) -> tuple[str, str]:

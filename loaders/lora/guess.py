@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 
 from ..families import FAMILIES
 from ..families.base import Family
-from .file import module_name
+from ..families.relatives import is_embedding
+from .keys import module_name
 from .names import flatten, is_text_module, recognise
 
 _FOREIGN = {
@@ -29,7 +30,7 @@ def family_of(modules: Iterable[str]) -> Family | None:
 
 
 def made_for(keys: Iterable[str], metadata: Mapping[str, str]) -> str | None:
-    modules = {module_name(key) for key in keys}
+    modules = {module_name(key) for key in keys if not is_embedding(key)}
     flat = " ".join(flatten(name) for name in modules)
     if foreign := next((label for label, pattern in _FOREIGN.items() if re.search(pattern, flat)), None):
         return foreign

@@ -2,11 +2,12 @@
 
 Underscored names cannot be turned back into dotted ones, so both sides are flattened instead.
 The longest ending of the module's name that is one of the model's own names, in any layout, wins,
-and what comes before it is the trainer's wrapper.
+and what comes before it must be the trainer's wrapper, and not a part that the model lacks.
 """
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,14 @@ _NUMBER = re.compile(r"(?<![^_])[0-9]+(?![^_])")
 _TEXT_WRAPPER = re.compile(r"(^|_)(te[0-9]?|text_encoders?|text_model|cond_stage_model)(_|$)")
 # What torch.compile, activation checkpointing and PEFT put in the middle of a name.
 _INSERTED = re.compile(r"_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module|base_layer|processor)(?=_|$)")
+_MODEL_WORDS = frozenset({"unet", "transformer", "model", "net", "dit", "lycoris", "te"})
+_OTHER_WORDS = re.compile(
+    r"|lora|core|module|network|base|backbone|controlnet|llm|llama|te[0-9]|qwen\w*|u?m?t5\w*|[0-9]+b|clip|[lgh]"
+)
+_PARTS = frozenset(
+    "adapter audio connector control controlnet decoder double embedder encoder face lllite motion pose refiner "  # noqa: SIM905
+    "single vace vae vision visual".split()
+)
 
 
 def flatten(name: str) -> str:
@@ -35,13 +44,31 @@ def endings(flat: str) -> Iterator[tuple[str, str]]:
             yield flat[:index], flat[index + 1 :]
 
 
-def _is_wrapper(wrapper: str) -> bool:
-    """A number there means a layer of some larger model, not a trainer's prefix."""
-    return not _NUMBER.search(re.sub(r"text_encoder_[0-9]", "", wrapper))
+def _is_wrapper(wrapper: str, name: str, *, control: bool = False) -> bool:
+    """Whether what comes before a layer's name can stand for the whole model."""
+    words = _words_of(wrapper)
+    if any(word.isdigit() or (word in _PARTS and not (control and word.startswith("control"))) for word in words):
+        return False
+    if not is_doubtful(wrapper):
+        return True
+    # Once the model has been named, any other word is a part of it. So is vace in vace_blocks.0.
+    pieces = re.split(r"[./:]", name)
+    is_glued = len(pieces) > 1 and all(flatten(".".join(pieces[:n])) != wrapper for n in range(1, len(pieces)))
+    return not is_glued and not any(word in _MODEL_WORDS for word in words)
+
+
+def _words_of(wrapper: str) -> list[str]:
+    return re.sub(r"text_encoders?(_[0-9](?![^_]))?", "te", wrapper).split("_")
+
+
+def is_doubtful(wrapper: str) -> bool:
+    """Whether it ends in a word that no trainer is known to use."""
+    last = _words_of(wrapper)[-1]
+    return not (last in _MODEL_WORDS or _OTHER_WORDS.fullmatch(last))
 
 
 def _module(name: str) -> str:
-    return flatten(name.removesuffix(".weight"))
+    return flatten(re.sub(r"\.weight$|(?<=_norm)\.scale$", "", name))
 
 
 @cache
@@ -59,7 +86,8 @@ def _families_by_template() -> dict[str, list[Family]]:
 def recognise(name: str) -> tuple[str, list[Family]]:
     """The longest ending that some family has, at any depth, and the families that have it."""
     for wrapper, ending in endings(flatten(name)):
-        if (families := _families_by_template().get(_NUMBER.sub("#", ending))) and _is_wrapper(wrapper):
+        families = _families_by_template().get(_NUMBER.sub("#", ending))
+        if families and _is_wrapper(wrapper, name, control=all(family.kind == "control" for family in families)):
             return ending, families
     return "", []
 
@@ -83,10 +111,16 @@ class Slot:
     start: int
     shape: Shape
     layout: str = NATIVE.name
+    swapped: bool = False
+    """Whether the LoRA has the two halves of these rows the other way round, as diffusers has scale and shift."""
 
     @property
     def stop(self) -> int:
         return self.start + (self.shape[0] if self.shape else 1)
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape[1:])
 
 
 @dataclass
@@ -142,14 +176,15 @@ class Target:
         """The trainer's wrapper and the slot."""
         # control_layers.0 must not land on layers.0, nor a ninth adapter block on the ninth main one.
         shortest = 0 if self.family.is_generic else len(recognise(name)[0])
+        control = self.family.kind == "control"
         for wrapper, ending in endings(flatten(name)):
-            if len(ending) >= shortest and ending in self._slots and _is_wrapper(wrapper):
+            if len(ending) >= shortest and ending in self._slots and _is_wrapper(wrapper, name, control=control):
                 return wrapper, self._slots[ending]
         return None
 
     def find_in_part(self, name: str, part: Part) -> tuple[str, Slot] | None:
         """For a LoRA of one part alone, such as Anima's adapter, whose names do not say so."""
         for wrapper, ending in endings(flatten(name)):
-            if (slot := self._slots.get(flatten(part.prefix + ending))) and _is_wrapper(wrapper):
+            if (slot := self._slots.get(flatten(part.prefix + ending))) and _is_wrapper(wrapper, name):
                 return wrapper, slot
         return None

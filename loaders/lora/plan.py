@@ -8,36 +8,26 @@ from dataclasses import dataclass, replace
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.weights import Plain
 from ..core.wording import counted, some, with_article
 from ..families.blocks import weights_by_name
 from ..families.checkpoint import LoraEffect
 from ..families.generic import is_all_in_one
+from ..families.identify import is_stray
+from ..families.relatives import relative_in
 from ..families.survey import survey
 from ..files.shards import Tensors
+from ..quant.unreadable import refuse_unreadable
 from ..recipe.lora import Lora
 from ..recipe.metadata import provenance
 from ..recipe.tree import Provenance
 from .depth import remap
-from .file import Module, describe_modules, read_modules, trigger_words
+from .file import LoraFile, Module, describe_modules, read_lora, trigger_words, unknown_type
 from .guess import family_of, made_for
-from .names import Slot, Target, recognise
-from .scaling import read_config, trained_scale
-
-
-@dataclass(frozen=True)
-class Update:
-    """One module's change to some rows of one weight."""
-
-    source: str
-    module: str
-    kind: str
-    tensors: Mapping[str, Plain]
-    slot: Slot
-    scale: float
-    """As trained."""
-    strength: float
-    """As asked for."""
+from .names import Slot, Target, is_doubtful, recognise
+from .peft import read_config
+from .repeats import without_repeats
+from .scaling import Scaling
+from .update import Update, can_take, updates_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +47,9 @@ def open_lora(lora: Lora) -> Tensors:
     if contents.found:
         family = contents.found[0].component.family
         raise WeightloomError(f"{contents.name} is a whole {family.label} model, not a LoRA; {family.remedy}.")
+    if relative := relative_in(contents.sets[0].weights):
+        raise WeightloomError(f"{contents.name} is {relative.label}, not a LoRA; {relative.remedy}.")
+    refuse_unreadable(contents.opened[0].weights)
     if not contents.is_lora:
         raise WeightloomError(
             f"{contents.name} is not a LoRA, or is an adapter type that Weightloom does not know: its tensors have "
@@ -76,7 +69,8 @@ def plan_lora(
     strength = lora.strength_for(text=target.text)
     tensors = open_lora(lora)
     source = tensors.name
-    modules = read_modules(tensors)
+    file = read_lora(tensors)
+    modules = file.modules
     mine = [module for module in modules if target.owns(module.name)]
     if not mine and alone and target.family.is_generic and any(target.find(module.name) for module in modules):
         target, strength = replace(target, text=True), lora.strength_for(text=True)  # the file is a text encoder
@@ -89,33 +83,24 @@ def plan_lora(
         report.note(f"{source} has strength 0 for {target.name}, so it was left out.")
         return None
 
-    places = _place(source, mine, lora, target, report)
-    unmatched = [module.name for module in mine if module.name not in places]
-    if target.only_a_part and (part := target.family.part):
-        unmatched = [name for name in unmatched if not any(folder in name for folder in part.folders)]
+    places = _place(tensors, mine, lora, target, report)
     _check_fit(tensors, mine, places, target)
-    if unmatched:
-        message = (
-            f"{source} has {counted(len(unmatched), 'module')} with no place in {target.label}: {some(unmatched)}."
-        )
-        if not lora.allow_unmatched:
-            raise WeightloomError(
-                f"{message}{_spelling_hint(target)} Turn on allow_unmatched (--allow-unmatched) to apply the rest."
-            )
-        report.warn(f"{message} They were left out.")
+    _report_left_out(source, file, _unmatched(source, mine, places, target, report), lora, target, report)
 
     multipliers: dict[str, float] = {}
     if not target.text:
         multipliers = weights_by_name(lora.block_weights, f"block weights of {source}", target.shapes, target.family)
-    config = read_config(tensors)
+    config = read_config(tensors, report)
+    scaling = Scaling(tensors, modules, config)
     updates: list[Update] = []
     origins: Counter[str] = Counter()
     for module in (module for module in mine if module.name in places):
-        scale, origin = trained_scale(source, module, config)
-        origins[origin] += 1
-        slot = places[module.name][1]
+        scale, slot = scaling.of(module), places[module.name][1]
+        origins[scale.origin] += 1
         if weighted := strength * multipliers.get(slot.weight, 1.0):
-            updates += _updates(source, module, slot, scale, weighted, target)
+            made = updates_of(source, module, slot, scale.factor, weighted)
+            updates += [update for update in made if update.slot.weight in target.shapes]
+    updates = without_repeats(updates, report)
 
     kinds, rank = describe_modules(mine)
     applied = len({update.module for update in updates})
@@ -174,10 +159,10 @@ def _explain_nothing_here(tensors: Tensors, modules: list[Module], target: Targe
 
 
 def _place(
-    source: str, modules: list[Module], lora: Lora, target: Target, report: Report
+    tensors: Tensors, modules: list[Module], lora: Lora, target: Target, report: Report
 ) -> dict[str, tuple[str, Slot]]:
     def all_fit(found: Mapping[str, tuple[str, Slot] | None]) -> bool:
-        return all((place := found[module.name]) and module.fits(place[1].shape) for module in modules)
+        return all((place := found[module.name]) and can_take(place[1], module) for module in modules)
 
     names = [module.name for module in modules]
     places = {name: target.find(name) for name in names}
@@ -187,15 +172,62 @@ def _place(
         places = in_part
     elif family.depths:
         ours = [name for name in names if family in recognise(name)[1]]
-        for name, moved in remap(source, ours, lora.depth, target.depth, family.depths, report).items():
+        for name, moved in remap(tensors, ours, lora.depth, target.depth, family.depths, report).items():
             places[name] = target.find(moved) if moved else None
-    return {name: place for name, place in places.items() if place}
+    found = {name: place for name, place in places.items() if place}
+    wrappers = {wrapper for wrapper, _ in found.values()}
+    if len(wrappers) > 1:  # a prefix that only some of the modules have is a part of some other model
+        return {name: place for name, place in found.items() if not is_doubtful(place[0])}
+    for wrapper in filter(is_doubtful, wrappers):
+        report.warn(
+            f"{tensors.name} has {some([wrapper])} before every name, which was taken for its trainer's word for the "
+            f"whole model. If it is a part that {target.name} lacks, do not use this LoRA."
+        )
+    return found
+
+
+def _unmatched(
+    source: str, modules: list[Module], places: Mapping[str, tuple[str, Slot]], target: Target, report: Report
+) -> list[str]:
+    names = [module.name for module in modules if module.name not in places]
+    if junk := [name for name in names if is_stray(name) or is_stray(f"{name}.weight")]:
+        report.note(f"Dropped from {source}, as it is from models: {some(junk, 2)}.")
+    names = [name for name in names if name not in junk]
+    if target.only_a_part and (part := target.family.part):
+        names = [name for name in names if not any(folder in name for folder in part.folders)]
+    for module in modules:
+        if module.name in places and not module.tensors.keys().isdisjoint(("diff_b", "up_bias")):
+            bias = places[module.name][1].weight.removesuffix("weight") + "bias"
+            names += [f"the bias of {module.name}"] * (bias not in target.shapes)
+    return names
+
+
+def _report_left_out(
+    source: str, file: LoraFile, unmatched: list[str], lora: Lora, target: Target, report: Report
+) -> None:
+    remedy = "Turn on allow_unmatched (--allow-unmatched) to apply the rest."
+    if file.unknown:
+        if not lora.allow_unmatched:
+            raise unknown_type(source, file.unknown, remedy)
+        report.warn(str(unknown_type(source, file.unknown, "Their layers were left out.")))
+    if unmatched:
+        message = (
+            f"{source} has {counted(len(unmatched), 'module')} with no place in {target.label}: {some(unmatched)}."
+        )
+        if not lora.allow_unmatched:
+            raise WeightloomError(f"{message}{_spelling_hint(target)} {remedy}")
+        report.warn(f"{message} They were left out.")
+    if file.embeddings:
+        report.warn(
+            f"{source} has bundled embeddings ({some(file.embeddings, 2)}), which are no part of the LoRA and were "
+            "left out. To use them, copy the file to models/embeddings and name it in the prompt."
+        )
 
 
 def _check_fit(tensors: Tensors, modules: list[Module], places: Mapping[str, tuple[str, Slot]], target: Target) -> None:
     source = tensors.name
     placed = [(module, places[module.name][1]) for module in modules if module.name in places]
-    misfits = [(module, slot) for module, slot in placed if not module.fits(slot.shape)]
+    misfits = [(module, slot) for module, slot in placed if not can_take(slot, module)]
     detail = ""
     if misfits:
         module, slot = misfits[0]
@@ -207,34 +239,6 @@ def _check_fit(tensors: Tensors, modules: list[Module], places: Mapping[str, tup
         raise _for_another_model(tensors, target, detail)
     if misfits:
         raise WeightloomError(f"{source} does not fit {target.label}: {detail}. Choose a LoRA made for this model.")
-    taken: dict[str, list[tuple[Module, Slot]]] = {}
-    for module, slot in placed:
-        for other, other_slot in taken.setdefault(slot.weight, []):
-            if slot.start < other_slot.stop and other_slot.start < slot.stop:
-                how = "two entries" if slot.shape == other_slot.shape else "both fused and split entries"
-                raise WeightloomError(
-                    f"{source} has {how} for one layer, {some([other.name, module.name])}, "
-                    "which would apply it twice. Export it again with only one of them."
-                )
-        taken[slot.weight].append((module, slot))
-
-
-def _updates(source: str, module: Module, slot: Slot, scale: float, strength: float, target: Target) -> list[Update]:
-    updates = []
-    if module.changes_weight:
-        factors = {role: t for role, t in module.tensors.items() if role not in ("alpha", "diff_b", "up_bias")}
-        updates.append(Update(source, module.name, module.kind, factors, slot, scale, strength))
-    for role, factor in (("diff_b", 1.0), ("up_bias", scale)):
-        if role in module.tensors:
-            bias = slot.weight.removesuffix("weight") + "bias"
-            if bias not in target.shapes:
-                raise WeightloomError(
-                    f"{source} changes the bias of {some([module.name])}, but that layer of {target.label} has none. "
-                    "Choose a LoRA made for this model."
-                )
-            rows = Slot(bias, slot.start, slot.shape[:1])
-            updates.append(Update(source, module.name, "diff", {"diff": module.tensors[role]}, rows, factor, strength))
-    return updates
 
 
 def _dialect(places: Mapping[str, tuple[str, Slot]]) -> str:

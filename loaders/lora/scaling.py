@@ -1,173 +1,150 @@
-"""The factor that a module's change was multiplied by in training."""
+"""The factor that a module's change was multiplied by in training. docs/loras.md lists the rules."""
 
 from __future__ import annotations
 
 import math
-import re
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
 from ..core.errors import WeightloomError
 from ..core.numbers import read_number
 from ..core.wording import some
-from ..files.container import parse_json, read_json
+from ..files.container import parse_json
 from ..files.shards import Tensors
-from ..files.stored import SourceFile
 from .file import Module
+from .kinds import ROTATIONS
+from .peft import MAX_ALPHA, PeftConfig, scale_in
 
-HEADER_FIELD = "lora_adapter_metadata"
-CONFIG_FILE = "adapter_config.json"
-_MARKERS = ("r", "lora_alpha", "alpha", "peft_type")
-_KNOWN_TYPES = ("LORA", "LOHA", "LOKR")
-# With these set, the tensors are not simply a change to be added to the original weights.
-_UNMERGEABLE = (
-    "alora_invocation_tokens",
-    "use_qalora",
-    "use_bdlora",
-    "arrow_config",
-    "kasa_config",
-    "layer_replication",
-)
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_MAX_PATTERN_LENGTH = 500
-_MAX_PATTERNS = 5000
-_PATTERN_SECONDS = 0.25
-_MAX_ALPHA = 1e12
+_FROM_TENSORS = "alpha from its .alpha tensors"
+_FROM_HEADER = "alpha and rank from its header"
+_BF16_STEP = 2**-7
 
 
 @dataclass(frozen=True)
-class PeftConfig:
+class Scale:
+    factor: float
+    """For a rotation, the limit on its size instead, or 0."""
     origin: str
-    by_component: Mapping[str, Mapping[str, Any]]
-    """diffusers writes one config for each component, such as `transformer.`; PEFT writes one, under ""."""
-    file: SourceFile | None = None
+    """A few words for the report."""
 
 
-def read_config(tensors: Tensors) -> PeftConfig | None:
-    if HEADER_FIELD in tensors.metadata:
-        try:
-            fields = parse_json(tensors.metadata[HEADER_FIELD])
-        except ValueError:
-            raise WeightloomError(
-                f"{tensors.name} has a damaged {HEADER_FIELD} field, so its strength is unknown. Export it again."
-            ) from None
-        if fields:
-            return PeftConfig(f"the header's {HEADER_FIELD}", _by_component(fields))
-    path = tensors.shards[0].path.with_name(CONFIG_FILE)
-    # A config describes PEFT's own file. In a shared loras folder it must not rescale the neighbours.
-    is_peft = any(re.search(r"lora_A|^base_model\.", key) for key in tensors.weights)
-    owner = any(path.with_name(f"adapter_model{suffix}").exists() for suffix in (".safetensors", ".bin"))
-    if not path.is_file() or not (tensors.shards[0].path.stem == "adapter_model" or (is_peft and not owner)):
-        return None
-    file = SourceFile.at(path)
-    return PeftConfig(CONFIG_FILE, {"": read_json(file)}, file)
+@dataclass(frozen=True)
+class _Training:
+    """The settings that sd-scripts and its relatives, or SimpleTuner, write into a header."""
+
+    rank: float | None
+    alpha: float | None
+    rs_lora: bool
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, str]) -> _Training:
+        options: dict[str, Any] = {}
+        for field in ("lycoris_config", "ss_network_args"):
+            with suppress(ValueError):
+                options |= parse_json(metadata.get(field, "{}"))
+        rank = _positive(metadata.get("ss_network_dim", options.get("linear_dim")))
+        alpha = _positive(metadata.get("ss_network_alpha", options.get("linear_alpha")))
+        rs_lora = any(str(options.get(key)).lower() in ("true", "1") for key in ("rs_lora", "rslora", "use_rslora"))
+        return cls(rank, alpha, rs_lora)
+
+    def divisor(self, rank: float) -> float:
+        return math.sqrt(rank) if self.rs_lora else rank
 
 
-def _by_component(fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    prefixes = {key[: key.rfind(".") + 1] for key in fields if key.rpartition(".")[2] in _MARKERS}
-    return {
-        prefix: {key[len(prefix) :]: value for key, value in fields.items() if key.startswith(prefix)}
-        for prefix in prefixes
-    }
-
-
-def trained_scale(source: str, module: Module, config: PeftConfig | None) -> tuple[float, str]:
-    """The factor, and a few words on where it came from."""
-    if module.kind == "diff":
-        return 1.0, "no alpha needed"
-    rank = module.rank
-    if "alpha" in module.tensors:
-        alpha = float(module.tensors["alpha"].read().float())
-        if not abs(alpha) <= _MAX_ALPHA:
-            what = f"{alpha:g}, over the limit of {_MAX_ALPHA:g}," if math.isfinite(alpha) else "NaN or infinity"
-            raise WeightloomError(f"{source} has {what} in the alpha of {some([module.name])}. Export it again.")
-        if rank is None:
-            return 1.0, "scale 1 whatever the alpha, as LyCORIS does for two full factors"
-        return (alpha or rank) / rank, "alpha from its .alpha tensors"  # trainers read an alpha of 0 as the rank
-    components = config.by_component if config else {}
-    prefix = max(
-        (prefix for prefix in components if f".{prefix}" in f".{module.name}" or not prefix), key=len, default=None
-    )
-    if prefix is None and len(components) == 1 and not module.name.startswith("text_"):
-        prefix = next(iter(components))  # the keys were renamed after saving, and the header kept
-    if config is None or prefix is None:
-        return 1.0, "no alpha, so it equals the rank"
-    name = module.name.partition(prefix)[2] if prefix and prefix in module.name else module.name
+def _positive(value: object) -> float | None:
     try:
-        return _peft_scale(
-            components[prefix], name.removeprefix("base_model.model."), module
-        ), f"alpha from {config.origin}"
-    except ValueError as error:
-        raise WeightloomError(f"{source} cannot be applied as trained: in {config.origin}, {error}.") from None
-
-
-def _peft_scale(config: Mapping[str, Any], name: str, module: Module) -> float:
-    if str(config.get("peft_type") or "LORA").upper().rpartition(".")[2] not in _KNOWN_TYPES:
-        raise ValueError(f"{str(config['peft_type'])[:40]} is not a type that Weightloom knows. Convert it to a LoRA")
-    initialised = str(config.get("init_lora_weights")).lower()
-    if option := next(
-        (key for key in _UNMERGEABLE if config.get(key)), initialised.startswith(_CHANGES_THE_BASE) and initialised
-    ):
-        raise ValueError(
-            f"{option[:40]} means that it is no plain change to the weights. Convert it to a LoRA with PEFT"
-        )
-    alpha = _for_module(config, "alpha_pattern", name, config.get("lora_alpha", config.get("alpha")))
-    rank = _for_module(config, "rank_pattern", name, config.get("r", module.rank))
-    if module.rank and rank != module.rank:
-        raise ValueError(
-            f"the rank of {some([name])} is {rank:g}, but its tensors have rank {module.rank}. "
-            "That config belongs to another LoRA or was edited; restore the right one, or remove it"
-        )
-    if rank < 1:
-        raise ValueError("the rank is not positive. Correct it")
-    rslora = config.get("use_rslora")
-    if rslora not in (True, False, None):
-        raise ValueError("use_rslora is neither true nor false. Correct it")
-    return alpha / (math.sqrt(rank) if rslora else rank)
-
-
-@lru_cache(maxsize=2 * _MAX_PATTERNS)
-def _compiled(pattern: str) -> Any:
-    import regex  # unlike re, it can be given a time limit
-
-    if math.prod(int(count) + 1 for count in re.findall(r"\{([0-9]+)", pattern)) > 10_000:  # it unrolls these
-        raise TimeoutError
-    try:
-        return regex.compile(rf"(.*\.)?({pattern})")
-    except (regex.error, RecursionError):
-        raise re.error(pattern) from None
-
-
-def _first_match(patterns: Mapping[str, Any], name: str, default: object) -> object:
-    """As in PEFT, the first pattern that matches the end of the name wins."""
-    left = _PATTERN_SECONDS
-    for pattern, value in patterns.items():
-        compiled, start = _compiled(pattern), time.thread_time()
-        if compiled.fullmatch(name, timeout=max(left, 0.001)):
-            return value
-        left -= time.thread_time() - start
-    return default
-
-
-def _for_module(config: Mapping[str, Any], field: str, name: str, default: object) -> float:
-    patterns = config.get(field) or {}
-    if not isinstance(patterns, dict):
-        raise ValueError(f"{field} is not a table of names. Correct it")
-    if len(patterns) > _MAX_PATTERNS or any(len(pattern) > _MAX_PATTERN_LENGTH for pattern in patterns):
-        limit = f"{_MAX_PATTERNS:,} patterns of {_MAX_PATTERN_LENGTH} characters"
-        raise ValueError(f"{field} is over the limit of {limit}. Shorten it")
-    try:
-        number = read_number(_first_match(patterns, name, default))
-    except re.error:
-        raise ValueError(f"{field} holds an invalid pattern. Correct it") from None
-    except TimeoutError:
-        raise ValueError(f"{field} holds a pattern that takes too long to match. Write the layer's name") from None
+        number = read_number(value)
     except ValueError:
-        number = math.nan
-    if not abs(number) <= _MAX_ALPHA:
-        what = field.removesuffix("_pattern")
-        raise ValueError(f"the {what} of {some([name])} is missing, not a number or over {_MAX_ALPHA:g}. Correct it")
-    return number
+        return None  # such as "Dynamic", after a resize
+    return number if 1 / MAX_ALPHA <= number <= MAX_ALPHA else None
+
+
+def _is_stored_form(stored: float, number: float | None) -> bool:
+    """Whether a tensor of 16 bits holds this number, which in fp16 may be as infinity."""
+    if number is None:
+        return False
+    return number > 65504 if stored == math.inf else math.isclose(stored, number, rel_tol=_BF16_STEP)
+
+
+def _alpha_of(module: Module) -> float | None:
+    return float(module.tensors["alpha"].read().double()) if "alpha" in module.tensors else None
+
+
+class Scaling:
+    def __init__(self, tensors: Tensors, modules: Sequence[Module], config: PeftConfig | None) -> None:
+        self._source, self._modules, self._config = tensors.name, modules, config
+        self._training = _Training.of(tensors.metadata)
+
+    def of(self, module: Module) -> Scale:
+        if module.kind in ("diff", "set_weight"):
+            return Scale(1.0, "no alpha needed")
+        alpha, rank = _alpha_of(module), module.rank
+        if module.kind == "LoKr" and rank is None and alpha is not None:
+            return self._of_full_lokr(alpha)
+        if alpha is not None and not abs(alpha) <= MAX_ALPHA:
+            what = f"{alpha:g}, over the limit of {MAX_ALPHA:g}," if math.isfinite(alpha) else "NaN or infinity"
+            raise WeightloomError(f"{self._source} has {what} in the alpha of {some([module.name])}. Export it again.")
+        if module.kind in ROTATIONS:
+            return self._of_rotation(module, alpha or 0.0)
+        if alpha is None or rank is None:
+            return self._without_alpha(module)
+        return self._with_alpha(module, alpha or rank, rank)  # trainers read an alpha of 0 as the rank
+
+    def _with_alpha(self, module: Module, alpha: float, rank: int) -> Scale:
+        """LyCORIS folds rs_lora into the alpha that it stores, except for GLoRA. Others store the alpha as set."""
+        training = self._training
+        is_linear_layer = all(len(factor.shape) <= 2 for factor in module.factors.values())  # others have conv_alpha
+        is_as_set = is_linear_layer and rank == training.rank and _is_stored_form(alpha, training.alpha)
+        if training.rs_lora and (module.kind == "GLoRA" or is_as_set):
+            return Scale(alpha / math.sqrt(rank), f"{_FROM_TENSORS}, with its header's rs_lora")
+        config = self._config
+        if config and any(settings.get("use_rslora") for settings in config.by_component.values()):
+            peft = scale_in(config, self._source, module)
+            if peft and _is_stored_form(alpha, peft.alpha):
+                return Scale(peft.scale, f"alpha from {config.origin}")
+        return Scale(alpha / rank, _FROM_TENSORS)
+
+    def _without_alpha(self, module: Module) -> Scale:
+        if self._config and (peft := scale_in(self._config, self._source, module)):
+            return Scale(peft.scale, f"alpha from {self._config.origin}")
+        training = self._training
+        if training.alpha and training.rank and module.rank == training.rank:
+            if not module.peft_names:
+                return Scale(training.alpha / training.divisor(training.rank), _FROM_HEADER)
+            # Converters to these names fold the alpha into the weights, and keep the header.
+            return Scale(1.0, "no alpha stored, so scale 1 (the header's alpha is taken to be in the weights)")
+        return Scale(1.0, "no alpha stored, so scale 1")
+
+    def _of_rotation(self, module: Module, alpha: float) -> Scale:
+        """Trainers limit a rotation to alpha for each output. ComfyUI's own, known by its names, has alpha in all."""
+        outputs = math.prod(module.tensors["oft_blocks"].shape[-3:-1])
+        is_comfy = module.name.startswith("diffusion_model.") and self._training.rank is None
+        return Scale(
+            max(alpha, 0) * (1 if is_comfy else outputs), "limit from its .alpha tensors" if alpha else "no limit"
+        )
+
+    def _of_full_lokr(self, alpha: float) -> Scale:
+        """Its tensors do not show the rank that it was trained with, so only the header can."""
+        training = self._training
+        if training.rank is None:
+            return Scale(1.0, "scale 1 assumed for two full factors, since no header gives the rank")
+        if training.alpha and self._stores_own_alpha:
+            return Scale(training.alpha / training.divisor(training.rank), _FROM_HEADER)
+        if not training.rs_lora:
+            return Scale(1.0, "scale 1, as LyCORIS has for two full factors")
+        # LyCORIS then stores the rank to the power of 1.5, and trains at its square root.
+        is_main_rank = _is_stored_form(alpha, training.rank**1.5) or not 0 < alpha <= MAX_ALPHA
+        return Scale(math.sqrt(training.rank) if is_main_rank else alpha ** (1 / 3), "scale from its header's rs_lora")
+
+    @cached_property
+    def _stores_own_alpha(self) -> bool:
+        """LyCORIS stores the rank as such a module's alpha, whatever was set. AnimaLoraToolkit keeps what was set."""
+        alphas = [_alpha_of(module) for module in self._modules if module.kind == "LoKr" and module.rank is None]
+        return all(
+            _is_stored_form(alpha, self._training.alpha) and not _is_stored_form(alpha, self._training.rank)
+            for alpha in alphas
+            if alpha is not None
+        )

@@ -1,0 +1,72 @@
+"""Cut the name of a LoRA's tensor into its module and its role."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..core.weights import Plain
+
+_OWN_NAMES = (
+    *(f"hada_{factor}" for factor in ("w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")),
+    *(f"lokr_{factor}" for factor in ("w1", "w1_a", "w1_b", "w2", "w2_a", "w2_b", "t2")),
+    *("a1", "a2", "b1", "b2", "bm", "oft_blocks", "rescale", "set_weight", "reshape_weight"),
+)
+_ROLES = {
+    **dict.fromkeys(("lora_down", "lora_A", "lora_a", "lora.down", "lora_linear_layer.down"), "down"),
+    **dict.fromkeys(("lora_up", "lora_B", "lora_b", "lora.up", "lora_linear_layer.up"), "up"),
+    **dict.fromkeys(("dora_scale", "lora_magnitude_vector", "magnitude"), "magnitude"),
+    **dict.fromkeys(("alpha", "lora_alpha"), "alpha"),
+    **dict.fromkeys(("diff", "w_norm"), "diff"),
+    **dict.fromkeys(("diff_b", "b_norm"), "diff_b"),
+    "lora_mid": "mid",
+    **{name: name for name in _OWN_NAMES},
+}
+_ANY_ROLE = "|".join(map(re.escape, sorted(_ROLES, key=len, reverse=True)))
+# After the role may come PEFT's name for the adapter, such as .default, and then .weight.
+_KEY = re.compile(
+    rf"(?P<module>.+?)[._/:](?P<role>{_ANY_ROLE})"
+    rf"(?:[./](?!weight$|bias$|(?:{_ANY_ROLE})\b)(?P<adapter>[\w-]+))?(?:[._/](?P<param>weight|bias))?"
+)
+_USO_LAYERS = {
+    "qkv_lora1": "img_attn.qkv",
+    "qkv_lora2": "txt_attn.qkv",
+    "proj_lora1": "img_attn.proj",
+    "proj_lora2": "txt_attn.proj",
+    "qkv_lora": "linear1_qkv",
+    "proj_lora": "linear2",
+}
+_USO_KEY = re.compile(rf"((?:double|single)_blocks\.[0-9]+)\.processor\.({'|'.join(_USO_LAYERS)})\.(up|down)\.weight")
+_FLUX_NORM = re.compile(r"(.+\.(?:query|key)_norm)\.scale")
+
+
+@dataclass(frozen=True)
+class Key:
+    module: str
+    role: str
+    spelling: str
+
+
+def parse_key(key: str) -> Key | None:
+    """None for a tensor of no adapter type that we know."""
+    if uso := _USO_KEY.fullmatch(key):  # it names a LoRA after the attention processor that holds it
+        return Key(f"diffusion_model.{uso[1]}.{_USO_LAYERS[uso[2]]}", uso[3], uso[3])
+    if norm := _FLUX_NORM.fullmatch(key):  # Flux's control LoRAs hold these whole
+        return Key(norm[1], "set_weight", "scale")
+    if not (match := _KEY.fullmatch(key)):
+        return None
+    role = _ROLES[match["role"]]
+    if match["param"] == "bias":
+        return Key(match["module"], "up_bias", match["role"]) if role == "up" else None
+    return Key(match["module"], role, match["role"])
+
+
+def module_name(key: str) -> str:
+    parsed = parse_key(key)
+    return parsed.module if parsed else key.rpartition(".")[0]
+
+
+def is_flux_control(tensors: Mapping[str, Plain]) -> bool:
+    """Such a LoRA widens the model's first layer, to take the control picture, and does not say so."""
+    return "img_in.lora_A.weight" in tensors and any(map(_FLUX_NORM.fullmatch, tensors))
