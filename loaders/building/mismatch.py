@@ -8,8 +8,10 @@ from ..core.errors import WeightloomError
 from ..core.wording import some, with_article
 from ..families import FAMILIES
 from ..families.base import Family
+from ..families.relatives import relative_in
 from ..families.survey import Contents
 from ..lora.guess import made_for
+from ..quant.unreadable import refuse_unreadable
 
 
 def what_is(family: Family) -> str:
@@ -24,11 +26,16 @@ def wrong_kind(contents: Contents, families: Sequence[Family]) -> WeightloomErro
     wanted = (
         "a model" if len(kinds) != 1 or len(families) > 3 else "a VAE" if kinds == {"vae"} else what_is(families[0])
     )
+    if relative := relative_in(name for one in contents.opened for name in one.outside):
+        return WeightloomError(
+            f"{contents.name} is {relative.label}, not {wanted} that this can load; {relative.remedy}."
+        )
     if contents.is_lora:
         model = made_for(contents.sets[0].weights, contents.sets[0].metadata)
         lora = with_article(f"{model} LoRA") if model else "a LoRA"
         return WeightloomError(f"{contents.name} is {lora}, not {wanted}; use LoRA Stack (or --lora) for it.")
     if not contents.found:
+        refuse_unreadable(contents.opened[0].weights)
         return WeightloomError(
             f"{contents.name} is not {wanted} that Weightloom knows: its tensors have names such as "
             f"{some(list(contents.sets[0].weights)[:2])}. Use the stock loader for it."

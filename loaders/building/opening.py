@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.wording import counted, some
 from ..families import FAMILIES
-from ..families.base import Family, Part, Tokenizer
+from ..families.base import Family, Part, Sizes, Tokenizer
 from ..families.checkpoint import Checkpoint
 from ..families.generic import GENERIC
 from ..families.identify import check, is_stray
+from ..families.settings import SETTINGS_FIELD, config_beside, in_header, listed, unusual
 from ..families.survey import Contents, Found, survey
 from ..files.sources import Source, beside
 from ..files.stored import FileWeight, SourceFile
+from ..quant.unreadable import refuse_unreadable
 from ..recipe.metadata import inherited, provenance
 from ..recipe.tree import FromFile
 from .mismatch import what_is, wrong_kind
@@ -47,6 +51,7 @@ def _open_known(
     contents: Contents, found: Found, chosen_part: Source | None, report: Report, whole: bool
 ) -> Checkpoint:
     tensors, family = found.tensors, found.component.family
+    refuse_unreadable({name: w for name, w in found.component.weights.items() if not family.extra_part(name)})
     weights = family.to_native(contents.name, found.component.weights)
     metadata, companions, used = inherited([tensors.metadata]), {}, [found]
 
@@ -73,6 +78,10 @@ def _open_known(
         raise WeightloomError(f"{contents.name} has no {part.label}, and {part.if_missing}")
     metadata |= _tags(contents.name, found, report)
     _note_leftovers(contents, used, report)
+    config_file, config = config_beside(tensors, family) or (None, None)
+    metadata |= _settings(contents.name, found, sizes, config, report)
+    if config_file and SETTINGS_FIELD in metadata:
+        companions["config"] = provenance(config_file.name, [config_file], {})
     is_main = contents.of(FAMILIES[: FAMILIES.index(family)]) is None and unknown_model(contents) is None
     read = provenance(contents.path.name, tensors.files, tensors.metadata)
     recipe = FromFile(contents.path, () if is_main else (family.name,), chosen_part, read, companions)
@@ -106,6 +115,24 @@ def _tokenizer_beside(path: Path, tokenizer: Tokenizer) -> SourceFile | None:
     if not 2 < file.size <= MAX_TOKENIZER_BYTES or file.read_bytes(0, 3)[::2] != b"\n\n":
         raise WeightloomError(f"{file.name}, beside {path.name}, is not a sentencepiece model. Download it again.")
     return file
+
+
+def _settings(
+    name: str, found: Found, sizes: Sizes, config: Mapping[str, Any] | None, report: Report
+) -> dict[str, str]:
+    """The metadata that carries whatever is unusual in a source's settings."""
+    family, metadata = found.component.family, found.tensors.metadata
+    parts = [part for part in family.implied if any(key.startswith(f"{part}.") for key in found.component.weights)]
+    implied = {key: value for part in parts for key, value in family.implied[part].items()}
+    settings = unusual(name, family, sizes, {**implied, **in_header(name, metadata), **(config or {})})
+    if settings:
+        how = "assumed from its vision part" if settings == implied and config is None else "as its config says"
+        report.note(f"{name} has {listed(settings)}, {how}.")
+    elif config is None and "rope_theta" in (usual := family.settings(sizes)) and family.kind == "text_encoder":
+        report.note(
+            f"{name} has no config, so {family.label}'s usual rope_theta, {usual['rope_theta']:,.0f}, is assumed."
+        )
+    return {SETTINGS_FIELD: json.dumps(settings)} if settings else {}
 
 
 def _tags(name: str, found: Found, report: Report) -> dict[str, str]:

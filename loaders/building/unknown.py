@@ -12,8 +12,10 @@ from ..families import FAMILIES
 from ..families.base import Family, template
 from ..families.checkpoint import Checkpoint
 from ..families.generic import GENERIC, block_numbering, diffusion_prefix, generic_family, is_marker
+from ..families.relatives import relative_in
 from ..families.survey import Contents, Opened
 from ..quant.markers import HEADER_FIELD, cuts
+from ..quant.unreadable import refuse_unreadable
 from ..recipe.metadata import is_made_anew, provenance
 from ..recipe.tree import FromFile
 
@@ -40,7 +42,9 @@ def open_unknown(contents: Contents, opened: Opened, report: Report, *, diffusio
     weights, tensors = dict(opened.weights), opened.tensors
     prefix = diffusion_prefix(weights)
     inside = {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
-    _refuse_remains(contents.name, inside)
+    refuse_unreadable(inside if diffusion_only else weights)
+    if not relative_in(inside):
+        _refuse_remains(contents.name, inside)
     if len(inside) == len(weights):
         weights = inside
     elif diffusion_only:
@@ -74,7 +78,7 @@ def _refuse_remains(source: str, weights: Mapping[str, Weight]) -> None:
         if len(names) > 3 and sum(_is_named_as(family, name) for name in names) > 0.95 * len(names):
             raise WeightloomError(
                 f"{source} is only part of {with_article(family.label)} model: it is missing {some(family.anchors)} or "
-                "most of its layers. Download it again, with all of its shards."
+                "most of its layers. If it came in shards, download the rest; otherwise export it again."
             )
 
 
@@ -87,6 +91,7 @@ def open_as_is(contents: Contents) -> Checkpoint:
         for one in contents.opened
         for name, weight in one.weights.items()
     }
+    refuse_unreadable(weights)
     metadata = {key: value for tensors in contents.sets for key, value in tensors.metadata.items()}
     files = [file for tensors in contents.sets for file in tensors.files]
     recipe = FromFile(contents.path, read=provenance(contents.path.name, files, metadata))

@@ -15,6 +15,7 @@ ADAPTER_FOLDERS = ("text_conditioner", "llm_adapter")
 
 # Where each deeper model has blocks that the one before it lacks. The old blocks keep their order.
 _INSERTED = {40: (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36), 52: tuple(range(3, 48, 4))}
+_ROPE_SCALE = [1.0, 4.0, 4.0]
 DEPTHS = (28, *_INSERTED)
 _CAVEATS = {52: "The block map for 52 blocks is a community reconstruction, not an official one."}
 
@@ -136,7 +137,7 @@ def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
         "adaln_lora_dim": sizes["adaln_width"],
         "max_size": [128, 240, 240],
         "patch_size": [1, 2, 2],
-        "rope_scale": [1.0, 4.0, 4.0],
+        "rope_scale": _ROPE_SCALE,
         "concat_padding_mask": True,
         "extra_pos_embed_type": None,
     }
@@ -223,6 +224,8 @@ ANIMA = Family(
     },
     quantisable=r"blocks\.\d+\.(\w+_attn\.\w+_proj|mlp\.layer\d)\.weight",
     goes_with=lambda sizes: {"text_encoder": "Qwen3-0.6B", "vae": "Qwen-Image VAE (Wan 2.1 layout)"},
+    config_names=("CosmosTransformer",),
+    settings=lambda sizes: {"rope_scale": _ROPE_SCALE},
     depths=Depths(DEPTHS, _block_map, _CAVEATS),
     part=Part(
         ANIMA_ADAPTER,
@@ -230,7 +233,7 @@ ANIMA = Family(
         ADAPTER_FOLDERS,
         "LLM adapter",
         "Anima makes nonsense without one. Choose a file that has it (any complete Anima will do) as llm_adapter_name, "
-        "or with --llm-adapter.",
+        "or with --llm-adapter. If it is Cosmos-Predict2, which needs none, use the stock Load Diffusion Model.",
     ),
     owns_its_names=True,
 )

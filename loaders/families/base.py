@@ -14,7 +14,7 @@ from ..core.numbers import MAX_BLOCKS
 from ..core.report import Report
 from ..core.weights import Shape, Weight
 from ..core.wording import some
-from .layout import NATIVE, Layout
+from .layout import NATIVE, NOT_AS_PUBLISHED, Layout
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
@@ -64,7 +64,7 @@ class Ruler:
         if not lengths:
             name = patterns[0].replace("*", "0")
             cause = f"has the wrong shape in {name}" if shapes else f"is missing {name}"
-            raise WeightloomError(f"{self.source} {cause}. Download or export it again.")
+            raise WeightloomError(f"{self.source} {cause}. {NOT_AS_PUBLISHED}")
         return lengths.most_common(1)[0][0]
 
     def count(self, stack: str) -> int:
@@ -79,7 +79,7 @@ class Ruler:
         if gaps := [f"{stack}.{index}" for index in range(count) if index not in indices]:
             raise WeightloomError(
                 f"{self.source} has a gap in its blocks: it is missing {some(gaps)}. "
-                "Download it again, with all of its shards."
+                "If it came in shards, download the rest; otherwise export it again."
             )
         return count
 
@@ -186,6 +186,12 @@ class Family:
     tokenizer: Tokenizer | None = None
     idle: Callable[[Checkpoint], str | None] = lambda checkpoint: None
     """The start of the names that a file holds but its model never uses."""
+    config_names: tuple[str, ...] = ()
+    """What its config.json's class name or model type starts with."""
+    settings: Callable[[Sizes], Mapping[str, Any]] = lambda sizes: {}
+    """The fields of such a config that change its results and not its tensors, with their usual values."""
+    implied: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Extra parts that a variant keeps beside the model rather than in it, and the settings that variant has."""
     owns_its_names: bool = False
     """Whether a file of nothing but its names is one of its models, however little of it is left."""
 
@@ -229,6 +235,19 @@ class Family:
     @cached_property
     def templates(self) -> frozenset[str]:
         return frozenset(template(name) for name in self.sample_names)
+
+    @cached_property
+    def _tops(self) -> frozenset[str]:
+        layouts = (NATIVE, *self.layouts)
+        names = (name for native in self.sample_names for layout in layouts for name in layout.names(native))
+        return frozenset(name.partition(".")[0] for name in (*names, *self.extras))
+
+    def extra_part(self, name: str) -> str | None:
+        """The whole part that a weight is in, if that is one which a variant has added and ComfyUI does not run."""
+        if self.is_generic or self.kind not in ("model", "text_encoder"):
+            return None
+        top = name.partition(".")[0]
+        return None if top in self._tops else top
 
     @cached_property
     def sample_names(self) -> list[str]:

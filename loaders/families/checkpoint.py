@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ..core import dtypes
 from ..core.meter import Meter
+from ..core.report import Report
 from ..core.weights import Described, Shape, Weight
-from ..core.wording import size_text
+from ..core.wording import counted, size_text, some
 from ..quant.precision import Precision
 from ..recipe.tree import IN_MEMORY, Opaque, Recipe
 from .base import Family, Sizes
@@ -78,6 +79,21 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     def rules(self) -> Family:
         """Its family, or else what can be told from its names."""
         return self.family or generic_family(self.shapes)
+
+    @cached_property
+    def extra_parts(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(self.rules.extra_part, self.weights))))
+
+    def without_extra_parts(self, report: Report) -> Checkpoint:
+        """For running it."""
+        if not self.extra_parts:
+            return self
+        weights = {name: weight for name, weight in self.weights.items() if not self.rules.extra_part(name)}
+        report.warn(
+            f"{self.name} has {some(self.extra_parts)} ({counted(len(self) - len(weights), 'tensor')}), which a plain "
+            f"{self.rules.label} does not. The rest runs without it; to use it, take the nodes made for this variant."
+        )
+        return replace(self, weights=weights)
 
     @property
     def parameters(self) -> int:

@@ -12,9 +12,11 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Weight
 from ..core.wording import counted, some
+from ..quant.unreadable import refuse_unreadable
 from . import FAMILIES
 from .base import Family, Ruler, Sizes, template
-from .layout import NATIVE
+from .layout import NATIVE, NOT_AS_PUBLISHED
+from .relatives import relative_in
 
 # Buffers that tools save by accident. Z-Image's norm_final is junk that may hold NaN, and
 # comfy_attention.config is a newer ComfyUI's hint at an attention backend.
@@ -70,10 +72,15 @@ def find_components(
             known = {name for name, native in natives.items() if template(native) in family.templates}
             # A few names in common do not make a family; even half a VAE has more than this.
             enough = len({template(natives[name]) for name in known}) >= len(family.templates) / 4
-            if enough and family.accepts({native: weights[name].shape for name, native in natives.items()}):
+            if (
+                enough
+                and not relative_in(natives.values())
+                and family.accepts({native: weights[name].shape for name, native in natives.items()})
+            ):
                 twins = (other for other in FAMILIES if other.anchors == family.anchors)
                 declared = next((other for other in twins if other.declared_by(metadata or {})), family)
                 claims.append((Component(declared, prefix), known))
+    claims = [claim for claim in claims if not _is_in_an_extra_part(claim[0], [other for other, _ in claims])]
     outside = []
     innermost_first = sorted(claims, key=lambda claim: -len(claim[0].prefix))
     for name, weight in weights.items():
@@ -82,20 +89,47 @@ def find_components(
         owner = next((component for component, known in around if name in known), around[0][0] if around else None)
         if owner:
             owner.weights[name[len(owner.prefix) :]] = weight
+        elif sibling := _beside_a_model(name, [component for component, _ in claims]):
+            sibling[0].weights[sibling[1]] = weight
         else:
             outside.append(name)
     return [component for component, _ in claims], outside
 
 
+def _is_in_an_extra_part(inner: Component, others: list[Component]) -> bool:
+    """An added connector may be built just like the model's own adapter."""
+    return any(
+        outer.family.part
+        and outer.family.part.family is inner.family
+        and inner.prefix.startswith(outer.prefix)
+        and inner.prefix != outer.prefix
+        and outer.family.extra_part(inner.prefix.removeprefix(outer.prefix))
+        and any(other.prefix == outer.prefix + outer.family.part.prefix for other in others)
+        for outer in others
+    )
+
+
+def _beside_a_model(name: str, components: list[Component]) -> tuple[Component, str] | None:
+    """Qwen3-VL has model.visual beside model.language_model, or visual beside model."""
+    for component in components:
+        parent = component.prefix[: component.prefix.rstrip(".").rfind(".") + 1]
+        if name.startswith(tuple(f"{parent}{part}." for part in component.family.implied)):
+            return component, name.removeprefix(parent)
+    return None
+
+
 def check(
     source: str, family: Family, weights: Mapping[str, Weight], report: Report
 ) -> tuple[dict[str, Weight], Sizes]:
-    """The model's weights in their natural order, and its sizes. Anything amiss is an error."""
+    """The model's weights in their natural order, then its extra parts', and its sizes. Anything amiss is an error."""
     dropped = [name for name in weights if name.startswith(family.unused)]
     if dropped:
         tops = sorted({name.partition(".")[0] for name in dropped})
         report.note(f"Left out {some(tops)}, which a text encoder does not use.")
     weights = {name: weight for name, weight in weights.items() if not name.startswith(family.unused)}
+    parts = {name: weight for name, weight in weights.items() if family.extra_part(name)}
+    weights = {name: weight for name, weight in weights.items() if name not in parts}
+    refuse_unreadable(weights)
     sizes = family.measure(Ruler(source, weights))
     expected = family.shapes(sizes)
     tolerated = family.encoder_only if sizes.get("encoder") == 0 else ()
@@ -104,7 +138,7 @@ def check(
     if missing := [name for name in expected if name not in weights]:
         raise WeightloomError(
             f"{source} is missing {counted(len(missing), 'weight')} of {family.label}: {some(missing)}. "
-            "Download or export it again."
+            + NOT_AS_PUBLISHED
         )
     if unknown := [name for name in weights if not (name in expected or name in extras or name.startswith(tolerated))]:
         raise WeightloomError(
@@ -113,15 +147,16 @@ def check(
         )
     if misshapen := [name for name, shape in expected.items() if weights[name].shape != shape]:
         found = some((f"{n} is {list(weights[n].shape)}, not {list(expected[n])}" for n in misshapen), limit=2)
-        raise WeightloomError(f"{source} has the wrong shape for {family.label}: {found}. Download or export it again.")
+        raise WeightloomError(f"{source} has the wrong shape for {family.label}: {found}. {NOT_AS_PUBLISHED}")
     if unscaled := [name for name in expected if not weights[name].quant and weights[name].dtype not in dtypes.FLOATS]:
         raise WeightloomError(
-            f"{source} stores {some(unscaled)} as integers with no scale. Download it again, or use the bf16 model."
+            f"{source} stores {some(unscaled)} as integers with no scale that Weightloom knows. "
+            "Use the loader that it was made for, or the bf16 model here."
         )
     if "heads" not in sizes and "head" in sizes and sizes["width"] % sizes["head"]:
         raise WeightloomError(
             f"{source} has the wrong shape in its attention norms: heads of {sizes['head']} "
-            f"do not divide a width of {sizes['width']}. Download or export it again."
+            f"do not divide a width of {sizes['width']}. {NOT_AS_PUBLISHED}"
         )
     depths = [known["depth"] for known in family.published if "depth" in known and known["width"] == sizes["width"]]
     if depths and sizes["depth"] not in depths:
@@ -129,4 +164,4 @@ def check(
             f"{source} has {counted(sizes['depth'], 'block')}, but published {family.label} models of this width have "
             f"{' or '.join(map(str, depths))}. That is fine for a pruned or extended model; otherwise it is cut short."
         )
-    return {name: weights[name] for name in expected} | extras, sizes
+    return {name: weights[name] for name in expected} | extras | parts, sizes

@@ -16,6 +16,10 @@ from ..core.weights import Weight
 from ..core.wording import some
 from ..quant.quantised import stack
 
+NOT_AS_PUBLISHED = (
+    "The file is intact, so it is a variant that Weightloom does not know, or was exported wrongly. "
+    "Try the stock loader, or export it again."
+)
 _PLACEHOLDERS = {"i": "[0-9]+", "j": "[0-9]+", "param": "[^.]+"}
 
 
@@ -112,12 +116,12 @@ def _join(source: str, pieces: Mapping[str, Weight], names: list[str]) -> Weight
             "Export it again in one layout."
         )
     if missing := [name for name in names if name not in pieces]:
-        raise WeightloomError(f"{source} is missing {some(missing)}. Download or export it again.")
+        raise WeightloomError(f"{source} is missing {some(missing)}. {NOT_AS_PUBLISHED}")
     if len(names) == 1:
         return pieces[names[0]]
     if len({pieces[name].shape for name in names}) > 1 or not pieces[names[0]].shape:
         shapes = some(f"{name} {list(pieces[name].shape)}" for name in names)
-        raise WeightloomError(f"{source} has shapes that should be equal: {shapes}. Download or export it again.")
+        raise WeightloomError(f"{source} has shapes that should be equal: {shapes}. {NOT_AS_PUBLISHED}")
     return stack([pieces[name] for name in names])
 
 

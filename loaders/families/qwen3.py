@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
 _SERVES = {1024: "Anima", 2560: "Z-Image"}
+_SETTINGS = {"rms_norm_eps": 1e-6, "rope_theta": 1000000.0, "rope_scaling": None, "hidden_act": "silu"}
 
 
 def _measure(ruler: Ruler) -> Sizes:
@@ -72,8 +73,7 @@ def transformers_config(sizes: Sizes) -> dict[str, Any]:
         **size_config(sizes),
         "head_dim": sizes["head"],
         "max_position_embeddings": 40960 if sizes["width"] == 2560 else 32768,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1000000.0,
+        **{key: value for key, value in _SETTINGS.items() if value is not None},
         "tie_word_embeddings": True,
     }
 
@@ -103,6 +103,9 @@ QWEN3 = Family(
     groups={"embedders": ("embed_tokens.",)},
     quantisable=r"layers\.\d+\.\w+\.\w+_proj\.weight",
     unused=("lm_head.",),
+    config_names=("qwen3",),
+    settings=lambda sizes: _SETTINGS,
+    implied={"visual": {"rope_theta": 5000000.0}},  # Qwen3-VL
     goes_with=lambda sizes: {"model": _SERVES[sizes["width"]]} if sizes["width"] in _SERVES else {},
     serves=lambda shapes: _SERVES.get(shapes["norm.weight"][0]),
 )

@@ -17,8 +17,11 @@ from ..quant.markers import attach_scales
 from . import FAMILIES
 from .base import Family
 from .identify import Component, find_components
+from .relatives import relative_in
 
-_ADAPTER_WORDS = re.compile(r"lora|lokr|hada_|oft_|\.diff(_b)?$|ia3|vera_|on_input")
+_ADAPTER_WORDS = re.compile(
+    r"lora|lycoris|lokr|hada_|oft_|\.(diff|diff_b|[wb]_norm|set_weight)$|\.[ab][12]\.weight$|ia3|vera_|on_input|^bundle_emb"
+)
 
 
 @dataclass(frozen=True)
@@ -76,14 +79,14 @@ class Contents:
 def _is_lora(names: Iterable[str]) -> bool:
     """Judged loosely, so that an adapter of an unknown type is refused as one."""
     names = list(names)
-    return sum(bool(_ADAPTER_WORDS.search(name)) for name in names) * 4 >= len(names)
+    return not relative_in(names) and sum(bool(_ADAPTER_WORDS.search(name)) for name in names) * 4 >= len(names)
 
 
 def survey(source: Source) -> Contents:
     contents = Contents(locate(source))
     for folder, path in components_of(contents.path).items():
         try:
-            tensors = open_set(one_set(path))
+            tensors = open_set(one_set(path), any_type=True)
             _refuse_clashes(tensors)
             weights = attach_scales(tensors.name, tensors.weights, tensors.metadata)
             components, outside = find_components(weights, tensors.metadata)

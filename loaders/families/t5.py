@@ -116,6 +116,12 @@ T5 = Family(
     quantisable=r"encoder\.block\.\d+\.layer\.\d\.(SelfAttention\.[qkvo]|DenseReluDense\.\w+)\.weight",
     unused=("decoder.", "lm_head."),
     extras=(TOKENIZER,),
+    config_names=("t5", "umt5"),
+    settings=lambda sizes: {
+        "layer_norm_epsilon": 1e-6,
+        "relative_attention_max_distance": 128,
+        "feed_forward_proj": "gated-gelu",
+    },
     stand_ins={"encoder.embed_tokens.weight": "shared.weight"},
 )
 

@@ -139,6 +139,13 @@ Z_IMAGE = Family(
     },
     quantisable=r"(layers|\w+_refiner)\.\d+\.(attention\.(qkv|out)|feed_forward\.w\d)\.weight",
     goes_with=lambda sizes: {"text_encoder": "Qwen3-4B", "vae": "Flux VAE"},
+    config_names=("ZImageTransformer",),
+    settings=lambda sizes: {
+        "rope_theta": 256.0,
+        "t_scale": 1000.0,
+        "norm_eps": 1e-5,
+        "axes_dims": rope_axes(sizes["head"]),
+    },
     owns_its_names=True,
 )
 

@@ -47,6 +47,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.ops:pick_operations": ("model_config",),
     "comfy.patcher_extension:CallbacksMP": (),
     "comfy.patcher_extension:copy_nested_dicts": (),
+    "comfy.quant_ops:QUANT_ALGOS": (),
     "comfy.quant_ops:QuantizedTensor": (),
     "comfy.sd:CLIP": (
         *("embedding_directory", "tokenizer_data", "parameters", "state_dict", "model_options"),

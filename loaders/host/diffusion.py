@@ -12,6 +12,7 @@ from ..core.report import Report
 from ..families.anima import ANIMA, ANIMA_ADAPTER
 from ..families.base import Sizes
 from ..families.generic import is_marker
+from ..families.settings import honoured
 from ..families.z_image import rope_axes
 from ..quant.precision import PLAIN, Precision
 from ..recipe.tree import Recipe
@@ -20,6 +21,14 @@ from .api import host
 from .edits import Handed
 from .handover import check_fits, new_patcher, outline_of, state_dict, store_for_host
 from .origin import Origin
+
+# diffusers' names for what a config can set, and the host's.
+_Z_IMAGE_SETTINGS = {
+    "rope_theta": "rope_theta",
+    "t_scale": "time_scale",
+    "norm_eps": "norm_eps",
+    "axes_dims": "axes_dims",
+}
 
 
 def block_config(sizes: Sizes) -> dict[str, Any]:
@@ -59,7 +68,7 @@ def _anima_config(sizes: Sizes) -> dict[str, Any]:
     }
 
 
-def _detect_config(stored: StoredModel) -> Any:
+def _detect_config(stored: StoredModel, report: Report) -> Any:
     source = stored.source
     # The host reads these norms to judge whether fp16 is safe.
     norms = {
@@ -68,9 +77,10 @@ def _detect_config(stored: StoredModel) -> Any:
         if name.endswith("ffn_norm1.weight") and not weight.narrow
     }
     detected = host("comfy.model_detection:detect_unet_config")(outline_of(stored.weights) | norms, "")
+    settings = {_Z_IMAGE_SETTINGS[key]: value for key, value in honoured(source, _Z_IMAGE_SETTINGS, report).items()}
     if source.family is ANIMA:
         return host("comfy.supported_models:Anima")({**detected, **_anima_config(source.sizes)})
-    return host("comfy.supported_models:ZImage")({**detected, **_z_image_config(source.sizes)})
+    return host("comfy.supported_models:ZImage")({**detected, **_z_image_config(source.sizes), **settings})
 
 
 def _set_types(config: Any, stored: StoredModel, device: torch.device) -> torch.dtype:
@@ -147,7 +157,7 @@ def load_model(
     device = host("comfy.model_management:get_torch_device")()
     source = build(recipe, report, alone=False)
     stored = store_for_host(source, precision, report, device)
-    model = empty_model(_detect_config(stored), stored, device, report)
+    model = empty_model(_detect_config(stored, report), stored, device, report)
     patcher, origin = new_patcher(model, source, disable_dynamic), Origin(source.recipe, precision, source.metadata)
     fill_model(model, stored, origin.handed, dynamic=patcher.is_dynamic())
     origin.attach(patcher, load_model, recipe, precision)

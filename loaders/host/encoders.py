@@ -14,10 +14,11 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families import qwen3, t5
 from ..families.checkpoint import Checkpoint
+from ..families.settings import honoured
 from ..quant.precision import Precision
 from ..recipe.tree import Recipe
 from .api import host
-from .handover import state_dict, store_for_host, unbuildable
+from .handover import check_fits, loading, state_dict, store_for_host, unbuildable
 from .origin import Origin
 
 
@@ -94,15 +95,20 @@ def load_encoder(
     kind = "llama" if is_qwen3 else "t5"
     options = {f"dtype_{kind}": dtype, f"{kind}_quantization_metadata": quantisation, **encoder.options}
     tokenizer = tensors.pop(t5.TOKENIZER, None)
-    clip = host("comfy.sd:CLIP")(
-        host("comfy.supported_models_base:ClipTarget")(host(encoder.tokenizer), host(encoder.factory)(**options)),
-        embedding_directory=host("folder_paths:get_folder_paths")("embeddings"),
-        tokenizer_data={} if tokenizer is None else {t5.TOKENIZER: tokenizer},
-        parameters=source.parameters,
-        state_dict=[tensors],
-        model_options={f"{encoder.name}_model_config": (qwen3 if is_qwen3 else t5).size_config(source.sizes)},
-        disable_dynamic=disable_dynamic,
-    )
+    config: dict[str, Any] = {**(qwen3 if is_qwen3 else t5).size_config(source.sizes)}
+    config |= honoured(source, ("rope_theta", "rms_norm_eps"), report)
+    with loading(source):
+        clip = host("comfy.sd:CLIP")(
+            host("comfy.supported_models_base:ClipTarget")(host(encoder.tokenizer), host(encoder.factory)(**options)),
+            embedding_directory=host("folder_paths:get_folder_paths")("embeddings"),
+            tokenizer_data={} if tokenizer is None else {t5.TOKENIZER: tokenizer},
+            parameters=stored.source.parameters,
+            state_dict=[tensors],
+            model_options={f"{encoder.name}_model_config": config},
+            disable_dynamic=disable_dynamic,
+        )
+    built = next(module.transformer for module in clip.patcher.model.modules() if hasattr(module, "transformer"))
+    check_fits(built.model if is_qwen3 else built, stored.source)
     origin.attach(clip.patcher, _load_patcher, recipe, precision, t5_type)
     stored.report_fidelity(report)
     return clip

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..core.weights import Described, Stored
 from ..core.wording import counted, some
 from ..families.checkpoint import Checkpoint
 from ..files.stored import FileWeight, SourceFile
+from ..quant.codecs import CODECS
 from ..quant.policy import Capabilities
 from ..quant.precision import Precision
 from ..quant.quantised import Encoded, Runner
@@ -31,9 +33,21 @@ def store_for_host(source: Checkpoint, precision: Precision, report: Report, run
     sink = Capabilities(
         f"ComfyUI on a {'CPU' if runs_on.type == 'cpu' else 'GPU'}", runner, unscaled_fp8=True, stays_quantised=True
     )
-    model = store(source, precision, sink, report, compute_device())
+    model = store(source.without_extra_parts(report), precision, sink, report, compute_device())
+    _refuse_newer_formats(model)
     report.summary = " · ".join([model.summary(), *[counted(len(source.loras), "LoRA")] * bool(source.loras)])
     return model
+
+
+def _refuse_newer_formats(model: StoredModel) -> None:
+    formats = {weight.quant.format for weight in model.weights.values() if weight.quant}
+    for codec in CODECS:
+        if formats.intersection(codec.formats).difference(host("comfy.quant_ops:QUANT_ALGOS")):
+            needs = f"ComfyUI {codec.since} or later" if codec.since else "a newer ComfyUI or torch"
+            raise WeightloomError(
+                f"{model.source.name} would run as {codec.label}, which needs {needs}, and this is "
+                f"{host('comfyui_version:__version__')}. Update ComfyUI, or choose another precision, such as int8."
+            )
 
 
 def state_dict(
@@ -93,8 +107,22 @@ def _map(file: SourceFile) -> Mapping[str, torch.Tensor]:
     return tensors
 
 
-def check_fits(module: torch.nn.Module, checkpoint: Checkpoint) -> None:
-    """The host loads with strict=False, so we make sure that it built the model that we are holding."""
+@contextmanager
+def loading(checkpoint: Checkpoint) -> Iterator[None]:
+    """For a host object that loads its weights as it is built, before check_fits can look at it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (names := re.findall(r"size mismatch for (\S+):", str(error))):
+            raise
+        raise unbuildable(checkpoint, f"they differ at {some(names, 2)}") from None
+
+
+def check_fits(module: torch.nn.Module, checkpoint: Checkpoint, absent: tuple[str, ...] = ()) -> None:
+    """The host loads with strict=False, so we make sure that it built the model that we are holding.
+
+    Names that start with one of `absent` are not compared.
+    """
     built = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
     for name, layer in module.named_modules():
         # The host's lazy and quantised linear layers have no weight until they are loaded.
@@ -104,7 +132,8 @@ def check_fits(module: torch.nn.Module, checkpoint: Checkpoint) -> None:
                 built[f"{name}.bias"] = (layer.out_features,)
     # An unknown model's buffers and markers are among its weights too.
     ours = {name: shape for name, shape in checkpoint.shapes.items() if checkpoint.family or name in built}
-    if different := [name for name in {**ours, **built} if ours.get(name) != built.get(name)]:
+    names = (name for name in {**ours, **built} if not name.startswith((*absent, *checkpoint.rules.extras)))
+    if different := [name for name in names if ours.get(name) != built.get(name)]:
         raise unbuildable(checkpoint, f"they differ at {some(different, 2)}")
 
 

@@ -10,6 +10,7 @@ from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Described, InMemory, Plain, Quant, Weight
 from ..quant.markers import attach_scales
+from ..quant.unreadable import refuse_unreadable
 from .api import host
 from .edits import is_read_only
 from .patches import layer_of
@@ -71,10 +72,12 @@ def held_weights(patcher: Any, label: str) -> dict[str, Weight]:
                 f"{label} holds {key} as another pack's {type(original).__name__}, which Weightloom cannot read. "
                 "Load it from a safetensors file instead."
             )
-    return attach_scales(label, weights, {})
+    joined = attach_scales(label, weights, {})
+    refuse_unreadable(joined)
+    return joined
 
 
-class Unreadable(Described):
+class OnlyAShape(Described):
     """A weight in a format that we cannot read, of which a LoRA needs only the shape."""
 
     def __init__(self, patcher: Any, key: str, tensor: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ from ..core.weights import Blank, Described, Weight
 from ..families import FAMILIES
 from ..families.base import Family
 from ..families.identify import check, find_components, is_stray
-from .held import Unreadable, held_weights
+from .held import OnlyAShape, held_weights
 
 _LABELS = {"model": "The MODEL", "text_encoder": "The CLIP", "vae": "The VAE"}
 _DIFFUSION_MODEL = "diffusion_model."
@@ -48,7 +48,7 @@ def outline(patcher: Any, kind: str) -> Live[Described]:
     try:
         tensors = dict(held_weights(patcher, _LABELS[kind]))
     except WeightloomError:
-        tensors = {key: Unreadable(patcher, key, tensor) for key, tensor in patcher.model.named_parameters()}
+        tensors = {key: OnlyAShape(patcher, key, tensor) for key, tensor in patcher.model.named_parameters()}
     return _identified(tensors, kind)
 
 
@@ -74,5 +74,7 @@ def _is_whole(family: Family, prefix: str, blanks: Mapping[str, Weight]) -> bool
     try:
         check("", family, inside, Report())
     except WeightloomError:
+        return False
+    if any(map(family.extra_part, inside)):
         return False
     return family.folders is not None and (family.part is None or family.part.is_in(inside))

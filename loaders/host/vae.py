@@ -15,7 +15,7 @@ from ..families.wan_vae import WAN_21_VAE
 from ..quant.precision import KEEP
 from ..recipe.tree import Recipe
 from .api import host
-from .handover import state_dict, store_for_host, unbuildable
+from .handover import check_fits, loading, state_dict, store_for_host, unbuildable
 from .origin import Origin
 
 
@@ -51,7 +51,11 @@ def load_vae(recipe: Recipe, report: Report) -> Any:
     decoder_only = not source.sizes["encoder"]
     if decoder_only and source.family is WAN_21_VAE:  # the host counts the image's channels on this one
         tensors["encoder.conv1.weight"] = torch.zeros(source.sizes["width"], 3, 3, 3, 3)
-    vae = host("comfy.sd:VAE")(sd=tensors)
+    with loading(source):
+        vae = host("comfy.sd:VAE")(sd=tensors)
+    if vae.first_stage_model is None:
+        raise unbuildable(source, "it does not recognise them")
+    check_fits(vae.first_stage_model, source, ("encoder.", *source.rules.encoder_only) if decoder_only else ())
     if decoder_only:
         vae.first_stage_model.encoder = _NoEncoder(source.name)
         report.note("This file can decode, but not encode.")

@@ -17,12 +17,13 @@ from ..core.wording import counted, size_text, some
 from ..families import FAMILIES
 from ..families.checkpoint import Checkpoint
 from ..families.generic import GENERIC
+from ..families.relatives import relative_in
 from ..families.survey import Contents, survey
 from ..files.sources import Source, models_in
-from ..lora.file import describe_modules, read_modules, trigger_words
+from ..lora.file import describe_modules, read_lora, trigger_words, unknown_type
 from ..lora.guess import made_for
 from ..lora.names import is_text_module
-from ..lora.scaling import read_config
+from ..lora.peft import read_config
 from ..recipe.metadata import RECIPE_FIELD, read_recipe
 from ..recipe.tree import FromFile
 
@@ -132,6 +133,7 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         checkpoint = open_model(recipe, report, contents, whole=False)
         result.sizes, result.goes_with = dict(checkpoint.sizes), dict(family.goes_with(checkpoint.sizes))
         summarise(checkpoint, *family.describe(checkpoint.sizes))
+        checkpoint.without_extra_parts(report)
         if family.part and not family.part.is_in(checkpoint):
             open_model(recipe, report, contents)
     elif contents.is_lora:
@@ -139,7 +141,10 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         model = made_for(tensors.weights, tensors.metadata)
         whole = open_as_is(contents)
         summarise(whole, f"{model or ''} LoRA".strip())
-        modules, config = read_modules(tensors), read_config(tensors)
+        file, config = read_lora(tensors), read_config(tensors, report)
+        modules = file.modules
+        if file.unknown:
+            result.problems.append(str(unknown_type(tensors.name, file.unknown)))
         kinds, rank = describe_modules(modules)
         has_alpha = any("alpha" in module.tensors for module in modules)
         result.lora = {
@@ -153,8 +158,10 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         }
         summarise(whole, f"{model or ''} {kinds}".strip(), rank)
     else:
-        summarise(open_as_is(contents), "Unknown model")
+        summarise(Checkpoint(contents.name, (unknown or contents.opened[0]).weights), "Unknown model")
         checkpoint = open_model(FromFile(contents.path), report, contents)
         result.kind, result.prefix = "model", checkpoint.prefix
         summarise(checkpoint, *checkpoint.rules.describe({}))
+        if relative := relative_in(checkpoint):
+            report.note(f"It is {relative.label}; {relative.remedy}.")
         report.note("Weightloom has no loader for it, but can convert it, merge it and bake LoRAs into it.")

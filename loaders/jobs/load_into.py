@@ -62,7 +62,8 @@ def _open(source: Source, slots: ModuleSlots, loras: Loras, report: Report) -> C
     def opened(family: Family | None) -> Checkpoint:
         recipe = FromFile(source, (family.name,) if family else ())
         model = open_model(recipe, report, contents, whole=False) if family else open_as_is(contents)
-        return apply_loras(model, as_loras(loras), report, alone=True)
+        model = apply_loras(model, as_loras(loras), report, alone=True)
+        return model if slots.outline.extra_parts else model.without_extra_parts(report)
 
     for owner in FAMILIES:
         if (part := owner.part) and part.family is slots.family and contents.of([owner]):

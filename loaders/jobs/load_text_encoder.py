@@ -12,6 +12,7 @@ from ..building.opening import open_model
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.qwen3 import QWEN3, transformers_config
+from ..families.settings import own_settings
 from ..files.sources import Source, beside, locate
 from ..recipe.tree import FromFile
 from .api import Loras
@@ -67,6 +68,6 @@ def load_text_encoder(
     words = _tokenizer(Qwen2TokenizerFast, qwen_folder, _QWEN3_FILES)
     t5_words = _tokenizer(T5TokenizerFast, t5_folder, _T5_FILES) if t5_folder else None
     with init_empty_weights():
-        model = Qwen3Model(Qwen3Config.from_dict(transformers_config(checkpoint.sizes)))
+        model = Qwen3Model(Qwen3Config.from_dict(transformers_config(checkpoint.sizes) | own_settings(checkpoint)))
     report = load_into(model, path, loras=loras, precision=precision, device=device)
     return TextEncoder(model, words, t5_words, report)

@@ -18,7 +18,9 @@ from ..files.container import open_container
 from ..files.sources import Source, locate
 from ..lora.apply import adapt, target_of
 from ..lora.plan import plan_lora
-from ..quant.markers import SIDE_TENSORS, attach_scales, cuts
+from ..quant.markers import INPUT_SCALE, SIDE_TENSORS, attach_scales, cuts
+from ..quant.quantised import MARKER, SCALE
+from ..quant.unreadable import refuse_unreadable
 from ..recipe.lora import Lora
 from ..sinks.module_slots import ModuleSlots
 
@@ -31,6 +33,8 @@ def stream_into(
     for shard in shards:
         stream.add(shard)
     stream.use("The set of shards", stream.waiting)
+    if stream.extra_parts:
+        report.warn(f"Left out {some(stream.extra_parts)}, a part that {slots.label} does not have.")
     slots.check("The set of shards", {}, complete=True)
     return [plan.effect for plan in stream.plans]
 
@@ -49,6 +53,8 @@ class _Stream:
         self._prefix: str | None = None
         self._metadata: dict[str, str] = {}
         self._seen: set[str] = set()
+        self._used: set[str] = set()
+        self.extra_parts: dict[str, None] = {}
         self.waiting: dict[str, Plain] = {}
         """Tensors whose partners (a scale, or the rest of a qkv) are in a later shard."""
 
@@ -63,7 +69,7 @@ class _Stream:
         self._metadata |= container.metadata
         if self._prefix is None:
             self._prefix = self._find_prefix(container.weights)
-        tensors = self.waiting | {key: t for key, t in container.weights.items() if not self._is_unused(key)}
+        tensors = self.waiting | {key: t for key, t in container.weights.items() if self._is_needed(name, key)}
         ready = {key: tensor for key, tensor in tensors.items() if self._is_ready(key, tensors)}
         self.use(name, ready)
         # Copied, because the caller may delete the shard now.
@@ -72,7 +78,9 @@ class _Stream:
         }
 
     def use(self, source: str, tensors: Mapping[str, Plain]) -> None:
+        self._used |= tensors.keys()
         joined = attach_scales(source, tensors, self._metadata)
+        refuse_unreadable(joined)
         weights = {key.removeprefix(self._prefix or ""): weight for key, weight in joined.items()}
         if self._family:
             repeats = [
@@ -93,6 +101,21 @@ class _Stream:
         unused = (*(self._family.unused if self._family else ()), *([self._absent.prefix] if self._absent else ()))
         return key not in self._groups and (is_stray(key) or any(f".{start}" in f".{key}" for start in unused))
 
+    def _is_needed(self, source: str, key: str) -> bool:
+        name, (module, _, suffix) = key.removeprefix(self._prefix or ""), key.rpartition(".")
+        part = self._family.extra_part(name) if self._family and self._prefix is not None else None
+        if part and part not in self._slots.outline.extra_parts and suffix != "scaled_fp8" and not self._is_unused(key):
+            self.extra_parts[part] = None
+            return False
+        if suffix in SIDE_TENSORS and f"{module}.weight" in self._used:
+            if SIDE_TENSORS[suffix] in (INPUT_SCALE, MARKER):  # a module has no use for them
+                return False
+            raise WeightloomError(
+                f"{source} has a {suffix} for {some([module])}, which showed no sign of needing one and was filled "
+                "from an earlier shard. Give this shard first, or give the whole folder."
+            )
+        return not self._is_unused(key)
+
     def _is_ready(self, key: str, tensors: Mapping[str, Weight]) -> bool:
         prefix = self._prefix or ""
         module, _, suffix = key.rpartition(".")
@@ -100,9 +123,10 @@ class _Stream:
         for partner in (prefix + n for n in self._groups.get(name.removeprefix(prefix), [name.removeprefix(prefix)])):
             if partner not in tensors:
                 return key == name and name.removeprefix(prefix) not in self._groups
-            # A scale or a marker may be in any shard, so a quantised weight waits until it has both.
-            quantised = tensors[partner].dtype in ("I8", "U8", *dtypes.FP8) and partner.endswith(".weight")
-            sides = (partner.removesuffix("weight") + side for side in ("weight_scale", "comfy_quant"))
-            if quantised and not all(side in tensors for side in sides):
+            # A scale or a marker may be in any shard. FP8 and int8 are whole with one of each; the other formats
+            # have optional tensors, so they wait to the end.
+            dtype, layer = tensors[partner].dtype, partner.removesuffix("weight")
+            is_whole = dtype != "U8" and layer + SCALE in tensors and layer + MARKER in tensors
+            if dtype in ("I8", "U8", *dtypes.FP8) and partner.endswith(".weight") and not is_whole:
                 return False
         return True

@@ -9,9 +9,11 @@ from ..core.errors import WeightloomError
 from ..core.numbers import check_factor
 from ..core.report import Report
 from ..core.weights import Computed, Fill, Reading, Weight
+from ..core.wording import some
 from ..families.blocks import weights_by_name
 from ..families.checkpoint import Checkpoint
 from ..families.generic import is_marker
+from ..families.settings import own_settings
 from ..recipe.metadata import inherited
 from ..recipe.tree import MAX_MERGE_DEPTH, Merged
 from .align import aligned
@@ -58,8 +60,10 @@ def merge_checkpoints(
     by_input = [aligned(checkpoint, frame, report) for checkpoint in inputs]
     ratios = weights_by_name(block_ratios, "block ratios", frame.weights, frame.rules)
     weights: dict[str, Weight] = {}
-    for name, own in frame.weights.items():
-        found = [weights_of_one[name] for weights_of_one in by_input if name in weights_of_one]
+    # An extra part that only one of them has is carried through.
+    parts = {name: w for one in (b, a) for name, w in one.weights.items() if one.rules.extra_part(name)}
+    for name, own in {**frame.weights, **parts}.items():
+        found = [one[name] for one in by_input if name in one and one[name].shape == own.shape]
         share = ratios.get(name, ratio)
         is_weight = own.is_float and name not in frame.rules.extras and not is_marker(name)
         if is_weight and len(found) == len(inputs) and share != 0:
@@ -68,6 +72,12 @@ def merge_checkpoints(
             weights[name] = by_input[0].get(name, own)
     formula = method.formula.format(*(checkpoint.name for checkpoint in inputs), ratio=ratio)
     report.note(f"Merged as {formula}" + (f", with block ratios {' '.join(block_ratios.split())}." if ratios else "."))
+    if lone := [
+        part for part in (*a.extra_parts, *b.extra_parts) if any(part not in one.extra_parts for one in inputs)
+    ]:
+        report.note(f"Not every model has {some(dict.fromkeys(lone))}, so that was copied, not merged.")
+    if any(own_settings(one) != own_settings(a) for one in inputs):
+        report.warn(f"The models' configs differ, as in rope_theta. The result has the settings of {a.name}.")
     metadata = {**a.metadata, **inherited(checkpoint.metadata for checkpoint in inputs)}
     # The inputs' LoRAs are in the result only in part, so their own figures no longer describe it.
     return replace(frame, name="the merge", weights=weights, metadata=metadata, recipe=recipe, loras=())

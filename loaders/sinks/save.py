@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
 from ..core.weights import Stored
+from ..core.wording import some
 from ..families.checkpoint import Checkpoint
+from ..families.settings import listed, own_settings
 from ..files.hashes import SourceHashes
 from ..files.output import Output
 from ..files.staging import staged
@@ -104,7 +106,14 @@ def save(
     # Renaming comes first where it may split weights, since rounding has to be the last step.
     layout = family.diffusers if as_folder else family.saved_layout
     renamed = replace(checkpoint, weights=layout.from_native(checkpoint.weights))
-    folder = FolderPlan(family, family.folders(checkpoint), renamed.weights) if as_folder else None
+    folder, settings = None, own_settings(checkpoint)
+    if as_folder:
+        *others, main = family.folders(checkpoint)
+        folder = FolderPlan(family, [*others, replace(main, config={**main.config, **settings})], renamed.weights)
+    elif settings and not family.implied.keys() & checkpoint.extra_parts:
+        report.warn(f"The header keeps {listed(settings)} for Weightloom's loaders. The stock ones will ignore that.")
+    if checkpoint.extra_parts:
+        report.note(f"Carried {some(checkpoint.extra_parts)} through, which a plain {family.label} does not have.")
     components = folder.components if folder else []
     output.check(files_in(checkpoint.recipe), components)
     hashes.start(files_in(checkpoint.recipe))  # before torch is imported, which takes seconds
