@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .loaders.jobs.load_into import load_into
     from .loaders.jobs.load_mlx import load_mlx
     from .loaders.jobs.load_text_encoder import load_text_encoder
+    from .loaders.jobs.new_loras import extract_lora, save_lora
     from .loaders.jobs.repack import Part, repack
     from .loaders.jobs.verify import verify
     from .loaders.recipe.lora import Lora
@@ -32,6 +33,7 @@ __all__ = [
     "Report",
     "WeightloomError",
     "convert",
+    "extract_lora",
     "inspect",
     "load_into",
     "load_mlx",
@@ -39,6 +41,7 @@ __all__ = [
     "merge",
     "open_checkpoint",
     "repack",
+    "save_lora",
     "verify",
 ]
 
@@ -49,6 +52,7 @@ _MODULES = {
     "Report": "core.report",
     "WeightloomError": "core.errors",
     "convert": "jobs.api",
+    "extract_lora": "jobs.new_loras",
     "inspect": "jobs.inspection",
     "load_into": "jobs.load_into",
     "load_mlx": "jobs.load_mlx",
@@ -56,6 +60,7 @@ _MODULES = {
     "merge": "jobs.api",
     "open_checkpoint": "jobs.api",
     "repack": "jobs.repack",
+    "save_lora": "jobs.new_loras",
     "verify": "jobs.verify",
 }
 

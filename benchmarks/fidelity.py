@@ -18,6 +18,7 @@ from transformers import AutoModel, AutoTokenizer, T5EncoderModel
 
 REPOSITORY = "google/flan-t5-base"
 UNKNOWN = ("sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2")
+FINE_TUNE = ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert/distilbert-base-uncased")
 PROMPTS = [
     "A red fox asleep in fresh snow, soft morning light.",
     "masterpiece, best quality, 1girl, silver hair, school uniform, cherry blossoms, looking at viewer",
@@ -117,6 +118,24 @@ def unknown_models() -> None:
             print(f"  {repository}, {precision}: {len(scales)} layers, output {error:.2%}, worst cosine {worst:.4f}")
 
 
+def extraction() -> None:
+    """A real fine-tune's LoRA against the best that a full SVD can do, over all of its matrices."""
+    tuned, base = (hf_hub_download(repository, "model.safetensors") for repository in FINE_TUNE)
+    after, before = load_file(tuned), load_file(base)
+    changes = {name: after[name] - before[name] for name in after if name in before and after[name].ndim == 2}
+    spectra = {name: torch.linalg.svdvals(change) for name, change in changes.items()}
+    for rank in (8, 32, 128):
+        with tempfile.TemporaryDirectory() as folder:
+            import_pack().extract_lora(tuned, base, out := Path(folder, "out.safetensors"), rank=rank)
+            lora = {name.removeprefix("diffusion_model."): tensor.float() for name, tensor in load_file(out).items()}
+        ratios = []
+        for name, change in changes.items():
+            up, down = (lora[name.replace("weight", f"lora_{side}.weight")] for side in "BA")
+            ratios.append(float((change - up @ down).double().norm() / spectra[name][rank:].double().norm()))
+        print(f"  extracting rank {rank}, error against a full SVD's: worst of {len(ratios)} layers {max(ratios):.4f}")
+
+
 if __name__ == "__main__":
     main()
     unknown_models()
+    extraction()

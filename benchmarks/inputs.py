@@ -20,25 +20,33 @@ MODELS = {
     "z_image_b": ("z_image", {}),
     **{f"narrow_{depth}": ("anima", {**NARROW, "depth": depth}) for depth in (28, 70, 140, 280)},
 }
+FINE_TUNES = ("anima_b", "anima_c", "anima_d")
+"""Each is anima with every weight moved by 2%."""
 
 
 class _Random(Stored):
-    def __init__(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> None:
-        self.name, self.shape, self.dtype, self.generator = name, shape, "BF16", generator
+    def __init__(self, name: str, shape: tuple[int, ...], generators: list[torch.Generator]) -> None:
+        self.name, self.shape, self.dtype, self.generators = name, shape, "BF16", generators
 
     def chunks(self):
-        yield random_tensor(self.name, self.shape, self.generator, torch.bfloat16)
+        values, *changes = (random_tensor(self.name, self.shape, one, torch.bfloat16) for one in self.generators)
+        yield values.add_(changes[0], alpha=0.02) if changes else values
 
 
 def main(models: Path, name: str) -> None:
-    family, changes = MODELS[name]
+    base = "anima" if name in FINE_TUNES else name
+    family, changes = MODELS[base]
     sizes = {**BY_NAME[family].published[0], **changes}
     for number in range(3 if name == "z_image" else 1):
         lora = random_lora(main_layers(family, **sizes), rank=32, size=0.05, seed=number)
         write(models / "loras" / f"{name}_{number}.safetensors", lora)
-    generator = torch.Generator().manual_seed(list(MODELS).index(name))
+    if name == "anima":
+        write(models / "loras/anima_large.safetensors", random_lora(main_layers(family, **sizes), rank=128))
+    generators = [
+        torch.Generator().manual_seed([*MODELS, *FINE_TUNES].index(one)) for one in dict.fromkeys((base, name))
+    ]
     shapes = BY_NAME[family].shapes(sizes)
-    tensors = {BY_NAME[family].prefix + key: _Random(key, shape, generator) for key, shape in shapes.items()}
+    tensors = {BY_NAME[family].prefix + key: _Random(key, shape, generators) for key, shape in shapes.items()}
     temporary = models / "diffusion_models" / f"{name}.part"
     temporary.parent.mkdir(parents=True, exist_ok=True)
     temporary.unlink(missing_ok=True)

@@ -79,6 +79,22 @@ def stock_convert(weight_dtype: str) -> None:
     ModelSave().save(model, "stock")
 
 
+def stock_extract() -> None:
+    """The stock LoraSave's own function, on the matrices of one block. The whole node would take an hour."""
+    start_host()
+    from comfy_extras.nodes_lora_extract import extract_lora
+    from safetensors import safe_open
+
+    with (
+        safe_open(MODELS / "anima_b.safetensors", "pt") as tuned,
+        safe_open(MODELS / "anima.safetensors", "pt") as base,
+    ):
+        names = [name for name in list(base.keys()) if name.startswith("net.blocks.0.") and "norm" not in name]
+        with measured():
+            for name in names:
+                extract_lora(tuned.get_tensor(name).float() - base.get_tensor(name).float(), 32)
+
+
 def stock_load() -> None:
     nodes = start_host()
     with measured():

@@ -180,6 +180,26 @@ def merge(bench: Bench) -> None:
     target("merging and saving from nodes, GB above what was in use", nodes.rise / GB, at_most=1.5)
 
 
+def lora(bench: Bench) -> None:
+    anima, options = bench.model("anima"), ["-o", bench.out, "--device", bench.device]
+    commands = {
+        "extract rank 32": [ROOT, "extract", bench.model("anima_b"), anima, "--rank", 32, *options],
+        "stock LoraSave, one block of 28": bench.job("stock_extract"),
+        "resize rank 128 to 32": [
+            ROOT,
+            "lora",
+            bench.folder / "models/loras/anima_large.safetensors",
+            "--rank",
+            32,
+            *options,
+        ],
+    }
+    ours, stock, resize = bench.compare(commands, anima, limit=1800)
+    target("extracting, times stock's speed", 28 * stock.part_seconds / ours.seconds, at_least=10)
+    target("extracting, peak GB", ours.peak / GB, at_most=1.2)
+    target("resizing, seconds", resize.seconds, at_most=20)
+
+
 def load(bench: Bench) -> None:
     commands = {
         "stock": bench.job("stock_load"),
@@ -239,7 +259,7 @@ def fidelity(bench: Bench) -> None:
     run(sys.executable, HERE / "fidelity.py")
 
 
-PARTS = {part.__name__: part for part in (convert, merge, load, steps, start, depth, peer, fidelity)}
+PARTS = {part.__name__: part for part in (convert, merge, lora, load, steps, start, depth, peer, fidelity)}
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ from .core.wording import one_line
 from .jobs.inspection import inspect_all
 from .merge.methods import METHODS
 from .quant.precision import PLAIN, PRECISIONS
+from .recipe.export import DEFAULT_RANK, read_size
 from .recipe.lora import Lora
 
 _SAVE_OPTIONS = ("precision", "layout", "prefix", "keep_layers", "convrot", "device", "force")
@@ -64,8 +65,30 @@ class _ForLastLora(argparse.Action):
         option_string: str | None = None,
     ) -> None:
         if not namespace.lora:
-            parser.error(f"{option_string} must follow the --lora that it is for")
+            parser.error(f"{option_string} must follow the LoRA that it is for")
         namespace.lora[-1] = replace(namespace.lora[-1], **{self.dest: values})
+
+
+def _size(text: str) -> int:
+    try:
+        return read_size(text)
+    except WeightloomError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _add_lora_options(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("--lora", action="append", type=_lora, default=[], metavar="FILE[:STRENGTH]")
+    sub.add_argument("--block-weights", action=_ForLastLora, metavar="TEXT", help="for the LoRA before it")
+    about = "blocks that the LoRA before it was trained on"
+    sub.add_argument("--lora-depth", dest="depth", action=_ForLastLora, type=_count, help=about)
+    sub.add_argument("--allow-unmatched", action="store_true", help="go on when some LoRA modules have no place")
+
+
+def _add_new_lora_options(sub: argparse.ArgumentParser, rank: int | None, about_rank: str) -> None:
+    sub.add_argument("--rank", type=_count, default=rank, help=about_rank)
+    sub.add_argument("--max-size", type=_size, metavar="SIZE", help="a limit such as 50MB, spent where it helps most")
+    sub.add_argument("--no-diffs", dest="diffs", action="store_false", help="leave out norms, biases and tables")
+    sub.add_argument("--device", default="cpu", help="where the arithmetic runs, such as cuda")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,8 +100,8 @@ def _parser() -> argparse.ArgumentParser:
         if writes or saves:
             sub.add_argument("-o", "--out", "--output", required=True, help="the file or folder to write")
             sub.add_argument("--force", action="store_true", help="replace OUT if it exists")
-            sub.add_argument("--precision", default="keep", choices=PRECISIONS if saves else ("keep", *PLAIN))
         if saves:
+            sub.add_argument("--precision", default="keep", choices=PRECISIONS)
             sub.add_argument("--layout", default="native", choices=("native", "diffusers"))
             sub.add_argument("--prefix", help="a key prefix instead of the published one, or none")
             sub.add_argument("--keep-layers", default="", metavar="TEXT", help="more layers to leave unquantised")
@@ -92,16 +115,7 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("convert", "merge LoRAs into a model and change its precision or layout", saves=True)
     sub.add_argument("source")
-    sub.add_argument("--lora", action="append", type=_lora, default=[], metavar="FILE[:STRENGTH]")
-    sub.add_argument("--block-weights", action=_ForLastLora, metavar="TEXT", help="for the --lora before it")
-    sub.add_argument(
-        "--lora-depth",
-        dest="depth",
-        action=_ForLastLora,
-        type=_count,
-        help="blocks that the --lora before it was trained on",
-    )
-    sub.add_argument("--allow-unmatched", action="store_true", help="go on when some LoRA modules have no place")
+    _add_lora_options(sub)
     sub.add_argument("--llm-adapter", metavar="FILE", help="take Anima's LLM adapter from this file")
     sub.add_argument("--component", help="which model to take from a file that holds several, such as vae")
 
@@ -113,7 +127,21 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--ratio", type=_number, default=0.5)
     sub.add_argument("--block-ratios", default="", metavar="TEXT", help='such as "0-9=0.2, llm_adapter=0"')
 
+    sub = command("lora", "save LoRAs as one plain LoRA: to fix, combine or shrink them", writes=True)
+    sub.add_argument("lora", nargs="+", action="extend", type=_lora, metavar="LORA[:STRENGTH]")
+    _add_lora_options(sub)
+    sub.add_argument("--model", metavar="BASE", help="the model that they are for; DoRA and OFT need it")
+    sub.add_argument("--text-encoder", metavar="FILE", help="the same for their text-encoder modules")
+    _add_new_lora_options(sub, 0, "the most for any layer; 0, the default, loses nothing")
+
+    sub = command("extract", "save the difference of two models as a LoRA", writes=True)
+    sub.add_argument("tuned", metavar="TUNED")
+    sub.add_argument("base", metavar="BASE")
+    sub.add_argument("--component", help="which model to take from files that hold several, such as text_encoder")
+    _add_new_lora_options(sub, None, f"the most for any layer; {DEFAULT_RANK} unless --max-size is given")
+
     sub = command("repack", "join shards and components of any model into one file", writes=True)
+    sub.add_argument("--precision", default="keep", choices=("keep", *PLAIN))
     sub.add_argument("sources", nargs="+", metavar="[PREFIX=]SOURCE[:PRECISION]")
     sub.add_argument("--remove-sources", action="store_true", help="delete shards and indexes once OUT is verified")
 
@@ -155,6 +183,20 @@ def _repack(args: argparse.Namespace, progress: Progress) -> Report:
     )
 
 
+def _loras(args: argparse.Namespace) -> list[Lora]:
+    return [replace(lora, allow_unmatched=args.allow_unmatched) for lora in args.lora]
+
+
+def _new_lora(args: argparse.Namespace, progress: Progress) -> Report:
+    from .jobs.new_loras import extract_lora, save_lora
+
+    options = {name: getattr(args, name) for name in ("rank", "max_size", "diffs", "device", "force")}
+    if args.command == "extract":
+        return extract_lora(args.tuned, args.base, args.out, component=args.component, progress=progress, **options)
+    bases = {"model": args.model, "text_encoder": args.text_encoder}
+    return save_lora(_loras(args), args.out, progress=progress, **bases, **options)
+
+
 def _run_job(args: argparse.Namespace, progress: Progress) -> Report:
     from .jobs import api
     from .jobs.verify import verify
@@ -163,13 +205,14 @@ def _run_job(args: argparse.Namespace, progress: Progress) -> Report:
         return verify(*args.paths, progress=progress)
     if args.command == "repack":
         return _repack(args, progress)
+    if args.command in ("lora", "extract"):
+        return _new_lora(args, progress)
     options: dict[str, Any] = {name: getattr(args, name) for name in _SAVE_OPTIONS} | {"progress": progress}
     if args.command == "merge":
         mix = {"method": args.method, "ratio": args.ratio, "block_ratios": args.block_ratios}
         return api.merge(args.a, args.b, args.c, out=args.out, **mix, **options)
-    loras = [replace(lora, allow_unmatched=args.allow_unmatched) for lora in args.lora]
     return api.convert(
-        args.source, args.out, loras=loras, llm_adapter=args.llm_adapter, component=args.component, **options
+        args.source, args.out, loras=_loras(args), llm_adapter=args.llm_adapter, component=args.component, **options
     )
 
 

@@ -8,7 +8,7 @@ from comfy_api.latest import ComfyExtension
 
 from ..loaders.core.errors import WeightloomError
 from ..loaders.host.api import host
-from . import inspecting, loading, loras, merging, saving
+from . import inspecting, loading, loras, merging, new_loras, saving
 from .common import Node
 
 NODES: list[type[Node]] = [
@@ -25,6 +25,8 @@ NODES: list[type[Node]] = [
     saving.WeightloomSaveTextEncoder,
     saving.WeightloomSaveVAE,
     saving.WeightloomConvert,
+    new_loras.WeightloomSaveLora,
+    new_loras.WeightloomExtractLora,
     inspecting.WeightloomInspect,
 ]
 

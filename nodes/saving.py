@@ -1,21 +1,18 @@
-"""The nodes that write files."""
+"""The nodes that write models."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from comfy_api.latest import io
 
 from ..loaders.core.report import Report
-from ..loaders.host.graph import upstream_signature
-from ..loaders.host.saving import SavedFiles, convert_file, save_live, workflow_metadata
+from ..loaders.host.saving import convert_file, save_live
 from ..loaders.host.stacks import loras_in
 from ..loaders.recipe.tree import FromFile, with_loras
 from ..loaders.sinks.save import LAYOUTS, SaveOptions
 from .common import (
-    Node,
     adapter_input,
     allow_unmatched_input,
     chosen_precision,
@@ -23,37 +20,14 @@ from .common import (
     precision_input,
     quantising_inputs,
 )
+from .writing import Writer
 
-_SAVED = SavedFiles()
 
-
-class _Writer(Node):
-    """A subclass gives `inputs` and `write`."""
-
-    ALWAYS_RUNS = True
-    HIDDEN = (io.Hidden.unique_id,)
-
-    @classmethod
-    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
-        raise NotImplementedError
-
-    @classmethod
-    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        _SAVED.remember(upstream_signature(cls.node_id()), cls.write(report, inputs))
-        return []
-
-    @classmethod
-    def fingerprint_inputs(cls, **inputs: Any) -> str:
-        return f"{super().fingerprint_inputs(**inputs)} {_SAVED.losses(upstream_signature(cls.node_id()))}"
-
+class _ModelWriter(Writer):
     @classmethod
     def file_inputs(cls, default_prefix: str) -> list[Any]:
         return [
-            io.String.Input(
-                "filename_prefix",
-                default=default_prefix,
-                tooltip="A name or folder/name in the output folder. A number is added, so nothing is overwritten.",
-            ),
+            cls.prefix_input(default_prefix),
             precision_input(),
             io.Combo.Input(
                 "layout",
@@ -65,12 +39,7 @@ class _Writer(Node):
     @classmethod
     def advanced_inputs(cls) -> list[Any]:
         return [
-            io.Boolean.Input(
-                "embed_workflow",
-                default=True,
-                optional=True,
-                tooltip="Store this workflow, prompts included, in the file's metadata.",
-            ),
+            cls.workflow_input(),
             io.String.Input(
                 "key_prefix",
                 default="",
@@ -83,13 +52,11 @@ class _Writer(Node):
 
     @classmethod
     def options(cls, inputs: dict[str, Any]) -> SaveOptions:
-        embeds = inputs.get("embed_workflow", True) and cls.hidden is not None
-        metadata = workflow_metadata(cls.hidden.prompt, cls.hidden.extra_pnginfo) if embeds else {}
         prefix = inputs.get("key_prefix", "").strip() or None
-        return SaveOptions(chosen_precision(inputs), inputs["layout"], prefix, metadata=metadata)
+        return SaveOptions(chosen_precision(inputs), inputs["layout"], prefix, metadata=cls.metadata(inputs))
 
 
-class _LiveWriter(_Writer):
+class _LiveWriter(_ModelWriter):
     SAVES: ClassVar[tuple[str, Any, str, str]]
     """The input's name and type, the kind of model, and its folder."""
 
@@ -128,7 +95,7 @@ class WeightloomSaveVAE(_LiveWriter):
     SAVES = ("vae", io.Vae, "vae", "vae")
 
 
-class WeightloomConvert(_Writer):
+class WeightloomConvert(_ModelWriter):
     ID = "WeightloomConvert"
     TITLE = "Convert Model File"
     ABOUT = "Merge LoRAs into a file and change its precision or layout, without loading it as a model."

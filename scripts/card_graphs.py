@@ -131,6 +131,14 @@ def model_rows(host, family, precision):
     yield row("Merge", merged, saved=True)
     yield row("Merge, Apply", apply(merged, f"{family}_mixed", family), steady, "Merge")
     yield row("Apply, Merge, Merge", merge(merge(applied, b), a), saved=True)
+    if precision == "keep":
+        stack = host.stack(f"{family}_mixed.safetensors")
+        extract = partial(_save, host, "ExtractLora", model=applied, base_model=a, rank=8)
+        combine = partial(_save, host, "SaveLora", lora_stack=stack, base_model=merged, rank=8)
+        for name, save in (("Extract LoRA", extract), ("Save LoRA", combine)):
+            made = host.stack(f"scratch/{save().name}")
+            model = host.ours("ApplyLoras", model=a, lora_stack=made)[0]
+            yield Row(f"{name}, Apply", partial(host.sample, model), steady, "loader", save)
     if precision != CAST:  # the stock merges fail on that under dynamic VRAM, and on a second model with scales
         unquantised = host.model(f"{family}_b.safetensors")
         stock_merge = host.stock("ModelMergeSimple", model1=a, model2=unquantised, ratio=0.3)

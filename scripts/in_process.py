@@ -29,7 +29,7 @@ class Host:
         import nodes
         from weightloom.nodes.extension import NODES
 
-        for folder in ("checkpoints", "diffusion_models", "clip", "vae"):  # as main.py does
+        for folder in ("checkpoints", "diffusion_models", "clip", "vae", "loras"):  # as main.py does
             folder_paths.add_model_folder_path(folder, str(base / "output" / folder))
         for extra in _EXTRAS:
             assert asyncio.run(nodes.load_custom_node(str(comfyui_path() / "comfy_extras" / f"nodes_{extra}.py")))
@@ -72,7 +72,8 @@ class Host:
 
     def save(self, node="SaveModel", **inputs):
         """The saved file's path, and its name in the drop-downs."""
-        self.ours(node, **_SAVE_DEFAULTS | inputs)
+        defaults = {"filename_prefix": "scratch/saved"} if node.endswith("Lora") else _SAVE_DEFAULTS
+        self.ours(node, **defaults | inputs)
         relative = re.search("In the output folder: (.*)", self.report["text"])[1]
         return self.base / "output" / relative, relative.partition("/")[2]
 

@@ -43,6 +43,8 @@ def test_a_template_runs(name, card):
         elif entry["class_type"] in ("WeightloomSaveModel", "WeightloomConvert"):
             saved = card.base / "output/diffusion_models" / saved_name({"save": outputs[key]})
             assert "intact" in weightloom.verify(saved).summary
+        elif entry["class_type"].endswith("Lora"):
+            assert outputs[key]["weightloom"][0]["summary"].endswith("verified")
 
 
 @pytest.mark.parametrize("precision", ["keep", "fp8_scaled", "int8"])

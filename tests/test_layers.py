@@ -15,6 +15,7 @@ LAYERS = [
     "lora",
     "merge",
     "building",
+    "export",
     "sinks",
     "jobs",
     "cli",

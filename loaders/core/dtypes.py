@@ -30,6 +30,8 @@ _TYPES = {
 ITEM_SIZES = {name: size for name, (size, _) in _TYPES.items()}
 FP8 = frozenset({"F8_E4M3", "F8_E5M2"})
 FLOATS = FP8 | {"F16", "BF16", "F32", "F64"}
+ROUNDING = {"F16": 0.00021, "BF16": 0.0017, "F8_E4M3": 0.033, "F8_E5M2": 0.053}
+"""The relative L2 error of a typical weight that is rounded to each."""
 _LABELS = {"F8_E4M3": "fp8_e4m3fn", "F8_E5M2": "fp8_e5m2", "F16": "fp16", "F32": "fp32", "F64": "fp64"}
 _BY_TORCH_NAME = {f"torch.{torch_name}": name for name, (_, torch_name) in _TYPES.items()}
 

@@ -179,6 +179,9 @@ class Family:
     goes_with: Callable[[Sizes], Mapping[str, str]] = lambda sizes: {}
     serves: Callable[[Mapping[str, Shape]], str | None] = lambda shapes: None
     """The label of the one model that a text encoder of these shapes is for."""
+    lora_prefix: Callable[[Mapping[str, Shape]], str] = lambda shapes: "diffusion_model."
+    """What goes before the names in a LoRA that we write."""
+    lora_layout: Layout = NATIVE
     lora_label: str = ""
     """What LoRAs with its names are for, if other models have those names too."""
     depths: Depths | None = None

@@ -30,6 +30,7 @@ _LEFT_ALONE = {
     "norm": re.compile(r"norm|^ln[0-9]*$"),
     "router": re.compile(r"^router$"),
 }
+_TABLE = re.compile(r"(^|\.)(embed|embed_tokens|shared|wte|wpe|\w*_embeddings|token_embedding|\w*_bias)\.weight$")
 _MIN_SIDE, _MIN_ELEMENTS = 32, 4096
 # diffusers layouts whose weights ComfyUI renames and fuses on loading, leaving their scales behind.
 _CONVERTED_BY_HOST = ("single_transformer_blocks.", "down_blocks.", "pos_embed.proj.")
@@ -101,6 +102,11 @@ def diffusion_prefix(names: Collection[str]) -> str:
 def is_marker(name: str) -> bool:
     """A tensor beside the diffusion model that tells ComfyUI how to sample it."""
     return name in ("v_pred", "ztsnr") or name.startswith(("edm_vpred.", "edm_mean", "edm_std"))
+
+
+def is_table(name: str) -> bool:
+    """Whether a matrix is looked up in, and not multiplied by."""
+    return bool(_TABLE.search(name))
 
 
 def _is_diffusion(name: str, prefix: str) -> bool:

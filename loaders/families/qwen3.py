@@ -78,6 +78,13 @@ def transformers_config(sizes: Sizes) -> dict[str, Any]:
     }
 
 
+def _lora_prefix(shapes: Mapping[str, Shape]) -> str:
+    """ComfyUI's name for the encoder, which it also takes without."""
+    widths = {shape[1] for name, shape in shapes.items() if name.endswith(("q_proj.weight", "up_proj.weight"))}
+    encoder = "qwen3_06b." if widths == {1024} else "qwen3_4b." if widths == {2560} else ""
+    return f"text_encoders.{encoder}transformer.model."
+
+
 def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
     return (Folder("text_encoder", transformers_config(checkpoint.sizes)),)
 
@@ -103,6 +110,7 @@ QWEN3 = Family(
     groups={"embedders": ("embed_tokens.",)},
     quantisable=r"layers\.\d+\.\w+\.\w+_proj\.weight",
     unused=("lm_head.",),
+    lora_prefix=_lora_prefix,
     config_names=("qwen3",),
     settings=lambda sizes: _SETTINGS,
     implied={"visual": {"rope_theta": 5000000.0}},  # Qwen3-VL

@@ -116,6 +116,7 @@ T5 = Family(
     quantisable=r"encoder\.block\.\d+\.layer\.\d\.(SelfAttention\.[qkvo]|DenseReluDense\.\w+)\.weight",
     unused=("decoder.", "lm_head."),
     extras=(TOKENIZER,),
+    lora_prefix=lambda shapes: "text_encoders.t5xxl.transformer.",
     config_names=("t5", "umt5"),
     settings=lambda sizes: {
         "layer_norm_epsilon": 1e-6,
@@ -133,6 +134,7 @@ UMT5 = replace(
     shapes=partial(_shapes, bias_everywhere=True),
     published=({**_XXL, "vocabulary": 256384},),
     layouts=(_WAN,),
+    lora_prefix=lambda shapes: "text_encoders.umt5xxl.transformer.",
     tokenizer=Tokenizer(TOKENIZER, TOKENIZER_FILES, "Put spiece.model, from google/umt5-xxl, in the same folder."),
     goes_with=lambda sizes: {"model": "Wan"},
 )

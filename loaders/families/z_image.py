@@ -129,6 +129,7 @@ Z_IMAGE = Family(
     remedy="use Load Z-Image",
     folders=_folders,
     layouts=(DIFFUSERS,),
+    lora_layout=DIFFUSERS,
     stack="layers",
     groups={
         "noise_refiner": ("noise_refiner.",),

@@ -16,7 +16,7 @@ MODELSPEC_HASH_FIELD = "modelspec.hash_sha256"
 FOLDER_KEY = "weightloom"
 """In the metadata of each component's index."""
 # The metadata that changes what the tensors mean. Titles and the like may be edited.
-_MEANING = ("_quantization_metadata", "config", "lora_adapter_metadata")
+_MEANING = ("_quantization_metadata", "config", "lora_adapter_metadata", "weightloom.settings")
 
 
 class Digest(Protocol):

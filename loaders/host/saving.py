@@ -63,7 +63,7 @@ def workflow_metadata(prompt: Mapping[str, Any] | None, extra: Mapping[str, Any]
     return fields
 
 
-def _output(filename_prefix: str, folder: str, layout: str) -> Output:
+def numbered_output(filename_prefix: str, folder: str, suffix: str = SUFFIX) -> Output:
     typed = PureWindowsPath(filename_prefix.strip().removesuffix(SUFFIX))
     parts = [part.strip() for part in typed.parts]
     if typed.anchor or ".." in parts:
@@ -89,19 +89,22 @@ def _output(filename_prefix: str, folder: str, layout: str) -> Output:
         ) from error
 
     def numbered(attempt: int) -> Path:
-        return Path(parent, f"{stem}_{counter + attempt:05}_{SUFFIX if layout == 'native' else ''}")
+        return Path(parent, f"{stem}_{counter + attempt:05}_{suffix}")
 
     return Output(numbered(0), another=numbered)
 
 
 def _save(checkpoint: Checkpoint, folder: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
-    output = _output(filename_prefix, folder, options.layout)
+    output = numbered_output(filename_prefix, folder, SUFFIX if options.layout == "native" else "")
     with SourceHashes() as hashes:
         path = save(checkpoint, output, replace(options, device=compute_device()), report, hashes, progress_bar())
-    report.notes.insert(
-        0, f"In the output folder: {path.relative_to(host('folder_paths:get_output_directory')()).as_posix()}"
-    )
+    note_place(path, report)
     return path
+
+
+def note_place(path: Path, report: Report) -> None:
+    inside = path.relative_to(host("folder_paths:get_output_directory")())
+    report.notes.insert(0, f"In the output folder: {inside.as_posix()}")
 
 
 def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:

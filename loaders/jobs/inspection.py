@@ -20,11 +20,11 @@ from ..families.generic import GENERIC
 from ..families.relatives import relative_in
 from ..families.survey import Contents, survey
 from ..files.sources import Source, models_in
-from ..lora.file import describe_modules, read_lora, trigger_words, unknown_type
+from ..lora.file import describe_modules, read_lora, unknown_type
 from ..lora.guess import made_for
 from ..lora.names import is_text_module
 from ..lora.peft import read_config
-from ..recipe.metadata import RECIPE_FIELD, read_recipe
+from ..recipe.metadata import RECIPE_FIELD, read_recipe, trigger_words
 from ..recipe.tree import FromFile
 
 _SHOWN_CHARACTERS = 120

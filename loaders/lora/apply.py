@@ -12,7 +12,7 @@ from ..core.report import Report
 from ..core.weights import Computed, Fill, InMemory, Reading, Weight
 from ..families.checkpoint import Checkpoint
 from ..recipe.lora import Lora
-from ..recipe.metadata import inherited
+from ..recipe.metadata import inherited, joined_triggers
 from ..recipe.tree import WithLoras
 from .maths import Apply, Factors, grown, grown_shape, prepare, read_factors
 from .names import Slot, Target
@@ -100,6 +100,7 @@ def record(checkpoint: Checkpoint, plans: Sequence[LoraPlan]) -> Checkpoint:
     if not plans:
         return checkpoint
     licences = inherited([checkpoint.metadata], licences_from=[plan.metadata for plan in plans])
+    licences |= joined_triggers([checkpoint.metadata, *(plan.metadata for plan in plans)])
     recipe = WithLoras(checkpoint.recipe, tuple(plan.lora for plan in plans), tuple(plan.read for plan in plans))
     effects = (*checkpoint.loras, *(plan.effect for plan in plans))
     return replace(checkpoint, metadata={**checkpoint.metadata, **licences}, recipe=recipe, loras=effects)

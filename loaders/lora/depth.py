@@ -44,6 +44,14 @@ def _depth_in_header(source: str, metadata: Mapping[str, str], blocks: set[int],
     return int(text)
 
 
+def depth_of(tensors: Tensors, names: list[str], chosen: int | None, depths: Depths) -> int | None:
+    """With no model to go by. None for a LoRA of no main block."""
+    if not (blocks := {found[1] for name in names if (found := _split(name))}):
+        return None
+    stated = chosen or _depth_in_header(tensors.name, tensors.metadata, blocks, Report())
+    return stated or guess_depth(blocks, max(*depths.known, max(blocks) + 1), depths)
+
+
 def remap(
     tensors: Tensors, names: list[str], chosen: int | None, model_depth: int, depths: Depths, report: Report
 ) -> dict[str, str | None]:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
@@ -47,6 +44,10 @@ class Module:
     def rank(self) -> int | None:
         """None where alpha has nothing to be divided by, as in a diff or a LoKr of two full factors."""
         return next((self.tensors[role].rows for role in KINDS[self.kind].inner if role in self.tensors), None)
+
+    @property
+    def needs_weight(self) -> bool:
+        return KINDS[self.kind].needs_weight or "magnitude" in self.tensors
 
     @property
     def factors(self) -> dict[str, Plain]:
@@ -153,17 +154,3 @@ def describe_modules(modules: Iterable[Module]) -> tuple[str, str]:
     ranks = sorted({module.rank for module in modules if module.rank})
     rank = "full rank" if not ranks else f"rank {ranks[0]}" + (f"-{ranks[-1]}" if len(ranks) > 1 else "")
     return " + ".join(label for label, _ in Counter(module.label for module in modules).most_common()), rank
-
-
-def trigger_words(metadata: Mapping[str, str]) -> str:
-    stated = (
-        value for key, value in metadata.items() if re.search("trigger|activation.?text|trained.?words", key.lower())
-    )
-    if words := next(filter(None, stated), ""):
-        return words[:300]
-    counts: Counter[str] = Counter()
-    with suppress(ValueError, TypeError, AttributeError, RecursionError):
-        folders: Any = json.loads(metadata.get("ss_tag_frequency", "{}"))
-        for tags in folders.values():
-            counts.update({tag.strip(): int(count) for tag, count in tags.items()})
-    return ", ".join(tag for tag, _ in counts.most_common(5))[:300] + " (its commonest training tags)" if counts else ""

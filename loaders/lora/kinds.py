@@ -38,17 +38,26 @@ def _product(tensors: Roles, left: str, right: str, whole: str = "") -> Size | N
     return (first.rows, second.columns) if first.columns == second.rows > 0 else None
 
 
-def _lora_fits(tensors: Roles, shape: Shape) -> bool:
-    return _product(tensors, "up", "down") == _size(shape)
+def _lora_size(tensors: Roles) -> Size | None:
+    return _product(tensors, "up", "down")
 
 
-def _loha_fits(tensors: Roles, shape: Shape) -> bool:
-    return all(_product(tensors, f"{side}_a", f"{side}_b") == _size(shape) for side in ("hada_w1", "hada_w2"))
+def _loha_size(tensors: Roles) -> Size | None:
+    first, second = (_product(tensors, f"{side}_a", f"{side}_b") for side in ("hada_w1", "hada_w2"))
+    return first if first == second else None
 
 
-def _lokr_fits(tensors: Roles, shape: Shape) -> bool:
+def _lokr_size(tensors: Roles) -> Size | None:
     outer, inner = (_product(tensors, f"{side}_a", f"{side}_b", side) for side in ("lokr_w1", "lokr_w2"))
-    return bool(outer and inner and (outer[0] * inner[0], outer[1] * inner[1]) == _size(shape))
+    return (outer[0] * inner[0], outer[1] * inner[1]) if outer and inner else None
+
+
+SIZES = {"LoRA": _lora_size, "LoHa": _loha_size, "LoKr": _lokr_size}
+"""For the types whose factors alone give the size of their change, or None if those do not multiply."""
+
+
+def _fits(label: str) -> Callable[[Roles, Shape], bool]:
+    return lambda tensors, shape: SIZES[label](tensors) == _size(shape)
 
 
 def _glora_fits(tensors: Roles, shape: Shape) -> bool:
@@ -72,9 +81,12 @@ def _whole_fits(tensors: Roles, shape: Shape) -> bool:
 
 _ROTATION = Kind(({"oft_blocks"},), _rotation_fits, optional=frozenset({"rescale"}), needs_weight=True)
 KINDS = {
-    "LoRA": Kind(({"down", "up"},), _lora_fits, ("down",), ("up",)),
+    "LoRA": Kind(({"down", "up"},), _fits("LoRA"), ("down",), ("up",)),
     "LoHa": Kind(
-        ({"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"},), _loha_fits, ("hada_w1_b",), ("hada_w1_a", "hada_w2_a")
+        ({"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"},),
+        _fits("LoHa"),
+        ("hada_w1_b",),
+        ("hada_w1_a", "hada_w2_a"),
     ),
     "LoKr": Kind(
         tuple(
@@ -82,7 +94,7 @@ KINDS = {
             for first in ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"})
             for second in ({"lokr_w2"}, {"lokr_w2_a", "lokr_w2_b"})
         ),
-        _lokr_fits,
+        _fits("LoKr"),
         ("lokr_w2_b", "lokr_w1_b"),
         ("lokr_w1", "lokr_w1_a"),
     ),

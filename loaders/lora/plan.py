@@ -18,10 +18,10 @@ from ..families.survey import survey
 from ..files.shards import Tensors
 from ..quant.unreadable import refuse_unreadable
 from ..recipe.lora import Lora
-from ..recipe.metadata import provenance
+from ..recipe.metadata import provenance, trigger_words
 from ..recipe.tree import Provenance
 from .depth import remap
-from .file import LoraFile, Module, describe_modules, read_lora, trigger_words, unknown_type
+from .file import LoraFile, Module, describe_modules, read_lora, unknown_type
 from .guess import family_of, made_for
 from .names import Slot, Target, is_doubtful, recognise
 from .peft import read_config

@@ -15,11 +15,7 @@ from ..families.generic import is_marker
 def aligned(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mapping[str, Weight]:
     """`frame` is the input whose names and shapes the result has."""
     family = frame.rules
-    if checkpoint.family is not frame.family:
-        raise WeightloomError(
-            f"{frame.name} is {_label(frame)} and {checkpoint.name} is {_label(checkpoint)}, "
-            "which cannot be merged. Choose models of one family."
-        )
+    refuse_other_family(checkpoint, frame, "merged")
     if family.is_generic:
         _check_same_tensors(checkpoint, frame, report)
         return checkpoint.weights
@@ -31,6 +27,14 @@ def aligned(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mappin
             f"{checkpoint.name} and {frame.name} differ in size ({listed}). Choose models of one size."
         )
     return weights
+
+
+def refuse_other_family(checkpoint: Checkpoint, frame: Checkpoint, verb: str) -> None:
+    if checkpoint.family is not frame.family:
+        raise WeightloomError(
+            f"{frame.name} is {_label(frame)} and {checkpoint.name} is {_label(checkpoint)}, "
+            f"which cannot be {verb}. Choose models of one family."
+        )
 
 
 def _label(checkpoint: Checkpoint) -> str:
@@ -53,10 +57,7 @@ def _at_depth(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mapp
             weights[name] = weight
         elif index in places:
             weights[name.replace(f"{family.stack}.{index}.", f"{family.stack}.{places[index]}.", 1)] = weight
-    report.note(
-        f"The {depth} blocks of {checkpoint.name} were mapped onto {wanted}. "
-        "A block that not every model has is copied, not merged."
-    )
+    report.note(f"The {depth} blocks of {checkpoint.name} were mapped onto {wanted}.")
     family.depths.note_caveats(report, depth, wanted)
     return weights
 

@@ -72,6 +72,8 @@ def merge_checkpoints(
             weights[name] = by_input[0].get(name, own)
     formula = method.formula.format(*(checkpoint.name for checkpoint in inputs), ratio=ratio)
     report.note(f"Merged as {formula}" + (f", with block ratios {' '.join(block_ratios.split())}." if ratios else "."))
+    if len({checkpoint.sizes.get("depth") for checkpoint in inputs}) > 1:
+        report.note("A block that not every model has is copied, not merged.")
     if lone := [
         part for part in (*a.extra_parts, *b.extra_parts) if any(part not in one.extra_parts for one in inputs)
     ]:

@@ -52,6 +52,7 @@ class _Packed(Codec):
 
 class Mxfp8(_Packed):
     label, formats, block = "mxfp8", ("mxfp8",), 32
+    typical_error = 0.0265
     options = {"group_size": (block,), "block_size": (block,)}
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
@@ -67,6 +68,7 @@ class Mxfp8(_Packed):
 
 class Nvfp4(_Packed):
     label, formats, block = "nvfp4", ("nvfp4",), 16
+    typical_error = 0.095
     options = {"group_size": (block,), "block_size": (block,)}
     can_be_smoothed = True
     side_tensors = (SCALE, "weight_scale_2")

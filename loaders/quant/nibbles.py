@@ -36,6 +36,7 @@ class _Rotated(Codec):
 
 class W4A4(_Rotated):
     label, formats, bits, since = "convrot_w4a4", ("convrot_w4a4",), 4, "0.28"
+    typical_error = 0.15
     options = {"linear_dtype": ("int4", "int8"), "quant_group_size": (64,), "group_size": (64,)}
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
@@ -102,11 +103,13 @@ class _Grouped(_Rotated):
 
 class W4A8(_Grouped):
     label, formats, bits, since = "w4a8", ("asym_w4a8_int8",), 4, "0.31"
+    typical_error = 0.073
     optional_tensors = (CODEBOOK,)
 
 
 class W6A8(_Grouped):
     label, formats, bits, since = "w6a8", ("w6a8_int8",), 6, "0.44"
+    typical_error = 0.021
 
     def _codes(self, packed: torch.Tensor) -> torch.Tensor:
         """The last third of a row has each code's top two bits, four to a byte."""

@@ -39,6 +39,8 @@ class Codec(ABC):
     label: str
     formats: tuple[str, ...]
     """Its names in a marker."""
+    typical_error: float
+    """Relative L2, on normally distributed weights."""
     side_tensors: tuple[str, ...] = (SCALE,)
     """What its scales are called, after the layer's name."""
     optional_tensors: tuple[str, ...] = ()

@@ -23,7 +23,7 @@ _E4M3_MAX = 448.0
 class Scaled(Codec):
     """A weight that was cast up with its scales left beside it. It still has to be multiplied by them."""
 
-    label = "scaled"
+    label, typical_error = "scaled", 0.0265
     formats: tuple[str, ...] = ()
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
@@ -116,7 +116,7 @@ class Fp8(Scaled, WritableCodec):
 class Int8(Scaled, WritableCodec):
     """The host rounds such a layer's inputs too, with a scale for each token."""
 
-    label, dtype = "int8", "I8"
+    label, dtype, typical_error = "int8", "I8", 0.009
     formats = ("int8_tensorwise",)
     can_rotate = True
 

@@ -13,6 +13,7 @@ from ..core.errors import WeightloomError
 from ..core.numbers import read_number
 from ..files.stored import SourceFile
 from ..quant.precision import KEEP, Precision
+from .export import Extracted, Stacked
 from .lora import Lora
 from .metadata import FORMAT_VERSION
 from .tree import (
@@ -62,7 +63,24 @@ def header_text(fields: Json) -> str:
 
 def to_json(saved: SaveRecipe, hash_of: HashOf, *, draft: bool = False) -> Json:
     """A `draft` is at least as long as the recipe can turn out to be once the weights have been read."""
-    uses = Counter(step for step in steps_in(saved.model) if isinstance(step, Merged))
+    settings = {"family": saved.family, **saved.precision.as_recipe(), "layout": saved.layout}
+    prefix = {} if saved.prefix is None else {"prefix": saved.prefix}
+    return settings | prefix | {"model": _model_json(saved.model, hash_of, draft)}
+
+
+def lora_to_json(recipe: Stacked | Extracted, family: str, hash_of: HashOf, *, draft: bool = False) -> Json:
+    size = recipe.size
+    fields = {"family": family, "rank": size.rank, **_given(max_bytes=size.max_bytes), "diffs": size.diffs}
+    if isinstance(recipe, Extracted):
+        pairs = [[_model_json(model, hash_of, draft) for model in pair] for pair in recipe.pairs]
+        return fields | {"extract": [{"tuned": tuned, "base": base} for tuned, base in pairs]}
+    loras = [_lora_json(lora, read, hash_of) for lora, read in zip(recipe.loras, recipe.read, strict=True)]
+    bases = {"model": recipe.model, "text_encoder": recipe.text_encoder}
+    return fields | {"stack": loras} | {role: _model_json(base, hash_of, draft) for role, base in bases.items() if base}
+
+
+def _model_json(model: Recipe, hash_of: HashOf, draft: bool) -> Json:
+    uses = Counter(step for step in steps_in(model) if isinstance(step, Merged))
     numbers: dict[Merged, int] = {}
 
     def merged(step: Merged) -> Json:
@@ -89,12 +107,13 @@ def to_json(saved: SaveRecipe, hash_of: HashOf, *, draft: bool = False) -> Json:
         loras = [_lora_json(lora, read, hash_of) for lora, read in zip(step.loras, step.read, strict=True)]
         return fields | {"loras": [*fields.get("loras", []), *loras]}
 
-    settings = {"family": saved.family, **saved.precision.as_recipe(), "layout": saved.layout}
-    return settings | ({} if saved.prefix is None else {"prefix": saved.prefix}) | {"model": written(saved.model)}
+    return written(model)
 
 
 def _lora_json(lora: Lora, read: Provenance, hash_of: HashOf) -> Json:
     options = _given(block_weights=lora.block_weights.strip(), depth=lora.depth, allow_unmatched=lora.allow_unmatched)
+    if lora.strength_for(text=True) != lora.strength:
+        options["text_strength"] = float(lora.strength_for(text=True))
     return provenance_json(read, hash_of) | {"strength": float(lora.strength)} | options
 
 

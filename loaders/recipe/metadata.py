@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..core.report import Report
@@ -14,6 +17,8 @@ from .tree import Provenance
 
 FORMAT_VERSION = 2
 RECIPE_FIELD = "weightloom.recipe"
+TRIGGER_FIELD, TAGS_FIELD = "modelspec.trigger_phrase", "ss_tag_frequency"
+_TRIGGER_KEY = re.compile("trigger|activation.?text|trained.?words")
 GENERATIONS = 4
 """How many earlier saves a recipe remembers."""
 _MAX_NESTED_LEVELS, _MAX_NESTED_BYTES = 100, 250_000
@@ -39,6 +44,33 @@ def inherited(sources: Iterable[Mapping[str, str]], licences_from: Iterable[Mapp
             if is_licence(key) and not any(f"; {value}; " in f"; {known}; " for known in licences.get(key, [])):
                 licences.setdefault(key, []).append(value)
     return fields | {key: "; ".join(values) for key, values in licences.items()}
+
+
+def _stated_triggers(metadata: Mapping[str, str]) -> str:
+    stated = (value for key, value in metadata.items() if _TRIGGER_KEY.search(key.lower()))
+    return next(filter(None, stated), "")
+
+
+def common_tags(metadata: Mapping[str, str]) -> list[tuple[str, int]]:
+    counts: Counter[str] = Counter()
+    with suppress(ValueError, TypeError, AttributeError, OverflowError):
+        for tags in parse_json(metadata.get(TAGS_FIELD, "{}")).values():
+            counts.update({tag.strip(): int(count) for tag, count in tags.items()})
+    return counts.most_common(5)
+
+
+def trigger_words(metadata: Mapping[str, str]) -> str:
+    """For showing to the user."""
+    if words := _stated_triggers(metadata):
+        return words[:300]
+    tags = ", ".join(tag for tag, _ in common_tags(metadata))
+    return f"{tags[:300]} (its commonest training tags)" if tags else ""
+
+
+def joined_triggers(sources: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    phrases = (phrase.strip() for metadata in sources for phrase in _stated_triggers(metadata).split(","))
+    joined = ", ".join(dict.fromkeys(filter(None, phrases)))
+    return {TRIGGER_FIELD: joined} if joined else {}
 
 
 def is_made_anew(key: str) -> bool:

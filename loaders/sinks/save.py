@@ -79,14 +79,14 @@ class FileJob:
         self._done += size
         self._progress(self._done, self.total)
 
+    def metadata(self, final: bool) -> dict[str, str]:
+        def hash_of(file: SourceFile) -> str:
+            return self._hashes.result(file, self.advance) if final else UNKNOWN_HASH
+
+        return {**self._metadata, "format": "pt", RECIPE_FIELD: header_text(self._recipe(hash_of, not final))}
+
     def write(self, path: Path, label: str, tensors: Mapping[str, Stored]) -> Written:
-        def metadata(final: bool) -> dict[str, str]:
-            def hash_of(file: SourceFile) -> str:
-                return self._hashes.result(file, self.advance) if final else UNKNOWN_HASH
-
-            return {**self._metadata, "format": "pt", RECIPE_FIELD: header_text(self._recipe(hash_of, not final))}
-
-        return write_file(path, label, tensors, metadata, self.advance)
+        return write_file(path, label, tensors, self.metadata, self.advance)
 
 
 def save(

@@ -9,6 +9,8 @@ CHANGES = {
     "Z-Image with ControlNet": SMALL
     | {"model_name": "z_image.safetensors", "encoder_name": "qwen3_4b.safetensors", "vae_name": "flux.safetensors"},
     "Merge and save": ANIMA | {"Model B.model_name": "anima_b.safetensors"},
+    "Make a LoRA": {"model_name": "anima.safetensors", "Fine-tune.model_name": "anima_b.safetensors"}
+    | {"lora_name": "anima.safetensors", "Second LoRA.lora_name": "anima_small.safetensors"},
     "Convert to FP8": {"file_name": "diffusion_models/anima.safetensors", "lora_name": "anima.safetensors"},
 }
 SAVE = {"filename_prefix": "served/model", "precision": "keep", "layout": "native"}

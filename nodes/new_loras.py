@@ -1,0 +1,96 @@
+"""The nodes that write LoRAs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders.core.errors import WeightloomError
+from ..loaders.core.report import Report
+from ..loaders.host.new_loras import difference_in_graph, save_from_graph, stack_in_graph
+from ..loaders.host.stacks import loras_in
+from ..loaders.recipe.export import DEFAULT_RANK, MAX_RANK, LoraSize, read_size
+from .common import LoraStack
+from .writing import Writer
+
+
+def _rank_input(default: int, tooltip: str) -> Any:
+    return io.Int.Input("rank", default=default, min=0, max=MAX_RANK, tooltip=tooltip)
+
+
+def _size_input() -> Any:
+    tooltip = "Keep the file under this size, and spend it on the layers that change most. 0 is no limit."
+    return io.Float.Input("max_size_mb", default=0.0, min=0.0, max=100_000.0, step=1.0, optional=True, tooltip=tooltip)
+
+
+def _diffs_input() -> Any:
+    tooltip = "Keep changes to norms, biases and embedding tables. Turn this off for diffusers, which refuses them."
+    return io.Boolean.Input("diffs", default=True, optional=True, advanced=True, tooltip=tooltip)
+
+
+def _size(inputs: dict[str, Any]) -> LoraSize:
+    return LoraSize(inputs["rank"], read_size(f"{inputs.get('max_size_mb', 0)}MB"), inputs.get("diffs", True))
+
+
+class WeightloomSaveLora(Writer):
+    ID = "WeightloomSaveLora"
+    TITLE = "Save LoRA"
+    ABOUT = "Save a stack as one plain LoRA that works anywhere at strength 1. Use it to fix, combine or shrink LoRAs."
+    ALIASES = ("save lora", "merge loras", "combine loras", "resize lora", "shrink lora", "convert lora", "fix lora")
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            LoraStack.Input("lora_stack", tooltip="The LoRAs to combine, with their strengths and block weights."),
+            cls.prefix_input("loras/combined"),
+            _rank_input(0, "0 loses nothing. Any other rank makes a smaller file that comes as close as it can."),
+            io.Model.Input(
+                "base_model",
+                optional=True,
+                tooltip="Needed for DoRA and OFT, and for models other than Anima and Z-Image.",
+            ),
+            _size_input(),
+            io.Clip.Input("base_clip", optional=True, tooltip="Needed only for a DoRA or OFT of the text encoder."),
+            _diffs_input(),
+            cls.workflow_input(),
+        ]
+
+    @classmethod
+    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
+        bases = inputs.get("base_model"), inputs.get("base_clip")
+        plan = stack_in_graph(loras_in(inputs["lora_stack"]), *bases, _size(inputs), report)
+        return save_from_graph(plan, inputs["filename_prefix"], cls.metadata(inputs), report)
+
+
+class WeightloomExtractLora(Writer):
+    ID = "WeightloomExtractLora"
+    TITLE = "Extract LoRA"
+    ABOUT = "Save the difference between a fine-tune or a merge and its base model as a LoRA."
+    ALIASES = ("extract lora", "model difference", "checkpoint to lora", "subtract models")
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            io.Model.Input("model", tooltip="The fine-tune, or whatever the graph built."),
+            io.Model.Input("base_model", tooltip="The model that the LoRA will be used on."),
+            cls.prefix_input("loras/extracted"),
+            _rank_input(
+                DEFAULT_RANK, "Higher keeps more, in a larger file. With a size limit, 0 lets that decide alone."
+            ),
+            _size_input(),
+            io.Clip.Input("clip", optional=True, tooltip="The fine-tune's text encoder, if that was trained too."),
+            io.Clip.Input("base_clip", optional=True, tooltip="The text encoder that it was trained from."),
+            _diffs_input(),
+            cls.workflow_input(),
+        ]
+
+    @classmethod
+    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
+        clip, base_clip = inputs.get("clip"), inputs.get("base_clip")
+        if (clip is None) != (base_clip is None):
+            raise WeightloomError("Only one of clip and base_clip is connected. Connect both, or neither.")
+        clips = None if clip is None else (clip, base_clip)
+        plan = difference_in_graph((inputs["model"], inputs["base_model"]), clips, _size(inputs), report)
+        return save_from_graph(plan, inputs["filename_prefix"], cls.metadata(inputs), report)

@@ -1,0 +1,51 @@
+"""What the nodes that write a file share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders.core.report import Report
+from ..loaders.host.graph import upstream_signature
+from ..loaders.host.saving import SavedFiles, workflow_metadata
+from .common import Node
+
+_SAVED = SavedFiles()
+
+
+class Writer(Node):
+    """A subclass gives `inputs` and `write`."""
+
+    ALWAYS_RUNS = True
+    HIDDEN = (io.Hidden.unique_id,)
+
+    @classmethod
+    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
+        raise NotImplementedError
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        _SAVED.remember(upstream_signature(cls.node_id()), cls.write(report, inputs))
+        return []
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        return f"{super().fingerprint_inputs(**inputs)} {_SAVED.losses(upstream_signature(cls.node_id()))}"
+
+    @classmethod
+    def prefix_input(cls, default: str) -> Any:
+        tooltip = "A name or folder/name in the output folder. A number is added, so nothing is overwritten."
+        return io.String.Input("filename_prefix", default=default, tooltip=tooltip)
+
+    @classmethod
+    def workflow_input(cls) -> Any:
+        tooltip = "Store this workflow, prompts included, in the file's metadata."
+        return io.Boolean.Input("embed_workflow", default=True, optional=True, tooltip=tooltip)
+
+    @classmethod
+    def metadata(cls, inputs: dict[str, Any]) -> dict[str, str]:
+        embeds = inputs.get("embed_workflow", True) and cls.hidden is not None
+        return workflow_metadata(cls.hidden.prompt, cls.hidden.extra_pnginfo) if embeds else {}
