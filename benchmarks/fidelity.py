@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 import comfy_kitchen
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from environment import import_pack
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
@@ -29,13 +32,11 @@ PROMPTS = [
     "Isometric pixel art of a small harbour town at dusk.",
     "blurry, low resolution, extra fingers, watermark",
 ]
-CASES = {
-    "fp32": {"precision": "fp32"},
-    "fp16": {"precision": "fp16"},
-    "bf16": {"precision": "bf16"},
-    "int8 with convrot": {"precision": "int8", "convrot": True},
-    "int8": {"precision": "int8"},
-    "fp8_scaled": {"precision": "fp8_scaled"},
+# How ComfyUI rounds a layer's inputs: for FP8 with fast_fp8, and for the other two on an RTX 50.
+INPUT_LAYOUTS = {
+    "fp8_scaled": "TensorCoreFP8Layout",
+    "mxfp8": "TensorCoreMXFP8Layout",
+    "nvfp4": "TensorCoreNVFP4Layout",
 }
 
 
@@ -43,19 +44,32 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float((found.double() - expected.double()).norm() / expected.double().norm())
 
 
-def as_int8_layer(layer: torch.nn.Module, weight: Any) -> torch.utils.hooks.RemovableHandle:
-    """Run it through the kernel that ComfyUI uses for a diffusion model's int8 layers."""
-    data, scale, rotated = weight.data.read(), weight.scales["weight_scale"].read(), bool(weight.quant.rotation)
-    return layer.register_forward_hook(
-        lambda _, inputs, output: comfy_kitchen.int8_linear(
+def rounded_inputs(precision: str, weight: Any) -> Callable[..., torch.Tensor] | None:
+    """A forward hook that computes a diffusion model's layer as ComfyUI would, if that rounds its inputs too."""
+    if precision in INPUT_LAYOUTS:
+
+        def hook(layer: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            rows = inputs[0].flatten(0, -2)
+            if precision == "fp8_scaled":  # with no scale
+                rows = rows.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+            else:
+                rows = QuantizedTensor.from_float(rows, INPUT_LAYOUTS[precision]).dequantize()
+            return (rows @ layer.weight.T).view(output.shape)
+
+        return hook
+    if precision.startswith("int8"):
+        data, scale, rotated = weight.data.read(), weight.scales["weight_scale"].read(), bool(weight.quant.rotation)
+        return lambda _, inputs, output: comfy_kitchen.int8_linear(
             inputs[0], data, scale, None, torch.float32, convrot=rotated
         )
-    )
+    return None
 
 
 @torch.no_grad()
 def main() -> None:
     weightloom = import_pack()
+    from weightloom.loaders.quant.precision import PRECISIONS, Precision
+
     source = hf_hub_download(REPOSITORY, "model.safetensors")
     model = T5EncoderModel.from_pretrained(REPOSITORY, dtype=torch.float32).eval()
     tokens = AutoTokenizer.from_pretrained(REPOSITORY)(PROMPTS, padding=True, return_tensors="pt")
@@ -75,17 +89,17 @@ def main() -> None:
         print(f"  {label}: weights {in_weights:.2%}, output {relative_error(encode(weights), expected):.2%}")
 
     with tempfile.TemporaryDirectory() as folder:
-        for label, options in CASES.items():
-            weightloom.convert(source, out := Path(folder, "out.safetensors"), force=True, **options)
+        for precision in PRECISIONS[1:]:
+            out = Path(folder, "out.gguf" if Precision(precision).is_gguf else "out.safetensors")
+            weightloom.convert(source, out, precision=precision, force=True)
             saved = weightloom.open_checkpoint(out)
-            show(label, dict(saved))
-            if options["precision"] == "int8":
-                hooks = [
-                    as_int8_layer(model.get_submodule(n.removesuffix(".weight")), saved.weights[n]) for n in layers
-                ]
-                show(f"{label}, inputs rounded too", dict(saved))
-                for hook in hooks:
-                    hook.remove()
+            show(precision, weights := dict(saved))
+            hooks = {name: hook for name in layers if (hook := rounded_inputs(precision, saved.weights[name]))}
+            with ExitStack() as stack:
+                for name, hook in hooks.items():
+                    stack.enter_context(model.get_submodule(name.removesuffix(".weight")).register_forward_hook(hook))
+                if hooks:
+                    show(f"{precision}, inputs rounded too", weights)
     cast = {name: tensor.to(torch.float8_e4m3fn).float() for name, tensor in original.items()}
     # Norms are cast too. The embedding table is spared, which favours the cast.
     show("the stock fp8_e4m3fn cast", cast | {"shared.weight": original["shared.weight"]})
@@ -131,7 +145,8 @@ def extraction() -> None:
         ratios = []
         for name, change in changes.items():
             up, down = (lora[name.replace("weight", f"lora_{side}.weight")] for side in "BA")
-            ratios.append(float((change - up @ down).double().norm() / spectra[name][rank:].double().norm()))
+            if (best := spectra[name][rank:].double().norm()) > 0.01 * change.norm():  # else 16 bits decide
+                ratios.append(float((change - up @ down).double().norm() / best))
         print(f"  extracting rank {rank}, error against a full SVD's: worst of {len(ratios)} layers {max(ratios):.4f}")
 
 

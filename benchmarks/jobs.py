@@ -95,6 +95,26 @@ def stock_extract() -> None:
                 extract_lora(tuned.get_tensor(name).float() - base.get_tensor(name).float(), 32)
 
 
+def encoders() -> None:
+    """Q4_K on 34 million weights: ggml with a thread for each core, then ours."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import torch
+    from ggml_oracle import ggml_encoded
+
+    import_pack()
+    from weightloom.loaders.quant.ggml_encoders import q4_k
+
+    chunks = (torch.randn(16384, 2048) / 50).split(512)
+    start = time.perf_counter()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda chunk: ggml_encoded(chunk, "q4_k"), chunks))
+    RESULT["part_seconds"], start = time.perf_counter() - start, time.perf_counter()
+    for chunk in chunks:
+        q4_k(chunk)
+    RESULT["result"] = time.perf_counter() - start
+
+
 def stock_load() -> None:
     nodes = start_host()
     with measured():

@@ -121,7 +121,7 @@ class Bench:
             "convert",
             self.model(name),
             "-o",
-            self.out,
+            self.out.with_suffix(".gguf") if precision.startswith("q") else self.out,
             *files,
             "--precision",
             precision,
@@ -160,6 +160,18 @@ def convert(bench: Bench) -> None:
     per_byte = (large.seconds / z_image.stat().st_size) / (fp8.seconds / anima.stat().st_size)
     target("Z-Image, time per GB against Anima's", per_byte, at_most=1.2)
     target("Z-Image, peak GB", large.peak / GB, at_most=1.5)
+
+
+def formats(bench: Bench) -> None:
+    names = ("fp8_scaled", "int8_convrot", "mxfp8", "nvfp4", "w6a8", "w4a8", "q8_0", "q6_k", "q5_k", "q4_k")
+    commands = {name: bench.convert("anima", name) for name in names}
+    found = dict(zip(names, bench.compare(commands, bench.model("anima"), limit=1800), strict=True))
+    target("the largest peak, GB", max(one.peak for one in found.values()) / GB, at_most=1.2)
+    for name, most in (("int8_convrot", 1.2), ("nvfp4", 4)):
+        target(f"{name}, times FP8's time", found[name].seconds / found["fp8_scaled"].seconds, at_most=most)
+    if sys.platform == "linux":
+        (encoders,) = bench.compare({"ggml's Q4_K encoder, then ours": bench.job("encoders")})
+        target("q4_k, times ggml's speed", encoders.part_seconds / encoders.result, at_least=1)
 
 
 def merge(bench: Bench) -> None:
@@ -259,7 +271,7 @@ def fidelity(bench: Bench) -> None:
     run(sys.executable, HERE / "fidelity.py")
 
 
-PARTS = {part.__name__: part for part in (convert, merge, lora, load, steps, start, depth, peer, fidelity)}
+PARTS = {part.__name__: part for part in (convert, formats, merge, lora, load, steps, start, depth, peer, fidelity)}
 
 
 def main() -> None:

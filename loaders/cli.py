@@ -26,7 +26,7 @@ from .quant.precision import PLAIN, PRECISIONS
 from .recipe.export import DEFAULT_RANK, read_size
 from .recipe.lora import Lora
 
-_SAVE_OPTIONS = ("precision", "layout", "prefix", "keep_layers", "convrot", "device", "force")
+_SAVE_OPTIONS = ("precision", "layout", "prefix", "keep_layers", "convrot", "fast_fp8", "device", "force")
 
 
 def _lora(text: str) -> Lora:
@@ -106,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--prefix", help="a key prefix instead of the published one, or none")
             sub.add_argument("--keep-layers", default="", metavar="TEXT", help="more layers to leave unquantised")
             sub.add_argument("--convrot", action="store_true", help="rotate columns before rounding to int8")
+            sub.add_argument("--fast-fp8", action="store_true", help="let FP8 layers use the card's FP8 units")
             sub.add_argument("--device", default="cpu", help="where the arithmetic runs, such as cuda")
         return sub
 

@@ -14,7 +14,7 @@ from ..loaders.core.report import Report
 from ..loaders.families.base import Family
 from ..loaders.host import catalog
 from ..loaders.host.api import explained
-from ..loaders.quant.precision import PRECISIONS, Precision
+from ..loaders.quant.precision import PRECISIONS, RUNNABLE, Precision
 
 LoraStack = io.Custom("LORA_STACK")
 FROM_THE_MODEL = "from the model file"
@@ -105,9 +105,10 @@ def is_chosen(value: object) -> bool:
     return isinstance(value, str) and value not in (FROM_THE_MODEL, "None", "none", "")
 
 
-def precision_input() -> Any:
-    about = "keep is as the source stores it. fp8_scaled and int8 are half the size of bf16; int8 is finer."
-    return io.Combo.Input("precision", options=list(PRECISIONS), default="keep", tooltip=about)
+def precision_input(*, saves: bool = False) -> Any:
+    about = "keep changes nothing. int8_convrot is half the size of bf16, and the best of the 8-bit ones."
+    about += " Those that start with q make a GGUF file, for small cards." * saves
+    return io.Combo.Input("precision", options=list(PRECISIONS if saves else RUNNABLE), default="keep", tooltip=about)
 
 
 def lora_stack_input() -> Any:
@@ -144,10 +145,16 @@ def quantising_inputs() -> list[Any]:
             default=False,
             optional=True,
             advanced=True,
-            tooltip="With int8, rotate the weights before rounding. Less error, and a little slower to make.",
+            tooltip="Turns int8 into int8_convrot, which has less error.",
         ),
     ]
 
 
+def fast_fp8_input() -> Any:
+    tooltip = "With fp8_scaled, use the FP8 units of an RTX 40 or later. Faster there, but less accurate."
+    return io.Boolean.Input("fast_fp8", default=False, optional=True, advanced=True, tooltip=tooltip)
+
+
 def chosen_precision(inputs: dict[str, Any]) -> Precision:
-    return Precision(inputs.get("precision", "keep"), inputs.get("keep_layers", ""), inputs.get("convrot", False))
+    switches = (inputs.get(name, False) for name in ("convrot", "fast_fp8"))
+    return Precision(inputs.get("precision", "keep"), inputs.get("keep_layers", ""), *switches)

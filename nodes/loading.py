@@ -26,6 +26,7 @@ from .common import (
     adapter_input,
     allow_unmatched_input,
     chosen_precision,
+    fast_fp8_input,
     lora_stack_input,
     precision_input,
     quantising_inputs,
@@ -57,7 +58,12 @@ class WeightloomZImageLoader(_Loader):
 
     @classmethod
     def inputs(cls) -> list[Any]:
-        return [cls.file_input("model_name", f"The Z-Image file. {_ANY_SHARD}"), precision_input(), *_merging_inputs()]
+        return [
+            cls.file_input("model_name", f"The Z-Image file. {_ANY_SHARD}"),
+            precision_input(),
+            *_merging_inputs(),
+            fast_fp8_input(),
+        ]
 
     @classmethod
     def validate_inputs(cls, model_name: object) -> bool | str:
@@ -80,7 +86,7 @@ class WeightloomAnimaLoader(_Loader):
     @classmethod
     def inputs(cls) -> list[Any]:
         model = cls.file_input("model_name", f"The Anima file. {_ANY_SHARD}")
-        return [model, precision_input(), adapter_input(), *_merging_inputs()]
+        return [model, precision_input(), adapter_input(), *_merging_inputs(), fast_fp8_input()]
 
     @classmethod
     def validate_inputs(cls, model_name: object, llm_adapter_name: object = None) -> bool | str:

@@ -16,6 +16,7 @@ from .common import (
     adapter_input,
     allow_unmatched_input,
     chosen_precision,
+    fast_fp8_input,
     lora_stack_input,
     precision_input,
     quantising_inputs,
@@ -28,7 +29,7 @@ class _ModelWriter(Writer):
     def file_inputs(cls, default_prefix: str) -> list[Any]:
         return [
             cls.prefix_input(default_prefix),
-            precision_input(),
+            precision_input(saves=True),
             io.Combo.Input(
                 "layout",
                 options=list(LAYOUTS),
@@ -64,7 +65,12 @@ class _LiveWriter(_ModelWriter):
     def inputs(cls) -> list[Any]:
         name, kind, _, folder = cls.SAVES
         source = kind.Input(name, tooltip="From any loader, with whatever LoRAs and merges the graph added.")
-        return [source, *cls.file_inputs(f"{folder}/weightloom"), *cls.advanced_inputs()]
+        return [
+            source,
+            *cls.file_inputs(f"{folder}/weightloom"),
+            *cls.advanced_inputs(),
+            *[fast_fp8_input()] * (kind is io.Model),
+        ]
 
     @classmethod
     def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
@@ -111,6 +117,7 @@ class WeightloomConvert(_ModelWriter):
             *cls.advanced_inputs(),
             allow_unmatched_input(),
             adapter_input(advanced=True),
+            fast_fp8_input(),
         ]
 
     @classmethod

@@ -154,6 +154,14 @@ def model_rows(host, family, precision):
         yield row("Apply, ControlNet", controlled, "stock LoRA", "Apply LoRAs")
 
 
+def low_bit_rows(host, family, precision):
+    """Dynamic VRAM rounds the smallest of these layers again, so the loader is the control."""
+    model = host.model(f"{family}.safetensors", precision)
+    applied = _apply(host, model, family, f"{family}_mixed")
+    yield Row("loader", partial(host.sample, model))
+    yield Row("Apply LoRAs", partial(host.sample, applied), "loader", "loader", partial(_save, host, model=applied))
+
+
 def foreign_rows(host, family, precision):
     """A model of no family that we know, which only the stock loader loads."""
 
@@ -210,5 +218,6 @@ GROUPS = [
     *((model_rows, family, precision) for family in ("anima", "z_image") for precision in PRECISIONS),
     *((encoder_rows, family, precision) for family in ("qwen3", "umt5") for precision in PRECISIONS[:3]),
     *((foreign_rows, "flux", precision) for precision in PRECISIONS[:2]),
+    *((low_bit_rows, "z_image", precision) for precision in ("nvfp4", "mxfp8")),
     (vae_rows, "wan", "keep"),
 ]

@@ -17,7 +17,7 @@ def test_every_row_of_the_card_table_gives_the_plain_patchers_result(card_check)
     process, log = card_check
     status = process.wait()
     report = log.read_text(errors="replace")
-    assert (status, report.count(" ok ("), "No problems" in report) == (0, 51, True), report
+    assert (status, report.count(" ok ("), "No problems" in report) == (0, 57, True), report
 
 
 @pytest.fixture(scope="module")

@@ -273,7 +273,7 @@ def test_the_savers_options_are_added_to_the_loaders(host):
     assert b"convrot" in markers["layers.1.attention.qkv.comfy_quant"]
 
 
-@pytest.mark.parametrize(("precision", "convrot"), [("fp8_scaled", False), ("int8", False), ("int8", True)])
+@pytest.mark.parametrize(("precision", "convrot"), [("fp8_scaled", False), ("int8", True), ("nvfp4", False)])
 def test_the_stock_loader_runs_our_quantised_files_and_we_save_its_models(precision, convrot, host):
     model = host.model(
         "anima_stock.safetensors", precision, convrot=convrot, lora_stack=host.stack("anima_stock.safetensors")

@@ -41,7 +41,7 @@ NOT_MODELS = {
     "empty": b"",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 4182218328\n",
     "HTML page": b"\xef\xbb\xbf\r\n<!DOCTYPE html><html><title>Sign in</title>",
-    "GGUF": b"GGUF\x03\0\0\0" + bytes(100),
+    "version 9 GGUF": b"GGUF\x09\0\0\0" + bytes(100),
     "JSON text": b'{"error": "Unauthorized"}',
     "incomplete: it has no header": bytes(4096),
     "incomplete: it ends inside": with_header({"a": ENTRY})[:20],

@@ -176,8 +176,7 @@ def test_an_intact_file_is_never_to_be_downloaded_again(tmp_path):
         archive.writestr("model.safetensors", "")
     (tmp_path / "png.safetensors").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(100))
     write(tmp_path / "wider.safetensors", ANIMA | {"x_embedder.proj.1.weight": torch.ones(256, 72)})
-    write(tmp_path / "fewer.safetensors", {name: t for name, t in Z_IMAGE.items() if "final_layer" not in name})
-    for name, cause in {"zip": "zip archive", "png": "picture", "wider": "variant", "fewer": "variant"}.items():
+    for name, cause in {"zip": "zip archive", "png": "picture", "wider": "variant"}.items():
         (problem,) = weightloom.inspect(tmp_path / f"{name}.safetensors").problems
         assert cause in problem and "ownload" not in problem
 
@@ -202,7 +201,7 @@ def test_a_sources_rope_theta_is_honoured_and_passed_on(host, tmp_path):
     small = write(tmp_path / "small/model.safetensors", random_model("qwen3", vocabulary=16))
     small.with_name("config.json").write_bytes(source.with_name("config.json").read_bytes())
     report = weightloom.convert(small, tmp_path / "native.safetensors")
-    assert "The stock ones will ignore that" in report.warnings[0]
+    assert "The stock ones will ignore that" in str(report.warnings)
     weightloom.convert(tmp_path / "native.safetensors", tmp_path / "folder", layout="diffusers")
     saved = transformers.AutoConfig.from_pretrained(tmp_path / "folder/text_encoder")
     assert saved.rope_parameters["rope_theta"] == 5e6

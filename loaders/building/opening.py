@@ -9,13 +9,15 @@ from typing import Any
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
+from ..core.weights import Bytes
 from ..core.wording import counted, some
 from ..families import FAMILIES
 from ..families.base import Family, Part, Sizes, Tokenizer
 from ..families.checkpoint import Checkpoint
 from ..families.generic import GENERIC
+from ..families.gguf_tokenizer import tokenizer_in
 from ..families.identify import check, is_stray
-from ..families.settings import SETTINGS_FIELD, config_beside, in_header, listed, unusual
+from ..families.settings import SETTINGS_FIELD, config_beside, config_in_gguf, in_header, listed, unusual
 from ..families.survey import Contents, Found, survey
 from ..files.sources import Source, beside
 from ..files.stored import FileWeight, SourceFile
@@ -67,7 +69,9 @@ def _open_known(
             companions["llm_adapter"] = provenance(other.files[-1].path.name, other.files, other.metadata)
             metadata = inherited([metadata], licences_from=[other.metadata])
     if (tokenizer := family.tokenizer) and tokenizer.tensor not in weights:
-        if file := _tokenizer_beside(contents.path, tokenizer):
+        if inside := tokenizer_in(tensors.containers[0]):
+            weights[tokenizer.tensor] = Bytes(inside)
+        elif file := _tokenizer_beside(contents.path, tokenizer):
             weights[tokenizer.tensor] = FileWeight(file, tokenizer.tensor, "U8", (file.size,), 0)
             companions["tokenizer"] = provenance(file.name, [file], {})
         else:
@@ -78,7 +82,7 @@ def _open_known(
         raise WeightloomError(f"{contents.name} has no {part.label}, and {part.if_missing}")
     metadata |= _tags(contents.name, found, report)
     _note_leftovers(contents, used, report)
-    config_file, config = config_beside(tensors, family) or (None, None)
+    config_file, config = config_beside(tensors, family) or (None, config_in_gguf(tensors.metadata))
     metadata |= _settings(contents.name, found, sizes, config, report)
     if config_file and SETTINGS_FIELD in metadata:
         companions["config"] = provenance(config_file.name, [config_file], {})

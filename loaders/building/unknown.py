@@ -16,7 +16,7 @@ from ..families.relatives import relative_in
 from ..families.survey import Contents, Opened
 from ..quant.markers import HEADER_FIELD, cuts
 from ..quant.unreadable import refuse_unreadable
-from ..recipe.metadata import is_made_anew, provenance
+from ..recipe.metadata import is_licence, is_made_anew, provenance
 from ..recipe.tree import FromFile
 
 _DIFFUSION_FOLDERS = ("transformer", "unet")
@@ -56,6 +56,7 @@ def open_unknown(contents: Contents, opened: Opened, report: Report, *, diffusio
         key: value
         for key, value in tensors.metadata.items()
         if not (is_made_anew(key) or key in (HEADER_FIELD, *_ANOTHERS_WORKFLOW))
+        if not tensors.containers[0].is_gguf or _is_text_in_gguf(key)
     }
     read = provenance(contents.path.name, tensors.files, tensors.metadata)
     recipe = FromFile(contents.path, (GENERIC,) * (diffusion_only and len(inside) < len(opened.weights)), read=read)
@@ -65,6 +66,11 @@ def open_unknown(contents: Contents, opened: Opened, report: Report, *, diffusio
     if numbering := block_numbering(checkpoint.rules):
         report.note(f"In block weights and charts, blocks {numbering}.")
     return checkpoint
+
+
+def _is_text_in_gguf(key: str) -> bool:
+    """Its numbers describe the file, and would be written back as text."""
+    return is_licence(key) or key in ("general.architecture", "config") or key.startswith("modelspec.")
 
 
 def _is_named_as(family: Family, name: str) -> bool:

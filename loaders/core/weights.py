@@ -96,6 +96,11 @@ def uses(root: Described) -> Counter[Described]:
 
 
 class Stored(Described, ABC):
+    block_type = ""
+    """Which of GGUF's quantised types its bytes are, if any."""
+    values_shape: Shape = ()
+    """The shape that they then stand for."""
+
     @abstractmethod
     def chunks(self) -> Iterator[torch.Tensor]:
         """All of its rows, in order, in the stored type. The caller must not write to them."""
@@ -239,6 +244,26 @@ class Blank(Plain):
         import torch
 
         return torch.zeros(stop - start, self.columns, dtype=torch.float32, device="cpu")
+
+
+class _Reshaped(Computed):
+    def filler(self, reading: Reading) -> Fill:
+        return InMemory(self.sources[0].values(reading.device).reshape(self.shape)).filler(reading)
+
+
+class _PlainReshaped(Plain):
+    def __init__(self, whole: Plain, shape: Shape) -> None:
+        self._whole, self.shape, self.dtype, self.sources = whole, shape, whole.dtype, [whole]
+
+    def raw(self, start: int, stop: int) -> torch.Tensor:
+        return self._whole.read().reshape(self.rows, self.columns)[start:stop]
+
+
+def reshaped(weight: Weight, shape: Shape) -> Weight:
+    """For a small weight: it is read whole."""
+    if weight.shape == shape:
+        return weight
+    return _PlainReshaped(weight, shape) if isinstance(weight, Plain) else _Reshaped(shape, [weight])
 
 
 class _PlainPart(Plain):

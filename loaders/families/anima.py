@@ -224,6 +224,8 @@ ANIMA = Family(
     },
     quantisable=r"blocks\.\d+\.(\w+_attn\.\w+_proj|mlp\.layer\d)\.weight",
     goes_with=lambda sizes: {"text_encoder": "Qwen3-0.6B", "vae": "Qwen-Image VAE (Wan 2.1 layout)"},
+    gguf_architecture="cosmos",
+    at_four_bits="Anima is a small model, and four bits damage it far more than they do Z-Image. Prefer 6 or 8 bits.",
     config_names=("CosmosTransformer",),
     settings=lambda sizes: {"rope_scale": _ROPE_SCALE},
     depths=Depths(DEPTHS, _block_map, _CAVEATS),

@@ -23,6 +23,8 @@ Sizes = Mapping[str, int]
 Shapes = dict[str, Shape]
 Kind = Literal["model", "adapter", "control", "text_encoder", "vae"]
 _BLOCK = re.compile(r"[0-9]{1,6}(?=\.)")
+# The values of attention, and the second layer of an MLP, under every model's names for them.
+_MOST_SENSITIVE = re.compile(r"\.(v|v_proj|to_v|layer2|w2|down_proj|wo|fc2|linear2|(\w*mlp|ffn|net)\.2)\.weight$")
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
@@ -189,6 +191,10 @@ class Family:
     tokenizer: Tokenizer | None = None
     idle: Callable[[Checkpoint], str | None] = lambda checkpoint: None
     """The start of the names that a file holds but its model never uses."""
+    gguf_architecture: str = ""
+    gguf_layout: Layout = NATIVE
+    at_four_bits: str = ""
+    """A warning for whoever quantises it that far."""
     config_names: tuple[str, ...] = ()
     """What its config.json's class name or model type starts with."""
     settings: Callable[[Sizes], Mapping[str, Any]] = lambda sizes: {}
@@ -202,6 +208,13 @@ class Family:
 
     def may_quantise(self, name: str) -> bool:
         return bool(self.quantisable and re.fullmatch(self.quantisable, self.native_name(name)))
+
+    def may_pack(self, name: str) -> bool:
+        """ComfyUI tells what a model is from some of its shapes, and packing changes a shape."""
+        return True
+
+    def sensitivity(self, name: str) -> int:
+        return 2 if _MOST_SENSITIVE.search(name) else int(name.endswith("qkv.weight"))
 
     def explain_quantising(self, source: str, report: Report) -> None:
         if not self.quantisable:

@@ -31,6 +31,22 @@ _LEFT_ALONE = {
     "router": re.compile(r"^router$"),
 }
 _TABLE = re.compile(r"(^|\.)(embed|embed_tokens|shared|wte|wpe|\w*_embeddings|token_embedding|\w*_bias)\.weight$")
+_IN_A_FIRST_BLOCK = re.compile(r"(blocks?|layers)\.0\.")
+# GGUF's name for a model, and a name that gives it away. The first to be found counts.
+_ARCHITECTURES = {
+    "hyvid": "txt_in.individual_token_refiner.",
+    "flux": "double_blocks.",
+    "sd3": "joint_blocks.",
+    "aura": "double_layers.",
+    "hidream": "double_stream_blocks.",
+    "qwen_image": "transformer_blocks.0.img_mod.",
+    "ltxv": "patchify_proj.",
+    "wan": "head.modulation",
+    "lumina2": "cap_embedder.",
+    "cosmos": "blocks.0.adaln_modulation_mlp.",
+    "sdxl": "label_emb.",
+    "sd1": "input_blocks.",
+}
 _MIN_SIDE, _MIN_ELEMENTS = 32, 4096
 # diffusers layouts whose weights ComfyUI renames and fuses on loading, leaving their scales behind.
 _CONVERTED_BY_HOST = ("single_transformer_blocks.", "down_blocks.", "pos_embed.proj.")
@@ -49,6 +65,9 @@ class _Generic(Family):
 
     def may_quantise(self, name: str) -> bool:
         return name in self.quantised
+
+    def may_pack(self, name: str) -> bool:
+        return not _IN_A_FIRST_BLOCK.search(name)
 
     def explain_quantising(self, source: str, report: Report) -> None:
         if not self.quantised:
@@ -168,6 +187,7 @@ def generic_family(shapes: Mapping[str, Shape]) -> Family:
         firsts[stack], blocks = blocks, blocks + length
     reasons = {name: _why_left_alone(name, shape, main, prefix) for name, shape in shapes.items() if len(shape) > 1}
     first_stack = next(iter(main), "")
+    found = (label for label, start in _ARCHITECTURES.items() if any(name.startswith(start) for name in shapes))
     return _Generic(
         name=GENERIC,
         label="Unknown model",
@@ -181,6 +201,7 @@ def generic_family(shapes: Mapping[str, Shape]) -> Family:
         stack=first_stack,
         later_stacks={stack: first for stack, first in firsts.items() if stack != first_stack},
         groups={stack.removeprefix(prefix).lower(): (stack + ".",) for stack in (*main, *minor)},
+        gguf_architecture=next(found, ""),
         diffusion_prefix=prefix,
         blocks=blocks,
         left_alone={name: reason for name, reason in reasons.items() if reason},

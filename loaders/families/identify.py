@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.weights import Weight
+from ..core.weights import Weight, reshaped
 from ..core.wording import counted, some
 from ..quant.unreadable import refuse_unreadable
 from . import FAMILIES
@@ -138,13 +138,17 @@ def check(
     if missing := [name for name in expected if name not in weights]:
         raise WeightloomError(
             f"{source} is missing {counted(len(missing), 'weight')} of {family.label}: {some(missing)}. "
-            + NOT_AS_PUBLISHED
+            "It was saved without them, or is a variant. Export it again, or download the complete model."
         )
     if unknown := [name for name in weights if not (name in expected or name in extras or name.startswith(tolerated))]:
         raise WeightloomError(
             f"{source} has {counted(len(unknown), 'unknown weight')} that {family.label} has no place for: "
             f"{some(unknown)}. It is a variant that Weightloom cannot load; use the loader made for it."
         )
+    # GGUF's tools drop an axis of length 1, as from Z-Image's pad tokens.
+    weights |= {
+        name: reshaped(weights[name], shape) for name, shape in expected.items() if shape == (1, *weights[name].shape)
+    }
     if misshapen := [name for name, shape in expected.items() if weights[name].shape != shape]:
         found = some((f"{n} is {list(weights[n].shape)}, not {list(expected[n])}" for n in misshapen), limit=2)
         raise WeightloomError(f"{source} has the wrong shape for {family.label}: {found}. {NOT_AS_PUBLISHED}")

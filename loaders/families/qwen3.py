@@ -7,12 +7,30 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.weights import Shape
 from .base import Family, Folder, Ruler, Shapes, Sizes, repeat, weight
+from .layout import Layout, rename
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
 _SERVES = {1024: "Anima", 2560: "Z-Image"}
 _SETTINGS = {"rms_norm_eps": 1e-6, "rope_theta": 1000000.0, "rope_scaling": None, "hidden_act": "silu"}
+_LLAMA_CPP = Layout(
+    "llama.cpp",
+    *(
+        rename(f"layers.{{i}}.{ours}.weight", f"blk.{{i}}.{theirs}.weight")
+        for ours, theirs in {
+            **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+            **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
+            **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+            "self_attn.o_proj": "attn_output",
+            "input_layernorm": "attn_norm",
+            "post_attention_layernorm": "ffn_norm",
+        }.items()
+    ),
+    rename("embed_tokens.weight", "token_embd.weight"),
+    rename("norm.weight", "output_norm.weight"),
+    rename("lm_head.weight", "output.weight"),
+)
 
 
 def _measure(ruler: Ruler) -> Sizes:
@@ -111,6 +129,9 @@ QWEN3 = Family(
     quantisable=r"layers\.\d+\.\w+\.\w+_proj\.weight",
     unused=("lm_head.",),
     lora_prefix=_lora_prefix,
+    layouts=(_LLAMA_CPP,),
+    gguf_architecture="qwen3",
+    gguf_layout=_LLAMA_CPP,
     config_names=("qwen3",),
     settings=lambda sizes: _SETTINGS,
     implied={"visual": {"rope_theta": 5000000.0}},  # Qwen3-VL

@@ -43,6 +43,13 @@ def config_beside(tensors: Tensors, family: Family) -> tuple[SourceFile, dict[st
     return file, config
 
 
+def config_in_gguf(metadata: Mapping[str, str]) -> dict[str, Any] | None:
+    try:
+        return {"rope_theta": float(metadata[f"{metadata['general.architecture']}.rope.freq_base"])}
+    except (KeyError, ValueError):
+        return None
+
+
 def unusual(source: str, family: Family, sizes: Sizes, config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in a config that are not the family's own."""
     usual = family.settings(sizes)

@@ -37,6 +37,25 @@ _WAN = Layout(
     rename("encoder.final_layer_norm.weight", "norm.weight"),
     rename("shared.weight", "token_embedding.weight"),
 )
+_LLAMA_CPP = Layout(
+    "llama.cpp",
+    *(
+        rename(f"encoder.block.{{i}}.{ours}.weight", f"enc.blk.{{i}}.{theirs}.weight")
+        for ours, theirs in {
+            **{f"{_ATTENTION}.{part}": f"attn_{part}" for part in "qkvo"},
+            _BIAS: "attn_rel_b",
+            "layer.0.layer_norm": "attn_norm",
+            "layer.1.layer_norm": "ffn_norm",
+            f"{_MLP}.wi_0": "ffn_gate",
+            f"{_MLP}.wi_1": "ffn_up",
+            f"{_MLP}.wo": "ffn_down",
+        }.items()
+    ),
+    rename("encoder.final_layer_norm.weight", "enc.output_norm.weight"),
+    rename("shared.weight", "token_embd.weight"),
+    rename("lm_head.weight", "output.weight"),
+    rename("decoder.{rest}", "dec.{rest}"),
+)
 
 
 def _measure(ruler: Ruler) -> Sizes:
@@ -117,6 +136,9 @@ T5 = Family(
     unused=("decoder.", "lm_head."),
     extras=(TOKENIZER,),
     lora_prefix=lambda shapes: "text_encoders.t5xxl.transformer.",
+    layouts=(_LLAMA_CPP,),
+    gguf_architecture="t5encoder",
+    gguf_layout=_LLAMA_CPP,
     config_names=("t5", "umt5"),
     settings=lambda sizes: {
         "layer_norm_epsilon": 1e-6,
@@ -133,7 +155,7 @@ UMT5 = replace(
     accepts=_is_umt5,
     shapes=partial(_shapes, bias_everywhere=True),
     published=({**_XXL, "vocabulary": 256384},),
-    layouts=(_WAN,),
+    layouts=(_WAN, _LLAMA_CPP),
     lora_prefix=lambda shapes: "text_encoders.umt5xxl.transformer.",
     tokenizer=Tokenizer(TOKENIZER, TOKENIZER_FILES, "Put spiece.model, from google/umt5-xxl, in the same folder."),
     goes_with=lambda sizes: {"model": "Wan"},

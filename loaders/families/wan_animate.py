@@ -103,6 +103,7 @@ WAN_ANIMATE_2: Family = Family(
     remedy="convert it with Convert Model File, then use the stock Load Diffusion Model of ComfyUI 0.31 or newer",
     folders=_folders,
     layouts=(_OFFICIAL, _DIFFUSERS),
+    gguf_architecture="wan",
     stack="blocks",
     groups={
         "embedders": ("patch_embedding.", "text_embedding.", "time_embedding.", "time_projection.", "img_emb."),

@@ -140,6 +140,7 @@ Z_IMAGE = Family(
     },
     quantisable=r"(layers|\w+_refiner)\.\d+\.(attention\.(qkv|out)|feed_forward\.w\d)\.weight",
     goes_with=lambda sizes: {"text_encoder": "Qwen3-4B", "vae": "Flux VAE"},
+    gguf_architecture="lumina2",
     config_names=("ZImageTransformer",),
     settings=lambda sizes: {
         "rope_theta": 256.0,

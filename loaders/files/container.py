@@ -5,24 +5,24 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Plain
-from ..core.wording import size_text, some
+from ..core.wording import size_text
+from .formats import PADDING_FIELD
+from .gguf_reading import MAGIC, read_header
+from .limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, as_text, check_names, refuse_if_short
 from .stored import FileWeight, OfUnknownType, SourceFile
 
-MAX_JSON_BYTES = 32 * 10**6
 MAX_JSON_DEPTH = 250
-MAX_TENSORS = 100_000
-MAX_DIMENSIONS = 8
-MAX_NAME_LENGTH = 1000
 PICKLE_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
-SUFFIXES = (".safetensors", ".sft", *PICKLE_SUFFIXES)
+GGUF_SUFFIX = ".gguf"
+SUFFIXES = (".safetensors", ".sft", GGUF_SUFFIX, *PICKLE_SUFFIXES)
 _TYPE_NAME = re.compile(r"BOOL|[A-Z]{1,4}[0-9]{1,3}(_[A-Z0-9]{1,12})*")
 _OTHER_FILES = {
     (b"Rar!", b"7z\xbc\xaf", b"\x1f\x8b"): "is an archive. Unpack it, and choose the model inside.",
@@ -45,6 +45,9 @@ class Container:
     """The names of whatever else a pickle holds, such as settings or tensors in lists."""
     clashing: tuple[str, ...] = ()
     """Names that several of a pickle's tensors would get. Only the first is among the weights."""
+    is_gguf: bool = False
+    arrays: Mapping[str, Callable[[], list[Any]]] = field(default_factory=dict)
+    """A GGUF file's lists, such as its tokenizer's."""
 
 
 def open_container(path: Path, *, any_type: bool = False) -> Container:
@@ -57,8 +60,8 @@ def open_container(path: Path, *, any_type: bool = False) -> Container:
         raise WeightloomError(f"{file.name} is empty (0 bytes). Download it again.")
     head = file.read_bytes(0, min(file.size, 512))
     length = int.from_bytes(head[:8], "little")
-    if length < 1 << 32 and head[8:].lstrip()[:1] == b"{":
-        container = _open_safetensors(file, length)
+    if head.startswith(MAGIC) or (length < 1 << 32 and head[8:].lstrip()[:1] == b"{"):
+        container = _open_gguf(file) if head.startswith(MAGIC) else _open_safetensors(file, length)
         for weight in container.weights.values():
             if isinstance(weight, OfUnknownType) and not any_type:
                 raise WeightloomError(weight.refusal)
@@ -74,8 +77,6 @@ def open_container(path: Path, *, any_type: bool = False) -> Container:
 
 def _what_it_is(head: bytes) -> str:
     text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
-    if head.startswith(b"GGUF"):
-        return "is a GGUF file, which Weightloom does not read. Use ComfyUI-GGUF, or get the .safetensors version."
     if text.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
     if text.startswith(b"<"):
@@ -87,7 +88,7 @@ def _what_it_is(head: bytes) -> str:
     for starts, what in _OTHER_FILES.items():
         if head.startswith(starts) and any(head[4:8]):  # unlike the length that opens a safetensors file
             return what
-    return "is not a safetensors or PyTorch file, or its header is damaged. Check where it came from."
+    return "is not a safetensors, GGUF or PyTorch file, or its header is damaged. Check where it came from."
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -115,9 +116,9 @@ def parse_json(text: bytes | str) -> dict[str, Any]:
 
 
 def read_json(file: SourceFile) -> dict[str, Any]:
-    if file.size > MAX_JSON_BYTES:
+    if file.size > MAX_HEADER_BYTES:
         raise WeightloomError(
-            f"{file.name} is over the limit of {size_text(MAX_JSON_BYTES)} for a JSON file. Use the original."
+            f"{file.name} is over the limit of {size_text(MAX_HEADER_BYTES)} for a JSON file. Use the original."
         )
     try:
         return parse_json(file.read_bytes(0, file.size))
@@ -127,30 +128,17 @@ def read_json(file: SourceFile) -> dict[str, Any]:
         ) from None
 
 
-def check_names(name: str, names: Collection[str]) -> None:
-    if (count := len(names)) > MAX_TENSORS:
-        raise WeightloomError(
-            f"{name} lists {count:,} tensors, over the limit of {MAX_TENSORS:,}. Check that it is a model file."
-        )
-    if (longest := max(map(len, names), default=0)) > MAX_NAME_LENGTH:
-        raise WeightloomError(
-            f"{name} has a tensor name of {longest:,} characters, over the limit of {MAX_NAME_LENGTH:,}. "
-            "Check that it is a model file."
-        )
-    if odd := [key for key in names if key == "__metadata__" or _as_text(key) != key]:
-        raise WeightloomError(f"{name} has a tensor name that no safetensors file can hold: {some(odd, 1)}. Rename it.")
-
-
-def _as_text(value: str) -> str:
-    """JSON can spell half of a character pair, which is no text and which the safetensors library refuses."""
-    return value.encode(errors="replace").decode()
+def _open_gguf(file: SourceFile) -> Container:
+    header = read_header(file)
+    header.metadata.pop(PADDING_FIELD, None)
+    return Container(file, header.weights, header.metadata, header.data_start, is_gguf=True, arrays=header.arrays)
 
 
 def _open_safetensors(file: SourceFile, length: int) -> Container:
-    if length > MAX_JSON_BYTES:
+    if length > MAX_HEADER_BYTES:
         is_there = length <= file.size - 8
         raise WeightloomError(
-            f"{file.name} has a header of {size_text(length)}, over the limit of {size_text(MAX_JSON_BYTES)}. "
+            f"{file.name} has a header of {size_text(length)}, over the limit of {size_text(MAX_HEADER_BYTES)}. "
             + ("Remove whatever is large in its metadata." if is_there else "It is damaged; download it again.")
         )
     start = 8 + length
@@ -169,13 +157,7 @@ def _open_safetensors(file: SourceFile, length: int) -> Container:
             end += weight.nbytes
     except ValueError as error:
         raise WeightloomError(f"{file.name} has a damaged header ({str(error)[:200]}). Download it again.") from None
-    if end > file.size:
-        has, lists = size_text(file.size), size_text(end)
-        if has == lists:
-            has, lists = f"{file.size:,}", f"{end:,} bytes"
-        raise WeightloomError(
-            f"{file.name} is incomplete: it has {has} of the {lists} that its header lists. Download it again."
-        )
+    refuse_if_short(file, end)
     if end < file.size:
         raise WeightloomError(
             f"{file.name} is damaged: it has {size_text(file.size - end)} more than its header lists. "
@@ -187,7 +169,7 @@ def _open_safetensors(file: SourceFile, length: int) -> Container:
 def _text_fields(metadata: object) -> dict[str, str]:
     if not isinstance(metadata, dict):
         raise ValueError("its metadata is not a JSON object")
-    return {_as_text(k): _as_text(v) if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
+    return {as_text(k): as_text(v) if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
 
 
 def _are_sizes(values: object) -> bool:

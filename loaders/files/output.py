@@ -23,7 +23,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.wording import some
 from . import hub, staging
-from .container import SUFFIXES, open_container
+from .container import GGUF_SUFFIX, SUFFIXES, open_container
 from .shards import UNFINISHED, entries
 from .sources import Source, files_behind, locate
 from .staging import TEMPORARY_SUFFIX, Staged
@@ -74,13 +74,18 @@ class Output:
     """Every input that the user named, whether or not the job turns out to read it."""
 
     @classmethod
-    def at(cls, out: Source, *, force: bool, named: Iterable[Source | None], folder: bool = False) -> Output:
+    def at(
+        cls, out: Source, *, force: bool, named: Iterable[Source | None], folder: bool = False, gguf: bool = False
+    ) -> Output:
+        """`gguf` says that the job can write that kind of file too."""
         path = Path(os.path.abspath(os.path.expanduser(out)))
         if os.path.exists(path) and path.is_dir() != folder:
             is_a, needs = ("file", "folder") if folder else ("folder", "file")
             raise WeightloomError(f"{path.name} is a {is_a}, but this job writes a {needs}. Choose another name.")
-        if not folder and path.suffix.lower() not in (SUFFIX, ".sft"):
-            raise WeightloomError(f"{path.name} would not be recognised as a model. End its name with {SUFFIX}.")
+        if not folder and path.suffix.lower() not in (SUFFIX, ".sft", *[GGUF_SUFFIX] * gguf):
+            raise WeightloomError(
+                f"{path.name} would not be recognised. End its name with {SUFFIX}{f' or {GGUF_SUFFIX}' * gguf}."
+            )
         return cls(path, force, named=[source for source in named if source is not None])
 
     def check(self, read: Iterable[SourceFile], components: Sequence[Component] = ()) -> None:
@@ -213,7 +218,7 @@ def _refuse_anothers_folder(root: Path, component: Component) -> None:
         return
     if not folder.is_dir() or folder.resolve() != root.resolve() / component.name:
         raise refusal("is a link or a file, not a folder of its own")
-    models = [path for path in entries(folder) if path.suffix.lower() in (*SUFFIXES, ".gguf")]
+    models = [path for path in entries(folder) if path.suffix.lower() in SUFFIXES]
     if others := [path.name for path in models if not (component.is_weights(path) or component.is_variant(path))]:
         raise refusal(f"holds other models ({some(others, 2)})")
     if (folder / UNFINISHED).exists():

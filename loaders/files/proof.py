@@ -5,10 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
-from ..core.weights import Described
+from ..core.weights import Stored
 
 PROOF_FIELD = "weightloom.proof"
 HASH_FIELD = "weightloom.sha256"
@@ -36,23 +35,14 @@ def _sha256_of_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def proof_of(tensors: Mapping[str, Described], digests: Mapping[str, str], metadata: Mapping[str, str]) -> str:
+def proof_of(tensors: Mapping[str, Stored], digests: Mapping[str, str], metadata: Mapping[str, str]) -> str:
     """It does not depend on the order of the tensors in the file."""
-    described = {name: [tensor.dtype, tensor.shape, digests[name]] for name, tensor in tensors.items()}
+    described = {
+        name: [tensor.block_type or tensor.dtype, tensor.shape, digests[name]] for name, tensor in tensors.items()
+    }
     return _sha256_of_json({"tensors": described, "metadata": {k: metadata[k] for k in _MEANING if k in metadata}})
 
 
 def config_proof(config: Mapping[str, Any]) -> str:
     """Of its values, since git and editors change line endings and spaces."""
     return _sha256_of_json(config)
-
-
-def library_objection(path: Path) -> str | None:
-    """Why the safetensors library, which every other tool reads with, will not open this file."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "numpy"):  # with "pt", Windows would reserve memory for the whole file
-            return None
-    except SafetensorError as error:
-        return str(error)[:200]

@@ -9,7 +9,8 @@ from pathlib import Path, PureWindowsPath
 from ..core.errors import WeightloomError
 from ..core.weights import Plain
 from ..core.wording import counted, some
-from .container import MAX_TENSORS, Container, check_names, open_container, read_json
+from .container import Container, open_container, read_json
+from .limits import MAX_TENSORS, check_names
 from .stored import SourceFile, display_name, unreadable
 
 MAX_SHARDS = 1000

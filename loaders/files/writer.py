@@ -1,4 +1,4 @@
-"""Write a safetensors file in constant memory, and prove that the disk holds what was meant.
+"""Write a file of tensors in constant memory, and prove that the disk holds what was meant.
 
 The caller's thread computes. A second thread hashes and writes, a third flushes what has been
 written and reads it back, and a fourth asks the system for the source data that comes next.
@@ -7,7 +7,6 @@ written and reads it back, and a fourth asks the system for the source data that
 from __future__ import annotations
 
 import hashlib
-import json
 import math
 import os
 from collections import deque
@@ -21,9 +20,10 @@ from pathlib import Path
 from ..core.errors import WeightloomError
 from ..core.weights import Stored
 from ..core.wording import size_text
-from .container import MAX_JSON_BYTES
+from .formats import SAFETENSORS, Format
 from .hashes import BLOCK_BYTES, block_buffer
-from .proof import HASH_FIELD, MODELSPEC_HASH_FIELD, PROOF_FIELD, Digest, library_objection, proof_of, tensor_digest
+from .limits import MAX_HEADER_BYTES
+from .proof import HASH_FIELD, MODELSPEC_HASH_FIELD, PROOF_FIELD, Digest, proof_of, tensor_digest
 from .stored import Extent, bytes_of, extents_of
 
 UNKNOWN_HASH = "0" * 64
@@ -42,56 +42,56 @@ class Written:
     proof: str = UNKNOWN_HASH
 
 
-def _header(tensors: Mapping[str, Stored], metadata: Mapping[str, str], written: Written, length: int = 0) -> bytes:
+def _with_proofs(metadata: Mapping[str, str], written: Written) -> dict[str, str]:
     fields = {**metadata, HASH_FIELD: written.sha256, PROOF_FIELD: written.proof}
     if any(key.startswith("modelspec.") for key in fields):
         fields[MODELSPEC_HASH_FIELD] = f"0x{written.sha256}"
-    entries: dict[str, object] = {"__metadata__": dict(sorted(fields.items()))}
-    offset = 0
-    for name, tensor in tensors.items():
-        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, offset + tensor.nbytes)}
-        offset += tensor.nbytes
-    text = json.dumps(entries, separators=(",", ":")).encode("ascii")
-    text = text.ljust(length - 8)
-    text += b" " * (-(8 + len(text)) % 64)
-    return len(text).to_bytes(8, "little") + text
+    return fields
 
 
 def write_file(
-    path: Path, label: str, tensors: Mapping[str, Stored], metadata: Metadata, advance: Callable[[int], None]
+    path: Path,
+    label: str,
+    tensors: Mapping[str, Stored],
+    metadata: Metadata,
+    advance: Callable[[int], None],
+    kind: Format = SAFETENSORS,
 ) -> Written:
     """Write, flush and check a new file."""
     # Odd sizes go last, so that every tensor is aligned for readers that map the file.
     tensors = dict(sorted(tensors.items(), key=lambda item: -math.gcd(item[1].nbytes, 16)))
-    length = len(_header(tensors, metadata(False), Written()))
-    if length > MAX_JSON_BYTES:
+    length = len(kind.header(tensors, _with_proofs(metadata(False), Written()), 0))
+    if length > MAX_HEADER_BYTES:
         raise WeightloomError(
-            f"{label} would have a header of {size_text(length)}, over the limit of {size_text(MAX_JSON_BYTES)}. "
+            f"{label} would have a header of {size_text(length)}, over the limit of {size_text(MAX_HEADER_BYTES)}. "
             "Save it without the workflow."
         )
+    sizes = [size for tensor in tensors.values() for size in (tensor.nbytes, -tensor.nbytes % kind.alignment)]
     with ExitStack() as stack:
-        stream = _VerifiedStream(stack, path, length, [tensor.nbytes for tensor in tensors.values()])
+        stream = _VerifiedStream(stack, path, length, sizes)
         read_ahead = _ReadAhead(stack, list(tensors.values()))
-        for tensor in tensors.values():
+        for tensor, padding in zip(tensors.values(), sizes[1::2], strict=True):
             read_ahead.next_tensor()
             for chunk in tensor.chunks():
                 data = bytes_of(chunk)
                 stream.append(data)
                 advance(len(data))
+            if padding:
+                stream.append(memoryview(bytes(padding)))
         sha256, digests = stream.end_data()
-        assert stream.written == sum(tensor.nbytes for tensor in tensors.values())
+        assert stream.written == sum(sizes)
         fields = metadata(True)
-        written = Written(sha256, proof_of(tensors, dict(zip(tensors, digests, strict=True)), fields))
-        header = _header(tensors, fields, written, length)
+        written = Written(sha256, proof_of(tensors, dict(zip(tensors, digests[::2], strict=True)), fields))
+        header = kind.header(tensors, _with_proofs(fields, written), length)
         assert len(header) == length, "the header must fit the room that was left for it"
         if not stream.finish(header):
             raise WeightloomError(
                 f"{label} was not saved: what was read back differs from what was written. "
                 "The drive may be failing; check it, or save to another."
             )
-    if objection := library_objection(path):
+    if objection := kind.objection(path):
         raise WeightloomError(
-            f"{label} was not saved, because the safetensors library would not open it ({objection}). "
+            f"{label} was not saved, because the {kind.library} library would not open it ({objection}). "
             "Update that library, or leave out the source that has such a tensor."
         )
     return written

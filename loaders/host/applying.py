@@ -17,6 +17,7 @@ from ..lora.apply import Adapted
 from ..lora.maths import grown_shape, read_factors
 from ..lora.names import Target
 from ..lora.plan import LoraPlan, plan_lora
+from ..quant.ggml import is_ggml
 from ..quant.quantised import Quantised
 from ..recipe.lora import Lora
 from ..sinks.fidelity import report_fidelity
@@ -81,14 +82,15 @@ def _add(
     beside, merged, rounded = {}, {}, 0
     for name, changes in by_name.items():
         weight, key = live.weights[name], live.prefix + name
+        is_narrow = weight.narrow and not is_ggml(weight)  # ComfyUI-GGUF patches at each step, and never rounds again
         shape = reduce(grown_shape, (change.update for change in changes), weight.shape)
         if shape != weight.shape:
             merged[key] = LoraChanges(changes, shape)
-        elif weight.narrow and may_keep and can_keep_beside(patcher, key, weight.shape):
+        elif is_narrow and may_keep and can_keep_beside(patcher, key, weight.shape):
             beside[key] = LoraChanges(changes)
         else:
             merged[key] = LoraChanges(changes)
-            rounded += weight.narrow
+            rounded += is_narrow
     keep_beside(patcher, beside)
     add_patches(patcher, merged)
     if beside:

@@ -15,7 +15,7 @@ from ..families.anima import ADAPTER_FOLDERS
 from ..families.survey import survey
 from ..families.t5 import TOKENIZER_FILES
 from ..files import hub
-from ..files.container import SUFFIXES
+from ..files.container import GGUF_SUFFIX, SUFFIXES
 from ..files.shards import ShardSet, find_set, indexed_sets
 from ..files.sources import beside, files_behind
 from ..files.stored import SourceFile
@@ -55,6 +55,7 @@ SHELVES = {
     "anything": Shelf(None, (*_EVERY_FOLDER, "loras"), kinds=(*_EVERY_KIND, "lora")),
 }
 _UNLISTED_BY_HOST = ("diffusers", "model_patches")  # the first lists no files, the second not its output folder
+_WITH_GGUF = ("diffusion_models", "text_encoders")
 
 
 def _roots(folder: str) -> list[Path]:
@@ -72,6 +73,9 @@ def _files(folder: str) -> list[str]:
         names = sorted({name for root in roots for name in host("folder_paths:recursive_search")(str(root))[0]})
     else:
         names = host("folder_paths:get_filename_list")(folder) if roots else []
+        if folder in _WITH_GGUF:  # which the host does not list
+            found = (name for root in roots for name in host("folder_paths:recursive_search")(str(root))[0])
+            names = sorted({*names, *(name for name in found if name.lower().endswith(GGUF_SUFFIX))})
     names = [name for name in names if name.lower().endswith(SUFFIXES) and not _is_hidden(name)]
     if folder == "loras":  # never sharded, and there may be thousands
         return names

@@ -19,7 +19,7 @@ from ..recipe.tree import Recipe
 from ..sinks.stored_model import StoredModel
 from .api import host
 from .edits import Handed
-from .handover import check_fits, new_patcher, outline_of, state_dict, store_for_host
+from .handover import check_fits, new_patcher, outline_of, refuse_packed, state_dict, store_for_host
 from .origin import Origin
 
 # diffusers' names for what a config can set, and the host's.
@@ -156,6 +156,7 @@ def load_model(
     report = report or Report()
     device = host("comfy.model_management:get_torch_device")()
     source = build(recipe, report, alone=False)
+    refuse_packed(source, precision)
     stored = store_for_host(source, precision, report, device)
     model = empty_model(_detect_config(stored, report), stored, device, report)
     patcher, origin = new_patcher(model, source, disable_dynamic), Origin(source.recipe, precision, source.metadata)

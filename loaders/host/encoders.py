@@ -18,7 +18,7 @@ from ..families.settings import honoured
 from ..quant.precision import Precision
 from ..recipe.tree import Recipe
 from .api import host
-from .handover import check_fits, loading, state_dict, store_for_host, unbuildable
+from .handover import check_fits, loading, refuse_packed, state_dict, store_for_host, unbuildable
 from .origin import Origin
 
 
@@ -82,6 +82,7 @@ def load_encoder(
     recipe: Recipe, precision: Precision, t5_type: str, report: Report, disable_dynamic: bool = False
 ) -> Any:
     source = build(recipe, report, alone=False)
+    refuse_packed(source, precision)
     is_qwen3 = source.family is qwen3.QWEN3
     encoder = _qwen3_encoder(source) if is_qwen3 else _t5_encoder(source, t5_type)
     origin = Origin(source.recipe, precision, source.metadata)

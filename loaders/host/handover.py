@@ -14,18 +14,33 @@ from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Described, Stored
-from ..core.wording import counted, some
+from ..core.wording import counted, size_text, some
 from ..families.checkpoint import Checkpoint
+from ..families.sizing import size_at
 from ..files.stored import FileWeight, SourceFile
 from ..quant.codecs import CODECS
 from ..quant.policy import Capabilities
 from ..quant.precision import Precision
 from ..quant.quantised import Encoded, Runner
 from ..recipe.tree import files_in
+from ..sinks.gguf_file import wants_gguf
 from ..sinks.stored_model import StoredModel, store
 from .api import host
 from .edits import Handed, checksum, is_read_only
 from .runtime import compute_device, progress_bar
+
+_UNPACKED = ("int8_convrot", "fp8_scaled", "bf16")
+
+
+def refuse_packed(source: Checkpoint, precision: Precision) -> None:
+    """For a loader, whose `keep` cannot keep GGUF's blocks."""
+    if precision.name == "keep" and wants_gguf(source, precision):
+        packed = sum(weight.nbytes for weight in source.weights.values())
+        sizes = ", ".join(f"{name} is {size_text(size_at(source, Precision(name)))}" for name in _UNPACKED)
+        raise WeightloomError(
+            f"{source.name} is a GGUF file, which only ComfyUI-GGUF runs as it is ({size_text(packed)}). "
+            f"Use that pack's loader, or choose a precision here to unpack it: {sizes}."
+        )
 
 
 def store_for_host(source: Checkpoint, precision: Precision, report: Report, runs_on: torch.device) -> StoredModel:

@@ -9,6 +9,7 @@ import torch
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Described, InMemory, Plain, Quant, Weight
+from ..files.gguf_reading import bytes_shape
 from ..quant.markers import attach_scales
 from ..quant.unreadable import refuse_unreadable
 from .api import host
@@ -51,6 +52,24 @@ class _Held(Plain):
         return InMemory(self.tensor()).raw(start, stop).cpu().to(dtypes.to_torch(self.dtype))
 
 
+class _HeldByGguf(Plain):
+    """ComfyUI-GGUF's tensors are a file's bytes, with their type and shape as attributes."""
+
+    def __init__(self, patcher: Any, key: str) -> None:
+        self._patcher, self._key = patcher, key
+        tensor = _original(patcher, key)
+        kind, self.shape = getattr(tensor.tensor_type, "name", None), tuple(map(int, tensor.tensor_shape))
+        if tensor.dtype.is_floating_point or kind in (None, "BF16"):
+            self.dtype = dtypes.from_torch(tensor.dtype) if tensor.dtype.is_floating_point else "BF16"
+        else:
+            self.block_type, self.values_shape = str(kind), self.shape
+            self.shape, self.dtype = bytes_shape(self.block_type, self.shape), "U8"
+
+    def raw(self, start: int, stop: int) -> torch.Tensor:
+        data: torch.Tensor = _original(self._patcher, self._key).as_subclass(torch.Tensor).detach()
+        return data.view(dtypes.to_torch(self.dtype)).reshape(self.rows, self.columns)[start:stop].cpu()
+
+
 def is_still_mapped(weight: Described) -> bool:
     """Then nobody can have edited it. A quantised weight's scales are not in the map, so that says too little."""
     return isinstance(weight, _Held) and is_read_only(weight.tensor())
@@ -61,8 +80,11 @@ def held_weights(patcher: Any, label: str) -> dict[str, Weight]:
     parameters = dict(patcher.model.named_parameters(remove_duplicate=False))
     weights: dict[str, Plain] = {}
     for key, tensor in patcher.model.state_dict().items():
-        if key not in parameters:  # markers and buffers
-            weights.setdefault(key, InMemory(tensor))
+        if key not in parameters:  # markers and buffers, and ComfyUI-GGUF's placeholders
+            if not tensor.is_meta:
+                weights.setdefault(key, InMemory(tensor))
+        elif hasattr(_original(patcher, key), "tensor_type"):
+            weights[key] = _HeldByGguf(patcher, key)
         elif isinstance(original := _original(patcher, key), quantised):
             weights |= {part: _Held(patcher, key, part) for part in original.state_dict(key)}
         elif type(original) in (torch.Tensor, torch.nn.Parameter):

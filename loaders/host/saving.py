@@ -16,10 +16,12 @@ from ..core.report import Report
 from ..core.weights import InMemory
 from ..families.checkpoint import Checkpoint
 from ..families.generic import is_all_in_one
+from ..files.container import GGUF_SUFFIX
 from ..files.hashes import SourceHashes
 from ..files.output import SUFFIX, Output
 from ..files.stored import SourceFile
 from ..recipe.tree import Recipe
+from ..sinks.gguf_file import wants_gguf
 from ..sinks.save import SaveOptions, save
 from .api import host
 from .baking import bake
@@ -64,7 +66,7 @@ def workflow_metadata(prompt: Mapping[str, Any] | None, extra: Mapping[str, Any]
 
 
 def numbered_output(filename_prefix: str, folder: str, suffix: str = SUFFIX) -> Output:
-    typed = PureWindowsPath(filename_prefix.strip().removesuffix(SUFFIX))
+    typed = PureWindowsPath(filename_prefix.strip().removesuffix(SUFFIX).removesuffix(GGUF_SUFFIX))
     parts = [part.strip() for part in typed.parts]
     if typed.anchor or ".." in parts:
         raise WeightloomError(
@@ -95,7 +97,8 @@ def numbered_output(filename_prefix: str, folder: str, suffix: str = SUFFIX) -> 
 
 
 def _save(checkpoint: Checkpoint, folder: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
-    output = numbered_output(filename_prefix, folder, SUFFIX if options.layout == "native" else "")
+    suffix = GGUF_SUFFIX if wants_gguf(checkpoint, options.precision) else SUFFIX
+    output = numbered_output(filename_prefix, folder, suffix if options.layout == "native" else "")
     with SourceHashes() as hashes:
         path = save(checkpoint, output, replace(options, device=compute_device()), report, hashes, progress_bar())
     note_place(path, report)

@@ -95,15 +95,16 @@ def convert(
     device: str = "cpu",
     force: bool = False,
     progress: Progress | None = None,
+    fast_fp8: bool = False,
 ) -> Report:
     """Merge `loras` into `source`, round once to `precision`, and write the verified result to `out`.
 
     `progress(done, total)` is called with bytes; raising from it cancels and leaves nothing behind.
     """
-    options = SaveOptions(Precision(precision, keep_layers, convrot), layout, prefix, checked_device(device))
+    options = SaveOptions(Precision(precision, keep_layers, convrot, fast_fp8), layout, prefix, checked_device(device))
     loras = as_loras(loras)
     named = [source, llm_adapter, *(lora.source for lora in loras)]
-    output = Output.at(out, force=force, named=named, folder=layout == "diffusers")
+    output = Output.at(out, force=force, named=named, folder=layout == "diffusers", gguf=True)
     recipe = with_loras(FromFile(source, families_for(component), llm_adapter), loras)
     return write(recipe, output, options, progress)
 
@@ -125,10 +126,11 @@ def merge(
     device: str = "cpu",
     force: bool = False,
     progress: Progress | None = None,
+    fast_fp8: bool = False,
 ) -> Report:
     """Write a + ratio * (b - a) for `blend`, or a + ratio * (b - c) for `add_difference`."""
-    options = SaveOptions(Precision(precision, keep_layers, convrot), layout, prefix, checked_device(device))
-    output = Output.at(out, force=force, named=[a, b, c], folder=layout == "diffusers")
+    options = SaveOptions(Precision(precision, keep_layers, convrot, fast_fp8), layout, prefix, checked_device(device))
+    output = Output.at(out, force=force, named=[a, b, c], folder=layout == "diffusers", gguf=True)
     inputs = tuple(FromFile(source) for source in (a, b, c) if source is not None)
     return write(Merged(method, inputs, ratio, block_ratios), output, options, progress)
 

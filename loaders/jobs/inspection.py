@@ -18,6 +18,7 @@ from ..families import FAMILIES
 from ..families.checkpoint import Checkpoint
 from ..families.generic import GENERIC
 from ..families.relatives import relative_in
+from ..families.sizing import sizes_of
 from ..families.survey import Contents, survey
 from ..files.sources import Source, models_in
 from ..lora.file import describe_modules, read_lora, unknown_type
@@ -53,6 +54,8 @@ class Inspection:
     """Why it will not load."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    bytes_at: dict[str, int] = field(default_factory=dict)
+    """About how large it would be at each precision."""
 
     def as_dict(self) -> dict[str, Any]:
         return copy.deepcopy(vars(self))
@@ -66,6 +69,7 @@ class Inspection:
             "Layout": self.layout and f"{self.layout}, " + (f"under {self.prefix}" if self.prefix else "no prefix"),
             "Parameters": self.parameters and f"{self.parameters:,}",
             "Sizes": pairs(self.sizes),
+            "Size at each precision": ", ".join(f"{name} {size_text(size)}" for name, size in self.bytes_at.items()),
             "Shards": len(self.shards) > 1 and f"{len(self.shards)} ({some(self.shards, 2)})",
             "Holds": len(self.components) > 1 and ", ".join(self.components),
             "Goes with": pairs(self.goes_with),
@@ -133,6 +137,7 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         checkpoint = open_model(recipe, report, contents, whole=False)
         result.sizes, result.goes_with = dict(checkpoint.sizes), dict(family.goes_with(checkpoint.sizes))
         summarise(checkpoint, *family.describe(checkpoint.sizes))
+        result.bytes_at = sizes_of(checkpoint)
         checkpoint.without_extra_parts(report)
         if family.part and not family.part.is_in(checkpoint):
             open_model(recipe, report, contents)
@@ -160,7 +165,7 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
     else:
         summarise(Checkpoint(contents.name, (unknown or contents.opened[0]).weights), "Unknown model")
         checkpoint = open_model(FromFile(contents.path), report, contents)
-        result.kind, result.prefix = "model", checkpoint.prefix
+        result.kind, result.prefix, result.bytes_at = "model", checkpoint.prefix, sizes_of(checkpoint)
         summarise(checkpoint, *checkpoint.rules.describe({}))
         if relative := relative_in(checkpoint):
             report.note(f"It is {relative.label}; {relative.remedy}.")

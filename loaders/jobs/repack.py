@@ -99,6 +99,8 @@ def _write(
         path = locate(part.source)
         sets = {folder: open_set(one_set(component)) for folder, component in components_of(path).items()}
         for folder, found in sets.items():
+            if any(container.is_gguf for container in found.containers):
+                raise WeightloomError(f"{found.name} is a GGUF file, which is not repacked. Use `weightloom convert`.")
             opened.append(
                 _Opened(found, part.prefix + (f"{folder}." if folder else ""), PLAIN.get(part.precision or ""))
             )

@@ -116,7 +116,7 @@ class _Stream:
             )
         return not self._is_unused(key)
 
-    def _is_ready(self, key: str, tensors: Mapping[str, Weight]) -> bool:
+    def _is_ready(self, key: str, tensors: Mapping[str, Plain]) -> bool:
         prefix = self._prefix or ""
         module, _, suffix = key.rpartition(".")
         name = f"{module}.weight" if suffix in SIDE_TENSORS else key
@@ -126,7 +126,9 @@ class _Stream:
             # A scale or a marker may be in any shard. FP8 and int8 are whole with one of each; the other formats
             # have optional tensors, so they wait to the end.
             dtype, layer = tensors[partner].dtype, partner.removesuffix("weight")
-            is_whole = dtype != "U8" and layer + SCALE in tensors and layer + MARKER in tensors
+            is_whole = tensors[partner].block_type or (
+                dtype != "U8" and {layer + SCALE, layer + MARKER} <= tensors.keys()
+            )
             if dtype in ("I8", "U8", *dtypes.FP8) and partner.endswith(".weight") and not is_whole:
                 return False
         return True

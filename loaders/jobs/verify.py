@@ -10,9 +10,10 @@ from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
 from ..core.wording import counted, size_text, some
 from ..files.container import PICKLE_SUFFIXES, Container, read_json
+from ..files.formats import SAFETENSORS, Gguf
 from ..files.hashes import block_buffer, sha256_of
 from ..files.output import CONFIG, Component
-from ..files.proof import FOLDER_KEY, HASH_FIELD, PROOF_FIELD, config_proof, library_objection, proof_of, tensor_digest
+from ..files.proof import FOLDER_KEY, HASH_FIELD, PROOF_FIELD, config_proof, proof_of, tensor_digest
 from ..files.shards import Tensors, entries, open_set
 from ..files.sources import Source, components_of, models_in, one_set
 from ..files.stored import FileWeight, SourceFile, display_name
@@ -104,14 +105,15 @@ def _check_file(container: Container, report: Report, advance: Advance) -> None:
             f"{file.name} is damaged, or another tool has rewritten it: its data no longer matches the SHA-256 in "
             f"its header. {_AGAIN}"
         )
-    if objection := library_objection(file.path):
-        raise WeightloomError(f"{file.name} is damaged: the safetensors library refuses it ({objection}). {_AGAIN}")
+    kind = Gguf() if container.is_gguf else SAFETENSORS
+    if objection := kind.objection(file.path):
+        raise WeightloomError(f"{file.name} is damaged: the {kind.library} library refuses it ({objection}). {_AGAIN}")
 
 
 def _digests(container: Container, advance: Advance) -> dict[str, str]:
     digests, buffer = {}, block_buffer()
     for name, weight in container.weights.items():
-        assert isinstance(weight, FileWeight), "only safetensors files have metadata"
+        assert isinstance(weight, FileWeight), "pickles have no metadata"
         digest = tensor_digest()
         for start in range(0, weight.nbytes, len(buffer)):
             block = buffer[: weight.nbytes - start]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ..core.weights import Quant
+from .ggml import WRITABLE_GGML
 from .kitchen import Mxfp8, Nvfp4
 from .nibbles import W4A4, W4A8, W6A8
 from .quantised import Codec, WritableCodec
@@ -9,5 +11,9 @@ from .scaled import Fp8, Int8, Scaled
 
 FP8 = Fp8()
 # The first to recognise a layer has it. The writable ones are offered as precisions in this order.
-CODECS: tuple[Codec, ...] = (Nvfp4(), Mxfp8(), W4A4(), W4A8(), W6A8(), FP8, Int8(), Scaled())
+CODECS: tuple[Codec, ...] = (Mxfp8(), Nvfp4(), W6A8(), W4A8(), W4A4(), FP8, Int8(), Scaled(), *WRITABLE_GGML)
 WRITABLE = {codec.label: codec for codec in CODECS if isinstance(codec, WritableCodec)}
+
+
+def codec_of(quant: Quant) -> Codec | None:
+    return next((codec for codec in CODECS if quant.label == codec.label_of(quant.rotation)), None)

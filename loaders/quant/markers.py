@@ -15,6 +15,7 @@ from ..core.wording import some
 from ..files.container import parse_json
 from ..files.stored import OfUnknownType, small_bytes
 from .codecs import CODECS
+from .ggml import from_blocks
 from .quantised import MARKER, SCALE, SMOOTHING, Codec, Marker, Quantised
 from .scaled import Scaled
 from .unreadable import Unreadable, foreign_layers
@@ -62,7 +63,7 @@ def attach_scales(name: str, tensors: Mapping[str, Plain], metadata: Mapping[str
         elif suffix in SIDE_TENSORS:
             sides.setdefault(module, []).append((SIDE_TENSORS[suffix], tensor))
         else:
-            weights[key] = tensor
+            weights[key] = from_blocks(tensor, name) if tensor.block_type else tensor
     described = cache(lambda: _header_markers(metadata, list(sides)))
     for module, found in sides.items():
         key, scales = f"{module}.weight", dict(found)
@@ -200,5 +201,5 @@ def _quantised(name: str, data: Plain, scales: dict[str, Plain], marker: Marker)
     if codec.always_rotated:
         options["convrot_groupsize"] = rotation
     full_precision = bool(marker.get("full_precision_matrix_mult"))
-    quant = Quant(stored_format, codec.label, rotation, full_precision, tuple(options.items()))
+    quant = Quant(stored_format, codec.label_of(rotation), rotation, full_precision, tuple(options.items()))
     return Quantised(codec, data, codec.usable_scales(data, scales), quant, name)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from ..core import dtypes
-from ..core.weights import Fill, Plain, Shape
-from .quantised import SCALE, Codec, Marker, Quantised, Runner
+from ..core.weights import Fill, Plain, Quant, Shape, Weight
+from .quantised import SCALE, Codec, Marker, Quantised, Runner, WritableCodec
 
 if TYPE_CHECKING:
     import torch
+
+    from .rounding import Rounding
 
 GROUP_SCALE, ROW_SCALE, CODEBOOK = "weight_s_rel", "weight_s_channel", "weight_codebook"
 GROUP = 16
@@ -24,18 +26,19 @@ def _nibbles(packed: torch.Tensor) -> torch.Tensor:
 
 
 class _Rotated(Codec):
-    bits: int
+    code_bits: int
     always_rotated = can_rotate = True
 
     def shape(self, data: Plain) -> Shape:
-        return (data.rows, data.columns * 8 // self.bits)
+        return (data.rows, data.columns * 8 // self.code_bits)
 
     def runners(self, weight: Quantised) -> Runner:
         return Runner.HOST
 
 
 class W4A4(_Rotated):
-    label, formats, bits, since = "convrot_w4a4", ("convrot_w4a4",), 4, "0.28"
+    label, formats, code_bits, since = "convrot_w4a4", ("convrot_w4a4",), 4, "0.28"
+    needs = "ComfyUI 0.28 or later, and an RTX 20 to 40 to be fast"
     typical_error = 0.15
     options = {"linear_dtype": ("int4", "int8"), "quant_group_size": (64,), "group_size": (64,)}
 
@@ -61,10 +64,11 @@ class W4A4(_Rotated):
         return fill
 
 
-class _Grouped(_Rotated):
+class _Grouped(_Rotated, WritableCodec):
     """A code stands for a level. That times its group's scale is rounded to int8, and multiplied by its row's scale."""
 
     side_tensors: tuple[str, ...] = (GROUP_SCALE, ROW_SCALE)
+    dtype, multiples, finer = "I8", (1, 256), "int8"
     options = {"group_size": (16, 4, 8, 32, 64, 128, 256)}
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
@@ -74,18 +78,42 @@ class _Grouped(_Rotated):
         return self.formats[0] if has_its_width else None
 
     def usable_scales(self, data: Plain, scales: Mapping[str, Plain]) -> Mapping[str, Plain]:
-        levels = scales[CODEBOOK].numel if CODEBOOK in scales else 2**self.bits
-        if (scales[GROUP_SCALE].rows, scales[ROW_SCALE].numel, levels) != (data.rows, data.rows, 2**self.bits):
+        levels = scales[CODEBOOK].numel if CODEBOOK in scales else 2**self.code_bits
+        if (scales[GROUP_SCALE].rows, scales[ROW_SCALE].numel, levels) != (data.rows, data.rows, 2**self.code_bits):
             raise ValueError("its scales do not fit its shape")
         return scales
 
     def _codes(self, packed: torch.Tensor) -> torch.Tensor:
         return _nibbles(packed)
 
+    def quant(self, rotation: int) -> Quant:
+        return Quant(self.formats[0], self.label, rotation, options=(("convrot_groupsize", rotation),))
+
+    def data_shape(self, weight: Weight) -> Shape:
+        return (weight.rows, weight.columns * self.code_bits // 8)
+
+    def scales_of(self, weight: Weight) -> Mapping[str, tuple[Shape, str]]:
+        scales = {GROUP_SCALE: ((weight.rows, weight.columns // GROUP), "F8_E4M3"), ROW_SCALE: ((weight.rows,), "F32")}
+        return scales | dict.fromkeys(self.optional_tensors, ((2**self.code_bits,), "F32"))
+
+    def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
+        from .host_encoders import codebook, w4a8, w6a8
+
+        start = 0
+        if CODEBOOK in scales:
+            scales[CODEBOOK].copy_(codebook(job.rounder.device))
+        for values, _ in job.chunks():
+            encoding, rows = (w4a8 if CODEBOOK in scales else w6a8)(values), slice(start, start + len(values))
+            scales[GROUP_SCALE][rows], start = encoding.block_scales, rows.stop
+            assert encoding.row_scales is not None
+            scales[ROW_SCALE][rows] = encoding.row_scales
+            job.measure_blocks(encoding.original, encoding.restored)
+            yield encoding.data
+
     def decoder(self, weight: Quantised, device: torch.device) -> Fill:
         import torch
 
-        levels = torch.arange(2.0**self.bits, device=device) - 2 ** (self.bits - 1)
+        levels = torch.arange(2.0**self.code_bits, device=device) - 2 ** (self.code_bits - 1)
         if CODEBOOK in weight.scales:
             levels = weight.scales[CODEBOOK].values(device).flatten()
         by_row = weight.scales[ROW_SCALE].values(device).reshape(-1, 1)
@@ -102,13 +130,15 @@ class _Grouped(_Rotated):
 
 
 class W4A8(_Grouped):
-    label, formats, bits, since = "w4a8", ("asym_w4a8_int8",), 4, "0.31"
+    label, formats, code_bits, bits, since = "w4a8", ("asym_w4a8_int8",), 4, 4.5, "0.31"
+    needs = "ComfyUI 0.31 or later, and an RTX 30 or later to be fast"
     typical_error = 0.073
     optional_tensors = (CODEBOOK,)
 
 
 class W6A8(_Grouped):
-    label, formats, bits, since = "w6a8", ("w6a8_int8",), 6, "0.44"
+    label, formats, code_bits, bits, since = "w6a8", ("w6a8_int8",), 6, 6.5, "0.44"
+    needs = "ComfyUI 0.44 or later, and an RTX 30 or later to be fast"
     typical_error = 0.021
 
     def _codes(self, packed: torch.Tensor) -> torch.Tensor:

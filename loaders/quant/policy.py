@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..core import dtypes
+from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Computed, Described, Plain, Weight
 from ..core.wording import counted, size_text
-from .codecs import FP8, WRITABLE
-from .precision import PLAIN, Precision
+from .codecs import FP8, WRITABLE, codec_of
+from .precision import PLAIN, Precision, fitting
 from .quantised import SMOOTHING, Encoded, Quantised, Runner, WritableCodec
 from .unreadable import refuse_unreadable
 
@@ -20,9 +21,10 @@ if TYPE_CHECKING:
 
 CONVROT_GROUP = 256
 _EXPANDED = (
-    "{name} has {layers} with scales or a rotation that {sink} cannot run; they were expanded to bf16. "
-    "Precision fp8_scaled or int8 makes them small again."
+    "{name} has {layers} in a format, or with scales or a rotation, that {sink} cannot run; they were expanded to bf16."
 )
+_SMALL_AGAIN = " A quantised precision, such as {example}, makes them small again."
+_FINER = "{{layers}} of {{name}} cannot be {wanted} because {why}, so they are finer: {instead}."
 _ROUNDED_AGAIN = (
     "{name} had {layers} already quantised, now rounded a second time. Start from the bf16 file for the best result."
 )
@@ -56,6 +58,10 @@ class Layer:
     can_be_narrow: bool = False
     """Whether it may stay quantised if it comes that way."""
     kept: bool = False
+    sensitivity: int = 0
+    """How many steps finer a mix makes it."""
+    may_pack: bool = True
+    """Whether it may be stored with another shape than its own."""
     dtype: str | None = None
     """A type that it must have, whatever the precision."""
 
@@ -64,6 +70,18 @@ def format_of(weight: Described) -> str:
     if weight.quant is None:
         return dtypes.label(weight.dtype)
     return weight.quant.label + " (e5m2)" * (weight.dtype == "F8_E5M2")
+
+
+def _refuse_misfit(source: str, precision: Precision, sink: Capabilities) -> None:
+    if not precision.quantises or precision.codec().runner & sink.runner:
+        return
+    if precision.is_gguf:
+        raise WeightloomError(
+            f"{precision.name} is for GGUF files, and {sink.name} cannot run it. Save {source} under a name that ends "
+            "in .gguf and load that with ComfyUI-GGUF, or choose another precision."
+        )
+    remedy = "End the name with .safetensors" if sink.runner is Runner.GGUF else "Choose fp8_scaled or int8"
+    raise WeightloomError(f"{source} cannot be {precision.name} in {sink.name}. {remedy}.")
 
 
 class Policy:
@@ -79,6 +97,7 @@ class Policy:
     ) -> None:
         from .rounding import Rounder
 
+        _refuse_misfit(source, precision, sink)
         precision.warn_of_idle_options(report)
         self.precision, self._sink, self._report = precision, sink, report
         self.rounder = Rounder(source, device, report, masks=masks)
@@ -132,8 +151,7 @@ class Policy:
         if isinstance(weight, Quantised):
             weight = weight.codec.simplified(weight)
         may_quantise = layer.quantisable and not layer.kept and len(weight.shape) == 2 and weight.numel > 0
-        if precision.quantises and may_quantise:
-            codec = WRITABLE[precision.name]
+        if precision.quantises and may_quantise and (codec := self._fitting(weight, layer)):
             return self._quantise(name, weight, layer, codec, self._rotation(weight, codec))
         if not weight.narrow:
             return self._cast(name, weight, (precision.quantises and self._sink.beside_quantised) or weight.dtype)
@@ -142,15 +160,35 @@ class Policy:
                 self._warnings[_KEPT_TOO_LATE] += 1
             return held
         if isinstance(weight, Quantised):
-            self._warnings[_EXPANDED] += 1
+            example = "q8_0" if self._sink.runner is Runner.GGUF else "fp8_scaled or int8"
+            self._warnings[_EXPANDED + _SMALL_AGAIN.format(example=example) * (not precision.quantises)] += 1
         elif may_quantise and self._sink.stays_quantised and not isinstance(weight, Plain):
-            label, rotation = (weight.quant.label, weight.quant.rotation) if weight.quant else ("", 0)
-            if again := WRITABLE.get(label, FP8 if weight.dtype in dtypes.FP8 else None):
-                return self._quantise(name, weight, layer, again, rotation if again.can_rotate else 0)
+            rotation = weight.quant.rotation if weight.quant else 0
+            if codec := self._codec_again(weight):
+                return self._quantise(name, weight, layer, codec, rotation if codec.can_rotate else 0)
         return self._cast(name, weight, "BF16")
 
+    def _codec_again(self, weight: Weight) -> WritableCodec | None:
+        """For `keep`, once a narrow weight has been changed."""
+        codec = codec_of(weight.quant) if weight.quant else FP8
+        if self._sink.runner is Runner.GGUF and not (isinstance(codec, WritableCodec) and codec.runner is Runner.GGUF):
+            codec = WRITABLE["q8_0"]
+        if isinstance(codec, WritableCodec) and codec.runner & self._sink.runner:
+            return fitting(codec, weight.shape, may_pack=True)
+        return None
+
+    def _fitting(self, weight: Weight, layer: Layer) -> WritableCodec | None:
+        wanted = self.precision.codec(layer.sensitivity)
+        codec = fitting(wanted, weight.shape, may_pack=layer.may_pack)
+        if codec is not wanted:
+            fits = fitting(wanted, weight.shape, may_pack=True) is wanted
+            why = "ComfyUI reads their shapes to tell what the model is" if fits else "their size does not fit it"
+            instead = codec.label if codec else "high precision"
+            self._warnings[_FINER.format(wanted=wanted.label, why=why, instead=instead)] += 1
+        return codec
+
     def _rotation(self, weight: Weight, codec: WritableCodec) -> int:
-        if not (self.precision.convrot and codec.can_rotate):
+        if not (codec.always_rotated or (self.precision.rotates and codec.can_rotate)):
             return 0
         if weight.columns % CONVROT_GROUP:
             self._warnings[_NOT_ROTATED] += 1
@@ -172,6 +210,12 @@ class Policy:
         return weight.encoded() if runners & self._sink.runner else None
 
     def _quantise(self, name: str, weight: Weight, layer: Layer, codec: WritableCodec, rotation: int) -> Encoded:
+        stored = self._in_form(name, weight, layer, codec, rotation)
+        if stored.quant and self.precision.uses_fp8_units:
+            stored.quant = replace(stored.quant, full_precision=False)
+        return stored
+
+    def _in_form(self, name: str, weight: Weight, layer: Layer, codec: WritableCodec, rotation: int) -> Encoded:
         quant = codec.quant(rotation)
         if isinstance(weight, Plain) and (adopted := codec.adopt(weight, self.rounder.source)):
             return adopted.encoded()

@@ -6,10 +6,16 @@ from dataclasses import dataclass
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
+from ..core.weights import Shape
 from .codecs import WRITABLE
+from .quantised import Runner, WritableCodec
 
 PLAIN = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
-PRECISIONS = ("keep", *PLAIN, *WRITABLE)
+CONVROT = "int8_convrot"
+# For each mix, the codec of most layers, of the more sensitive ones, and of the most sensitive.
+_MIXES = {"q5_k_m": ("q5_k", "q6_k", "q6_k"), "q4_k_m": ("q4_k", "q5_k", "q6_k")}
+_FIRST = ("keep", *PLAIN, "fp8_scaled", "int8", CONVROT)
+PRECISIONS = (*_FIRST, *(label for label in WRITABLE if label not in _FIRST), *_MIXES)
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class Precision:
     """More layers to leave unquantised: blocks, ranges, groups or parts of names."""
     convrot: bool = False
     """Rotate groups of columns before rounding to int8."""
+    fast_fp8: bool = False
+    """Let ComfyUI round an FP8 layer's inputs too, and so use the card's FP8 units."""
 
     def __post_init__(self) -> None:
         if self.name not in PRECISIONS:
@@ -26,11 +34,23 @@ class Precision:
 
     @property
     def quantises(self) -> bool:
-        return self.name in WRITABLE
+        return self.name != "keep" and self.name not in PLAIN
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.quantises and self.codec().runner is Runner.GGUF
 
     @property
     def rotates(self) -> bool:
-        return self.convrot and self.quantises and WRITABLE[self.name].can_rotate
+        return self.name == CONVROT or (self.convrot and self.name == "int8")
+
+    @property
+    def uses_fp8_units(self) -> bool:
+        return self.fast_fp8 and self.name == "fp8_scaled"
+
+    def codec(self, sensitivity: int = 0) -> WritableCodec:
+        label = _MIXES[self.name][sensitivity] if self.name in _MIXES else self.name
+        return WRITABLE["int8" if label == CONVROT else label]
 
     def after(self, loaded_as: Precision | None) -> Precision:
         """What `keep` means for a model that a loader rounded. This one's options are added to the loader's."""
@@ -39,21 +59,36 @@ class Precision:
         layers = ", ".join(
             filter(None, (loaded_as.keep_layers.strip() * loaded_as.quantises, self.keep_layers.strip()))
         )
-        return Precision(loaded_as.name, layers, self.convrot or loaded_as.rotates)
+        convrot = self.convrot or (loaded_as.convrot and loaded_as.rotates)
+        return Precision(loaded_as.name, layers, convrot, self.fast_fp8 or loaded_as.uses_fp8_units)
 
     def warn_of_idle_options(self, report: Report) -> None:
         if self.keep_layers.strip() and not self.quantises:
             report.warn(f"keep_layers does nothing with precision {self.name}. Choose fp8_scaled or int8, or clear it.")
         if self.convrot and not self.rotates:
             report.warn(f"convrot does nothing with precision {self.name}. Choose int8, or turn it off.")
+        if self.fast_fp8 and not self.uses_fp8_units:
+            report.warn(f"fast_fp8 does nothing with precision {self.name}. Choose fp8_scaled, or turn it off.")
 
     def as_recipe(self) -> dict[str, object]:
         recipe: dict[str, object] = {"precision": self.name}
         if self.quantises and self.keep_layers.strip():
             recipe["keep_layers"] = self.keep_layers.strip()
-        if self.rotates:
+        if self.rotates and self.name != CONVROT:
             recipe["convrot"] = True
+        if self.uses_fp8_units:
+            recipe["fast_fp8"] = True
         return recipe
 
 
+def fitting(codec: WritableCodec, shape: Shape, *, may_pack: bool) -> WritableCodec | None:
+    """That codec, or the next finer one that takes a matrix of this shape."""
+    is_hidden = codec.bits < 8 and codec.runner is not Runner.GGUF and not may_pack
+    if not is_hidden and not any(size % multiple for size, multiple in zip(shape, codec.multiples, strict=True)):
+        return codec
+    return fitting(WRITABLE[codec.finer], shape, may_pack=may_pack) if codec.finer else None
+
+
 KEEP = Precision()
+RUNNABLE = tuple(name for name in PRECISIONS if not Precision(name).is_gguf)
+"""Those that a loader offers."""

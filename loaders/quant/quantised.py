@@ -30,6 +30,8 @@ class Runner(Flag):
     HOST_CPU = auto()
     MODULE = auto()
     """Our QuantisedLinear."""
+    GGUF = auto()
+    """ComfyUI-GGUF, from a GGUF file."""
     HOST = HOST_GPU | HOST_CPU
 
 
@@ -50,6 +52,10 @@ class Codec(ABC):
     """Whether the host undoes a rotation of it."""
     always_rotated = False
     can_be_smoothed = False
+    runner = Runner.HOST
+    """Who runs it as we write it."""
+    needs = ""
+    """What a file of it takes to run."""
     since = ""
     """The first ComfyUI that runs it, if that is a recent one."""
 
@@ -64,8 +70,11 @@ class Codec(ABC):
     def shape(self, data: Plain) -> Shape:
         return data.shape
 
+    def label_of(self, rotation: int) -> str:
+        return self.label
+
     def scaling(self, weight: Quantised) -> str:
-        """One scale for the whole `tensor`, for each `row`, or for each `block`, which cannot be cut or stacked."""
+        """A scale for the `tensor`, for each `row`, `inside` each row, or by `block`, which cannot be cut."""
         return "block"
 
     def simplified(self, weight: Quantised) -> Quantised:
@@ -84,14 +93,23 @@ class WritableCodec(Codec):
     """A format that a user can choose. Its label is then the name of a precision."""
 
     dtype: str
+    bits: float
+    """For each value, with its share of the scales."""
+    multiples = (1, 1)
+    """What a matrix's rows and columns must divide by."""
+    finer: str | None = None
+    """The codec of a layer that does not fit."""
 
     @abstractmethod
     def quant(self, rotation: int) -> Quant:
         """What we write."""
 
-    @abstractmethod
-    def scale_shapes(self, weight: Weight) -> Mapping[str, Shape]:
-        """Of the float32 scales that `encode` fills in."""
+    def data_shape(self, weight: Weight) -> Shape:
+        return weight.shape
+
+    def scales_of(self, weight: Weight) -> Mapping[str, tuple[Shape, str]]:
+        """The shape and type of each scale that `encode` fills in."""
+        return {}
 
     @abstractmethod
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -158,14 +176,15 @@ class Quantised(Weight):
         """Its data, then its scales."""
         return [self.data, *(scale for _, scale in sorted(self.scales.items()))]
 
-    def with_parts(self, data: Plain, scale: Plain) -> Quantised:
-        return Quantised(self.codec, data, {**self.scales, SCALE: scale}, self.quant, self.origin)
+    def with_parts(self, data: Plain, scale: Plain | None = None) -> Quantised:
+        scales = self.scales if scale is None else {**self.scales, SCALE: scale}
+        return Quantised(self.codec, data, scales, self.quant, self.origin)
 
     def slice(self, start: int, stop: int) -> Weight:
         scaling = self.codec.scaling(self)
         if scaling == "block":
             return super().slice(start, stop)
-        scale = self.scales[SCALE] if scaling == "tensor" else self.scales[SCALE].slice(start, stop)
+        scale = self.scales[SCALE].slice(start, stop) if scaling == "row" else None
         return self.with_parts(self.data.slice(start, stop), scale)
 
     def filler(self, reading: Reading) -> Fill:
@@ -206,5 +225,7 @@ def stack(weights: Sequence[Weight]) -> Weight:
     if len(parts) < len(weights) or any(p.codec.scaling(p) == "block" or SMOOTHING in p.scales for p in parts):
         return ComputedStack(weights)
     data = PlainStack([part.data for part in parts])
+    if not parts[0].scales:
+        return parts[0].with_parts(data)
     # The three share one input, so the first one's input scale serves them all.
     return parts[0].with_parts(data, Scale([(part.scales[SCALE], part.rows) for part in parts], (data.rows, 1)))

@@ -118,6 +118,9 @@ class Rounding:
         widen(rounded, restored)
         self.rounder.noise.add(self.name, self.weight.numel, original, restored.mul_(scale).sub_(original))
 
+    def measure_blocks(self, original: torch.Tensor, restored: torch.Tensor) -> None:
+        self.rounder.noise.add(self.name, self.weight.numel, original, restored.sub_(original))
+
 
 class _Finite(Stored):
     def __init__(self, rounder: Rounder, name: str, plain: Plain) -> None:
@@ -151,11 +154,11 @@ class _Cast(Stored):
 class _EncodedData(Stored):
     def __init__(self, job: Rounding, codec: WritableCodec) -> None:
         self._job, self._codec = job, codec
-        self.shape, self.dtype, self.sources = job.weight.shape, codec.dtype, [job.weight]
+        self.shape, self.dtype, self.sources = codec.data_shape(job.weight), codec.dtype, [job.weight]
         # Made now: small tensors that outlive the chunks around them would fragment the heap, block after block.
-        shapes = codec.scale_shapes(job.weight)
         self.scales = {
-            suffix: torch.empty(shape, dtype=torch.float32, device="cpu") for suffix, shape in shapes.items()
+            suffix: torch.empty(shape, dtype=dtypes.to_torch(dtype), device="cpu")
+            for suffix, (shape, dtype) in codec.scales_of(job.weight).items()
         }
         self.has_scales = False
 
@@ -169,7 +172,7 @@ class _ScaleOf(Stored):
 
     def __init__(self, data: _EncodedData, suffix: str) -> None:
         self._data, self._scale = data, data.scales[suffix]
-        self.shape, self.dtype = tuple(self._scale.shape), "F32"
+        self.shape, self.dtype = tuple(self._scale.shape), dtypes.from_torch(self._scale.dtype)
 
     def chunks(self) -> Iterator[torch.Tensor]:
         for _ in () if self._data.has_scales else self._data.chunks():

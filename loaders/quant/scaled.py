@@ -64,7 +64,9 @@ class Scaled(Codec):
 
 
 class Fp8(Scaled, WritableCodec):
-    label, dtype = "fp8_scaled", "F8_E4M3"
+    label, dtype, bits = "fp8_scaled", "F8_E4M3", 8
+    runner = Runner.HOST | Runner.MODULE
+    needs = "ComfyUI 0.30 or later, on any card"
     _FORMATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
     formats = tuple(_FORMATS.values())
 
@@ -95,8 +97,8 @@ class Fp8(Scaled, WritableCodec):
         one = InMemory(torch.ones((), dtype=torch.float32, device="cpu"))
         return Quantised(self, weight, {SCALE: one}, replace(self.quant(0), format=self._FORMATS[weight.dtype]), origin)
 
-    def scale_shapes(self, weight: Weight) -> Mapping[str, Shape]:
-        return {SCALE: ()}
+    def scales_of(self, weight: Weight) -> Mapping[str, tuple[Shape, str]]:
+        return {SCALE: ((), "F32")}
 
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
         import torch
@@ -118,7 +120,12 @@ class Int8(Scaled, WritableCodec):
 
     label, dtype, typical_error = "int8", "I8", 0.009
     formats = ("int8_tensorwise",)
-    can_rotate = True
+    bits, can_rotate = 8, True
+    runner = Runner.HOST | Runner.MODULE
+    needs = "ComfyUI 0.27 or later, and an RTX 20 or later to be fast"
+
+    def label_of(self, rotation: int) -> str:
+        return self.label + "_convrot" * bool(rotation)
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         return self.formats[0] if data.dtype == self.dtype else None
@@ -127,10 +134,10 @@ class Int8(Scaled, WritableCodec):
         return Runner.NOBODY if self.scaling(weight) == "block" else Runner.HOST | Runner.MODULE
 
     def quant(self, rotation: int) -> Quant:
-        return Quant(self.formats[0], self.label, rotation)
+        return Quant(self.formats[0], self.label_of(rotation), rotation)
 
-    def scale_shapes(self, weight: Weight) -> Mapping[str, Shape]:
-        return {SCALE: (weight.rows, 1)}
+    def scales_of(self, weight: Weight) -> Mapping[str, tuple[Shape, str]]:
+        return {SCALE: ((weight.rows, 1), "F32")}
 
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
         import torch

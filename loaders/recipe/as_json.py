@@ -153,7 +153,8 @@ def from_json(fields: Mapping[str, Any], locate: Locate) -> SaveRecipe:
         return recipe
 
     try:
-        precision = Precision(fields["precision"], str(fields.get("keep_layers", "")), bool(fields.get("convrot")))
+        switches = (bool(fields.get(name)) for name in ("convrot", "fast_fp8"))
+        precision = Precision(fields["precision"], str(fields.get("keep_layers", "")), *switches)
         prefix = str(fields["prefix"]) if "prefix" in fields else None
         return SaveRecipe(read(fields["model"]), str(fields["family"]), precision, str(fields["layout"]), prefix)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:

@@ -43,6 +43,10 @@ class ModuleSlots:
         blanks: dict[str, Weight] = {name: Blank(shape) for name, shape in self.shapes.items()}
         found = min(find_components(blanks)[0], key=lambda one: FAMILIES.index(one.family), default=None)
         self.family = found.family if found else None
+        if precision.rotates:
+            raise WeightloomError(
+                f"{self.label} cannot be {precision.name} in a torch module. Choose fp8_scaled or int8."
+            )
         self._policy = Policy(self.label, precision, _MODULE, report, device=device, masks=self.family is None)
         self.noise = self._policy.rounder.noise
         self._prefix = found.prefix if found else ""

@@ -14,6 +14,8 @@ from ..core.weights import Stored
 from ..core.wording import some
 from ..families.checkpoint import Checkpoint
 from ..families.settings import listed, own_settings
+from ..files.container import GGUF_SUFFIX
+from ..files.formats import SAFETENSORS, Format
 from ..files.hashes import SourceHashes
 from ..files.output import Output
 from ..files.staging import staged
@@ -26,6 +28,7 @@ from ..recipe.as_json import HashOf, Json, SaveRecipe, header_text, to_json
 from ..recipe.metadata import RECIPE_FIELD
 from ..recipe.tree import files_in
 from .folder import FolderPlan
+from .gguf_file import store_as_gguf
 from .stored_model import store
 
 if TYPE_CHECKING:
@@ -85,8 +88,8 @@ class FileJob:
 
         return {**self._metadata, "format": "pt", RECIPE_FIELD: header_text(self._recipe(hash_of, not final))}
 
-    def write(self, path: Path, label: str, tensors: Mapping[str, Stored]) -> Written:
-        return write_file(path, label, tensors, self.metadata, self.advance)
+    def write(self, path: Path, label: str, tensors: Mapping[str, Stored], kind: Format = SAFETENSORS) -> Written:
+        return write_file(path, label, tensors, self.metadata, self.advance, kind)
 
 
 def save(
@@ -98,6 +101,11 @@ def save(
     progress: Progress = no_progress,
 ) -> Path:
     family, as_folder = checkpoint.rules, options.layout == "diffusers"
+    as_gguf = not as_folder and output.path.suffix.lower() == GGUF_SUFFIX
+    if options.precision.is_gguf and not (as_gguf or as_folder):
+        raise WeightloomError(
+            f"{options.precision.name} makes a GGUF file. End the name {output.path.name} with .gguf."
+        )
     if family.folders is None:
         raise WeightloomError(f"{checkpoint.name} is {family.label}, which is not converted. Use `weightloom repack`.")
     prefix = None if options.prefix is None else key_prefix(options.prefix)
@@ -118,8 +126,12 @@ def save(
     output.check(files_in(checkpoint.recipe), components)
     hashes.start(files_in(checkpoint.recipe))  # before torch is imported, which takes seconds
 
-    model = store(renamed, options.precision, _FILE, report, options.device)
-    tensors = model.tensors()
+    kind: Format = SAFETENSORS
+    if as_gguf:
+        model, tensors, kind = store_as_gguf(checkpoint, options.precision, report, options.device)
+    else:
+        model = store(renamed, options.precision, _FILE, report, options.device)
+        tensors = model.tensors()
     size = sum(tensor.nbytes for tensor in tensors.values())
     recipe = SaveRecipe(checkpoint.recipe, family.name, model.policy.precision, options.layout, prefix)
     metadata = {**checkpoint.metadata, **options.metadata}
@@ -130,13 +142,15 @@ def save(
             folder.write(result.path, tensors, job.write, options.shard_bytes)
             checked = "every shard"
         else:
-            before = family.prefix or checkpoint.prefix if prefix is None else prefix
-            written = job.write(result.path, output.path.name, {before + name: t for name, t in tensors.items()})
+            usual = "" if as_gguf else family.prefix or checkpoint.prefix
+            named = {(usual if prefix is None else prefix) + name: tensor for name, tensor in tensors.items()}
+            written = job.write(result.path, output.path.name, named, kind)
             checked = f"every tensor. The SHA-256 of its data is {written.sha256}"
         job.advance()  # the last chance to cancel
         path = output.publish(result, report, components)
     report.summary = f"Saved {path.name} · {model.summary()} · verified"
     report.note(f"Read back from the disk and compared: {checked}.")
+    model.note_needs(report)
     model.report_fidelity(report)
     return path
 
