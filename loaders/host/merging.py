@@ -45,6 +45,7 @@ class _Pattern:
     def empty_model(self, stored: StoredModel, report: Report) -> Any:
         config = object.__new__(type(self.config))  # copy.copy fails on it: it answers for every missing attribute
         vars(config).update(vars(self.config), unet_config=dict(self.config.unet_config))
+        config.custom_operations = None  # another pack's layers, such as ComfyUI-GGUF's, take only its own tensors
         model = empty_model(config, stored, self.device, report)
         model.model_type = self.model_type
         for name, module in self.others.items():
