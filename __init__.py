@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from .loaders.core.errors import WeightloomError
     from .loaders.core.report import Report
     from .loaders.families.checkpoint import Checkpoint
-    from .loaders.jobs.api import convert, merge, open_checkpoint
+    from .loaders.jobs.api import convert, merge, merge_many, open_checkpoint
     from .loaders.jobs.inspection import inspect
     from .loaders.jobs.load_into import load_into
     from .loaders.jobs.load_mlx import load_mlx
     from .loaders.jobs.load_text_encoder import load_text_encoder
     from .loaders.jobs.new_loras import extract_lora, save_lora
+    from .loaders.jobs.rebuild import rebuild
     from .loaders.jobs.repack import Part, repack
     from .loaders.jobs.verify import verify
     from .loaders.recipe.lora import Lora
@@ -39,7 +40,9 @@ __all__ = [
     "load_mlx",
     "load_text_encoder",
     "merge",
+    "merge_many",
     "open_checkpoint",
+    "rebuild",
     "repack",
     "save_lora",
     "verify",
@@ -58,7 +61,9 @@ _MODULES = {
     "load_mlx": "jobs.load_mlx",
     "load_text_encoder": "jobs.load_text_encoder",
     "merge": "jobs.api",
+    "merge_many": "jobs.api",
     "open_checkpoint": "jobs.api",
+    "rebuild": "jobs.rebuild",
     "repack": "jobs.repack",
     "save_lora": "jobs.new_loras",
     "verify": "jobs.verify",

@@ -19,9 +19,10 @@ MODELS = {
     "z_image": ("z_image", {}),
     "z_image_b": ("z_image", {}),
     **{f"narrow_{depth}": ("anima", {**NARROW, "depth": depth}) for depth in (28, 70, 140, 280)},
+    "short": ("anima", {"depth": 3}),
 }
-FINE_TUNES = ("anima_b", "anima_c", "anima_d")
-"""Each is anima with every weight moved by 2%."""
+FINE_TUNES = ("anima_b", "anima_c", "anima_d", "short_b", "short_c", "short_d")
+"""Each is its base with every weight moved by 2%."""
 
 
 class _Random(Stored):
@@ -34,7 +35,7 @@ class _Random(Stored):
 
 
 def main(models: Path, name: str) -> None:
-    base = "anima" if name in FINE_TUNES else name
+    base = name.rpartition("_")[0] if name in FINE_TUNES else name
     family, changes = MODELS[base]
     sizes = {**BY_NAME[family].published[0], **changes}
     for number in range(3 if name == "z_image" else 1):

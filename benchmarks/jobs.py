@@ -115,6 +115,26 @@ def encoders() -> None:
     RESULT["result"] = time.perf_counter() - start
 
 
+def mergekit(base: str, *models: str) -> None:
+    sys.path.insert(0, str(BASE / "peer"))
+    from mergekit.scripts.merge_raw_pytorch import main
+
+    config = {"merge_method": "ties", "base_model": base, "models": [{"model": model} for model in models]}
+    config |= {"parameters": {"density": 0.5, "weight": 1}, "dtype": "float32", "out_dtype": "bfloat16"}
+    (BASE / "output/ties.yml").write_text(json.dumps(config))
+    main([str(BASE / "output/ties.yml"), str(BASE / "output/mergekit")], standalone_mode=False)
+
+
+def sd_mecha(base: str, *models: str) -> None:
+    sys.path.insert(0, str(BASE / "peer"))
+    import sd_mecha
+    import torch
+
+    recipe = sd_mecha.add_difference_ties(*(sd_mecha.model(path) for path in (base, *models)), k=0.5)
+    types = {"merge_dtype": torch.float32, "output_dtype": torch.bfloat16}
+    sd_mecha.merge(recipe, output=BASE / "output/out.safetensors", merge_device="cpu", **types)
+
+
 def stock_load() -> None:
     nodes = start_host()
     with measured():

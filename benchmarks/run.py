@@ -21,7 +21,7 @@ from environment import ROOT, cache, enter, run
 
 HERE = Path(__file__).resolve().parent
 GB = 1e9
-PEER_PACKAGES = ("convert-to-quant", "prodigy-plus-schedule-free")
+PEER_PACKAGES = ("convert-to-quant", "prodigy-plus-schedule-free", "mergekit", "immutables", "sd-mecha", "fuzzywuzzy")
 PEER_SECONDS = 250
 
 
@@ -64,6 +64,21 @@ class Bench:
         if not path.exists():
             run(sys.executable, HERE / "inputs.py", self.folder / "models", name)
         return path
+
+    def peers(self) -> Path:
+        if not (self.folder / "peer").exists():
+            run(
+                sys.executable,
+                "-m",
+                "pip",
+                "install",
+                "-q",
+                "--no-deps",
+                "--target",
+                self.folder / "peer",
+                *PEER_PACKAGES,
+            )
+        return self.folder / "peer"
 
     def once(self, command: list[object], source: Path | None, remembered: bool, limit: float | None) -> Measurement:
         for name in ("output", *([] if remembered else ["cache"])):
@@ -192,6 +207,23 @@ def merge(bench: Bench) -> None:
     target("merging and saving from nodes, GB above what was in use", nodes.rise / GB, at_most=1.5)
 
 
+def ties(bench: Bench) -> None:
+    def files(name: str) -> list[str]:
+        return [str(bench.model(name + suffix)) for suffix in ("", "_b", "_c", "_d")]
+
+    def ours(name: str) -> list[object]:
+        return [ROOT, "merge", "--method", "ties", "--base", *files(name), "-o", bench.out, "--device", bench.device]
+
+    bench.peers()
+    commands = {
+        "three blocks": ours("short"),
+        **{peer: bench.job(peer, *files("short")) for peer in ("mergekit", "sd_mecha")},
+    }
+    short, *peers, whole = bench.compare(commands | {"28 blocks": ours("anima")}, limit=1800)
+    target("TIES, times the faster peer's speed", min(peer.seconds for peer in peers) / short.seconds, at_least=2)
+    target("TIES, peak GB", whole.peak / GB, at_most=1.5)
+
+
 def lora(bench: Bench) -> None:
     anima, options = bench.model("anima"), ["-o", bench.out, "--device", bench.device]
     commands = {
@@ -255,9 +287,7 @@ def depth(bench: Bench) -> None:
 
 
 def peer(bench: Bench) -> None:
-    packages = bench.folder / "peer"
-    if not packages.exists():
-        run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", packages, *PEER_PACKAGES)
+    packages = bench.peers()
     code = f"import sys; sys.path.insert(0, {str(packages)!r}); from convert_to_quant.cli.main import main; main()"
     command = ["-c", code, "-i", bench.model("anima"), "-o", bench.out, "--comfy_quant", "--simple"]
     bench.compare(
@@ -271,7 +301,9 @@ def fidelity(bench: Bench) -> None:
     run(sys.executable, HERE / "fidelity.py")
 
 
-PARTS = {part.__name__: part for part in (convert, formats, merge, lora, load, steps, start, depth, peer, fidelity)}
+PARTS = {
+    part.__name__: part for part in (convert, formats, merge, ties, lora, load, steps, start, depth, peer, fidelity)
+}
 
 
 def main() -> None:

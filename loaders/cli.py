@@ -21,12 +21,13 @@ from .core.numbers import read_number
 from .core.report import Progress, Report, no_progress
 from .core.wording import one_line
 from .jobs.inspection import inspect_all
-from .merge.methods import METHODS
+from .merge.methods import BY_RATIO, METHODS
 from .quant.precision import PLAIN, PRECISIONS
 from .recipe.export import DEFAULT_RANK, read_size
 from .recipe.lora import Lora
 
 _SAVE_OPTIONS = ("precision", "layout", "prefix", "keep_layers", "convrot", "fast_fp8", "device", "force")
+_FOR_MANY = ("weights", "base", "density", "seed")
 
 
 def _lora(text: str) -> Lora:
@@ -53,7 +54,7 @@ def _number(text: str) -> float:
 def _count(text: str) -> int:
     if not _number(text).is_integer():
         raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number")
-    return int(_number(text))
+    return int(text) if text.isascii() and text.isdigit() else int(_number(text))
 
 
 class _ForLastLora(argparse.Action):
@@ -67,6 +68,13 @@ class _ForLastLora(argparse.Action):
         if not namespace.lora:
             parser.error(f"{option_string} must follow the LoRA that it is for")
         namespace.lora[-1] = replace(namespace.lora[-1], **{self.dest: values})
+
+
+def _field(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} has no value; write it like title=My model")
+    return key, value
 
 
 def _size(text: str) -> int:
@@ -100,6 +108,8 @@ def _parser() -> argparse.ArgumentParser:
         if writes or saves:
             sub.add_argument("-o", "--out", "--output", required=True, help="the file or folder to write")
             sub.add_argument("--force", action="store_true", help="replace OUT if it exists")
+            about = "a field for the header, such as title=My model or thumbnail=picture.png"
+            sub.add_argument("--meta", action="append", type=_field, default=[], metavar="KEY=VALUE", help=about)
         if saves:
             sub.add_argument("--precision", default="keep", choices=PRECISIONS)
             sub.add_argument("--layout", default="native", choices=("native", "diffusers"))
@@ -119,14 +129,25 @@ def _parser() -> argparse.ArgumentParser:
     _add_lora_options(sub)
     sub.add_argument("--llm-adapter", metavar="FILE", help="take Anima's LLM adapter from this file")
     sub.add_argument("--component", help="which model to take from a file that holds several, such as vae")
+    sub.add_argument("--text-encoder", metavar="FILE", help="with --vae, write an all-in-one checkpoint")
+    sub.add_argument("--vae", metavar="FILE")
 
-    sub = command("merge", "merge two or three models of one kind", saves=True)
-    sub.add_argument("a", metavar="A")
-    sub.add_argument("b", metavar="B")
-    sub.add_argument("c", metavar="C", nargs="?")
+    sub = command("merge", "merge models of one kind", saves=True)
+    sub.add_argument("models", nargs="+", metavar="MODEL")
     sub.add_argument("--method", default="blend", choices=METHODS)
-    sub.add_argument("--ratio", type=_number, default=0.5)
+    sub.add_argument("--ratio", type=_number, help="for blend and add_difference; 0.5 by default")
+    sub.add_argument("--weights", metavar="LIST", help="for the other methods: one for each model, such as 1,1,2")
+    sub.add_argument("--base", metavar="FILE", help="for ties and dare: what the models were trained from")
+    sub.add_argument("--density", type=_number, help="for ties and dare: the share of each change to keep")
+    sub.add_argument("--seed", type=_count, help="for dare")
     sub.add_argument("--block-ratios", default="", metavar="TEXT", help='such as "0-9=0.2, llm_adapter=0"')
+    _add_lora_options(sub)
+
+    sub = command("rebuild", "make a file again from its recipe", writes=True)
+    sub.add_argument("source", metavar="FILE", help="a file that Weightloom saved, or its recipe as JSON")
+    sub.add_argument("--search", action="append", default=[], metavar="FOLDER", help="where the sources are")
+    sub.add_argument("--precision", choices=PRECISIONS, help="instead of the recipe's")
+    sub.add_argument("--device", default="cpu", help="where the arithmetic runs, such as cuda")
 
     sub = command("lora", "save LoRAs as one plain LoRA: to fix, combine or shrink them", writes=True)
     sub.add_argument("lora", nargs="+", action="extend", type=_lora, metavar="LORA[:STRENGTH]")
@@ -181,6 +202,7 @@ def _repack(args: argparse.Namespace, progress: Progress) -> Report:
         remove_sources=args.remove_sources,
         force=args.force,
         progress=progress,
+        metadata=dict(args.meta),
     )
 
 
@@ -192,6 +214,7 @@ def _new_lora(args: argparse.Namespace, progress: Progress) -> Report:
     from .jobs.new_loras import extract_lora, save_lora
 
     options = {name: getattr(args, name) for name in ("rank", "max_size", "diffs", "device", "force")}
+    options["metadata"] = dict(args.meta)
     if args.command == "extract":
         return extract_lora(args.tuned, args.base, args.out, component=args.component, progress=progress, **options)
     bases = {"model": args.model, "text_encoder": args.text_encoder}
@@ -208,13 +231,36 @@ def _run_job(args: argparse.Namespace, progress: Progress) -> Report:
         return _repack(args, progress)
     if args.command in ("lora", "extract"):
         return _new_lora(args, progress)
-    options: dict[str, Any] = {name: getattr(args, name) for name in _SAVE_OPTIONS} | {"progress": progress}
-    if args.command == "merge":
-        mix = {"method": args.method, "ratio": args.ratio, "block_ratios": args.block_ratios}
-        return api.merge(args.a, args.b, args.c, out=args.out, **mix, **options)
-    return api.convert(
-        args.source, args.out, loras=_loras(args), llm_adapter=args.llm_adapter, component=args.component, **options
+    common: dict[str, Any] = {"progress": progress, "metadata": dict(args.meta)}
+    if args.command == "rebuild":
+        from .jobs.rebuild import rebuild
+
+        return rebuild(args.source, args.out, **_given(args, "search", "precision", "device", "force"), **common)
+    options: dict[str, Any] = _given(args, *_SAVE_OPTIONS) | common | {"loras": _loras(args)}
+    if args.command == "convert":
+        return api.convert(
+            args.source, args.out, **_given(args, "llm_adapter", "component", "text_encoder", "vae"), **options
+        )
+    options |= _given(args, "method", "block_ratios", "ratio", *_FOR_MANY)
+    if args.method in BY_RATIO:
+        return api.merge(*args.models, out=args.out, **options)
+    return api.merge_many(args.models, args.out, **options)
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _misused(args: argparse.Namespace) -> str | None:
+    """An option that a merge's method would ignore."""
+    if args.method in BY_RATIO and not 2 <= len(args.models) <= 3:
+        return f"{args.method} takes two or three models; for more, use --method average"
+    idle = (
+        _FOR_MANY
+        if args.method in BY_RATIO
+        else ("ratio", *["density", "seed"] * (not METHODS[args.method].against_base))
     )
+    return next((f"--{name} does nothing with --method {args.method}" for name in _given(args, *idle)), None)
 
 
 def _inspect(args: argparse.Namespace) -> list[str]:
@@ -230,7 +276,10 @@ def _inspect(args: argparse.Namespace) -> list[str]:
 
 def run(argv: Sequence[str] | None = None) -> int:
     try:
-        args = _parser().parse_args(argv)
+        parser = _parser()
+        args = parser.parse_args(argv)
+        if args.command == "merge" and (problem := _misused(args)):
+            parser.error(problem)
         if args.command != "inspect":
             with _progress_bar() as progress:
                 report = _run_job(args, progress)

@@ -8,7 +8,7 @@ from comfy_api.latest import ComfyExtension
 
 from ..loaders.core.errors import WeightloomError
 from ..loaders.host.api import host
-from . import inspecting, loading, loras, merging, new_loras, saving
+from . import card, inspecting, loading, loras, merging, new_loras, saving
 from .common import Node
 
 NODES: list[type[Node]] = [
@@ -21,9 +21,12 @@ NODES: list[type[Node]] = [
     loras.WeightloomLoraStack,
     loras.WeightloomApplyLoras,
     merging.WeightloomMerge,
+    merging.WeightloomMergeMany,
+    card.WeightloomModelCard,
     saving.WeightloomSaveModel,
     saving.WeightloomSaveTextEncoder,
     saving.WeightloomSaveVAE,
+    saving.WeightloomSaveCheckpoint,
     saving.WeightloomConvert,
     new_loras.WeightloomSaveLora,
     new_loras.WeightloomExtractLora,

@@ -1,4 +1,4 @@
-"""The merge node."""
+"""The merge nodes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from comfy_api.latest import io
 
 from ..loaders.core.report import Report
 from ..loaders.host.merging import merge_models
-from ..loaders.merge.methods import METHODS
+from ..loaders.merge.methods import BY_RATIO, OF_MANY, read_shares
+from ..loaders.recipe.tree import DEFAULT_DENSITY, MAX_MODELS, Merged
 from .common import Node
 
 
@@ -27,7 +28,7 @@ class WeightloomMerge(Node):
             io.Model.Input("model_b", tooltip="The model to move towards."),
             io.Combo.Input(
                 "method",
-                options=list(METHODS),
+                options=list(BY_RATIO),
                 tooltip="blend is a + ratio * (b - a). add_difference is a + ratio * (b - c).",
             ),
             io.Float.Input("ratio", default=0.5, min=-10.0, max=10.0, step=0.01, tooltip="0 gives model_a unchanged."),
@@ -42,5 +43,66 @@ class WeightloomMerge(Node):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        models = inputs["model_a"], inputs["model_b"], inputs.get("model_c")
-        return [merge_models(*models, inputs["method"], inputs["ratio"], inputs.get("block_ratios", ""), report)]
+        models = [inputs[name] for name in ("model_a", "model_b", "model_c") if inputs.get(name) is not None]
+        step = Merged(inputs["method"], (), inputs["ratio"], inputs.get("block_ratios", ""))
+        return [merge_models(step, models, None, report)]
+
+
+class WeightloomMergeMany(Node):
+    ID = "WeightloomMergeMany"
+    TITLE = "Merge Many"
+    ABOUT = "Merge any number of fine-tunes of one model: by average, SLERP, TIES or DARE."
+    ALIASES = ("merge many", "model soup", "average models", "slerp", "ties", "dare")
+    OUTPUTS = (io.Model,)
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        models = io.Autogrow.TemplatePrefix(io.Model.Input("model"), prefix="model", min=1, max=MAX_MODELS)
+        methods = "Start with average. slerp takes two models. ties and dare merge what each changed from base_model."
+        return [
+            io.Autogrow.Input(
+                "models", template=models, tooltip="The fine-tunes. Connecting one adds a socket for the next."
+            ),
+            io.Combo.Input("method", options=list(OF_MANY), tooltip=methods),
+            io.String.Input(
+                "weights", default="", tooltip="How much each model counts, in order, such as 1, 1, 2. Empty is equal."
+            ),
+            io.Model.Input(
+                "base_model", optional=True, tooltip="For ties and dare: the model that the others were trained from."
+            ),
+            io.Float.Input(
+                "density",
+                default=DEFAULT_DENSITY,
+                min=0.01,
+                max=1.0,
+                step=0.01,
+                optional=True,
+                tooltip="For ties and dare: how much of each model's changes to keep.",
+            ),
+            io.Int.Input(
+                "seed",
+                default=0,
+                min=0,
+                max=2**53,
+                optional=True,
+                control_after_generate=False,
+                tooltip="For dare: the same seed gives the same merge.",
+            ),
+            io.String.Input(
+                "block_ratios",
+                default="",
+                optional=True,
+                tooltip="Weakens the merge in some blocks, such as 0-9=0.5. At 0 they are the base's, or the first's.",
+            ),
+        ]
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        by_socket = sorted(inputs["models"].items(), key=lambda item: (len(item[0]), item[0]))
+        settings = (inputs.get("density", DEFAULT_DENSITY), inputs.get("seed", 0))
+        step = Merged(
+            inputs["method"], (), 1.0, inputs.get("block_ratios", ""), read_shares(inputs["weights"]), None, *settings
+        )
+        return [
+            merge_models(step, [model for _, model in by_socket if model is not None], inputs.get("base_model"), report)
+        ]

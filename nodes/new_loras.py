@@ -52,6 +52,7 @@ class WeightloomSaveLora(Writer):
                 tooltip="Needed for DoRA and OFT, and for models other than Anima and Z-Image.",
             ),
             _size_input(),
+            cls.card_input(),
             io.Clip.Input("base_clip", optional=True, tooltip="Needed only for a DoRA or OFT of the text encoder."),
             _diffs_input(),
             cls.workflow_input(),
@@ -61,7 +62,7 @@ class WeightloomSaveLora(Writer):
     def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
         bases = inputs.get("base_model"), inputs.get("base_clip")
         plan = stack_in_graph(loras_in(inputs["lora_stack"]), *bases, _size(inputs), report)
-        return save_from_graph(plan, inputs["filename_prefix"], cls.metadata(inputs), report)
+        return save_from_graph(plan, inputs["filename_prefix"], cls.metadata(inputs), cls.card(inputs), report)
 
 
 class WeightloomExtractLora(Writer):
@@ -80,6 +81,7 @@ class WeightloomExtractLora(Writer):
                 DEFAULT_RANK, "Higher keeps more, in a larger file. With a size limit, 0 lets that decide alone."
             ),
             _size_input(),
+            cls.card_input(),
             io.Clip.Input("clip", optional=True, tooltip="The fine-tune's text encoder, if that was trained too."),
             io.Clip.Input("base_clip", optional=True, tooltip="The text encoder that it was trained from."),
             _diffs_input(),
@@ -93,4 +95,4 @@ class WeightloomExtractLora(Writer):
             raise WeightloomError("Only one of clip and base_clip is connected. Connect both, or neither.")
         clips = None if clip is None else (clip, base_clip)
         plan = difference_in_graph((inputs["model"], inputs["base_model"]), clips, _size(inputs), report)
-        return save_from_graph(plan, inputs["filename_prefix"], cls.metadata(inputs), report)
+        return save_from_graph(plan, inputs["filename_prefix"], cls.metadata(inputs), cls.card(inputs), report)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from comfy_api.latest import io
 
 from ..loaders.core.report import Report
-from ..loaders.host.saving import convert_file, save_live
+from ..loaders.host.saving import convert_file, save_all_in_one, save_live
 from ..loaders.host.stacks import loras_in
 from ..loaders.recipe.tree import FromFile, with_loras
 from ..loaders.sinks.save import LAYOUTS, SaveOptions
@@ -54,7 +54,13 @@ class _ModelWriter(Writer):
     @classmethod
     def options(cls, inputs: dict[str, Any]) -> SaveOptions:
         prefix = inputs.get("key_prefix", "").strip() or None
-        return SaveOptions(chosen_precision(inputs), inputs["layout"], prefix, metadata=cls.metadata(inputs))
+        return SaveOptions(
+            chosen_precision(inputs),
+            inputs.get("layout", "native"),
+            prefix,
+            metadata=cls.metadata(inputs),
+            card=cls.card(inputs),
+        )
 
 
 class _LiveWriter(_ModelWriter):
@@ -70,6 +76,7 @@ class _LiveWriter(_ModelWriter):
             *cls.file_inputs(f"{folder}/weightloom"),
             *cls.advanced_inputs(),
             *[fast_fp8_input()] * (kind is io.Model),
+            cls.card_input(),
         ]
 
     @classmethod
@@ -81,7 +88,7 @@ class WeightloomSaveModel(_LiveWriter):
     ID = "WeightloomSaveModel"
     TITLE = "Save Model"
     ABOUT = "Save a diffusion model with its LoRAs and merges baked in, rounded once and verified."
-    ALIASES = ("save model", "export", "save checkpoint", "quantize", "quantise", "fp8", "bake lora")
+    ALIASES = ("save model", "export", "gguf", "quantize", "quantise", "fp8", "bake lora")
     SAVES = ("model", io.Model, "model", "diffusion_models")
 
 
@@ -101,6 +108,32 @@ class WeightloomSaveVAE(_LiveWriter):
     SAVES = ("vae", io.Vae, "vae", "vae")
 
 
+class WeightloomSaveCheckpoint(_ModelWriter):
+    ID = "WeightloomSaveCheckpoint"
+    TITLE = "Save Checkpoint"
+    ABOUT = "Save Anima or Z-Image with its text encoder and VAE in one file, which the stock Load Checkpoint opens."
+    ALIASES = ("save checkpoint", "all in one", "aio", "export checkpoint")
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            io.Model.Input("model", tooltip="Anima or Z-Image, with whatever LoRAs and merges the graph added."),
+            io.Clip.Input("clip", tooltip="Its text encoder: Qwen3-0.6B for Anima, Qwen3-4B for Z-Image."),
+            io.Vae.Input("vae", tooltip="Its VAE, which is never quantised."),
+            cls.prefix_input("checkpoints/weightloom"),
+            precision_input(),
+            cls.card_input(),
+            cls.workflow_input(),
+            *quantising_inputs(),
+            fast_fp8_input(),
+        ]
+
+    @classmethod
+    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
+        parts = inputs["model"], inputs["clip"], inputs["vae"]
+        return save_all_in_one(*parts, inputs["filename_prefix"], cls.options(inputs), report)
+
+
 class WeightloomConvert(_ModelWriter):
     ID = "WeightloomConvert"
     TITLE = "Convert Model File"
@@ -118,6 +151,7 @@ class WeightloomConvert(_ModelWriter):
             allow_unmatched_input(),
             adapter_input(advanced=True),
             fast_fp8_input(),
+            cls.card_input(),
         ]
 
     @classmethod

@@ -11,6 +11,8 @@ from comfy_api.latest import io
 from ..loaders.core.report import Report
 from ..loaders.host.graph import upstream_signature
 from ..loaders.host.saving import SavedFiles, workflow_metadata
+from ..loaders.recipe.card import THUMBNAIL_FIELD, read_card
+from .card import Card
 from .common import Node
 
 _SAVED = SavedFiles()
@@ -44,6 +46,19 @@ class Writer(Node):
     def workflow_input(cls) -> Any:
         tooltip = "Store this workflow, prompts included, in the file's metadata."
         return io.Boolean.Input("embed_workflow", default=True, optional=True, tooltip=tooltip)
+
+    @classmethod
+    def card_input(cls) -> Any:
+        return Card.Input("card", optional=True, tooltip="Your title, name and picture for the file, from Model Card.")
+
+    @classmethod
+    def card(cls, inputs: dict[str, Any]) -> dict[str, str]:
+        card = inputs.get("card") or {}
+        # Checked again, since any pack can make one. Its thumbnail is data by now, and never a path.
+        thumbnail = {
+            key: value for key, value in card.items() if key == THUMBNAIL_FIELD and str(value).startswith("data:")
+        }
+        return read_card({key: value for key, value in card.items() if "thumbnail" not in key.lower()}) | thumbnail
 
     @classmethod
     def metadata(cls, inputs: dict[str, Any]) -> dict[str, str]:

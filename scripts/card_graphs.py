@@ -1,7 +1,7 @@
 """The rows of the card table: small graphs that between them use every node. A new node gets a row here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -132,6 +132,11 @@ def model_rows(host, family, precision):
     yield row("Merge, Apply", apply(merged, f"{family}_mixed", family), steady, "Merge")
     yield row("Apply, Merge, Merge", merge(merge(applied, b), a), saved=True)
     if precision == "keep":
+        many = host.ours("MergeMany", models={"model0": applied, "model1": b}, base_model=a, method="ties", weights="")
+        card = host.ours("ModelCard", title="Merged")
+        yield Row(
+            "Merge Many", partial(host.sample, many), "loader", "loader", partial(_save, host, model=many, card=card)
+        )
         stack = host.stack(f"{family}_mixed.safetensors")
         extract = partial(_save, host, "ExtractLora", model=applied, base_model=a, rank=8)
         combine = partial(_save, host, "SaveLora", lora_stack=stack, base_model=merged, rank=8)
@@ -199,6 +204,12 @@ def encoder_rows(host, family, precision):
     yield row("loader", clip, base=None)
     yield row("stock LoRA", stock, None)
     yield row("Apply LoRAs", applied, "stock LoRA" if precision == "keep" else "", saved=True)
+    if family == "qwen3" and precision == "keep":
+        others = {"model": host.model("anima.safetensors"), "vae": host.ours("VAELoader", vae_name="wan.safetensors")}
+        yield replace(
+            row("Save Checkpoint", applied, "stock LoRA"),
+            save=partial(_save, host, "SaveCheckpoint", clip=applied, **others),
+        )
 
 
 def vae_rows(host, family, precision):

@@ -261,12 +261,15 @@ def test_anima_depths(blocks, model_depth, stated, lands, says, apply):
     [
         "0-1=0.5, 2=0, llm_adapter=0",
         "\ufeffALL = .5\r\nblock 2: 0;LLM adapter=0,",
+        "[0.5 0.5, 0]",
         "0\u20131\uff1d0.5\uff0c2=0\u3001llm_adapter=0 # note",
     ],
 )
 def test_block_weights(text, apply):
     model = random_model("anima", depth=3, vocabulary=16)
-    lora = random_lora(main_layers("anima", depth=3) | {"llm_adapter.blocks.0.mlp.0": (128, 32)})
+    lora = random_lora(
+        main_layers("anima", depth=3) | ({"llm_adapter.blocks.0.mlp.0": (128, 32)} if "=" in text else {})
+    )
     early = {
         name: tensor for name, tensor in lora.items() if name.startswith(("lora_unet_blocks_0", "lora_unet_blocks_1"))
     }
@@ -279,6 +282,7 @@ def test_block_weights(text, apply):
         ("0=1, 1=abc", "Part 2 .* '1=abc', needs a number"),
         ("0-1=0,5", "Part 2 .* '5', should look like"),
         ("0-9=1", "Part 1 .* has blocks 0-1"),
+        ("1, 1, 0.5", "a list of 3 numbers, but this model has 2 blocks. Give 2"),
         ("1-0=1", "runs backwards"),
         ("0=nan", "needs a number"),
         ("adaptor=0", "'adaptor=0', names nothing .* llm_adapter"),

@@ -7,7 +7,7 @@ import sys
 import comfy_kitchen
 import pytest
 import torch
-from environment import newer_kitchen
+from environment import oracles_apart
 from foreign_models import FOREIGN, foreign_tensors
 from random_models import main_layers, random_lora, random_model, write
 from support.files import assert_same, metadata_of, read, relative_error
@@ -78,7 +78,7 @@ def test_w4a8_and_w6a8_agree_with_a_newer_kitchen_both_ways(convert, tmp_path):
     torch.save(
         (MODEL[MLP].float(), {bits: list(map(one.get, names)) for bits, one in saved.items()}), tmp_path / "x.pt"
     )
-    subprocess.run([sys.executable, "-c", IN_THE_NEWER_KITCHEN, newer_kitchen(), tmp_path / "x.pt"], check=True)
+    subprocess.run([sys.executable, "-c", IN_THE_NEWER_KITCHEN, oracles_apart(), tmp_path / "x.pt"], check=True)
     for bits, (ours, theirs, their_parts) in torch.load(tmp_path / "x.pt").items():
         assert relative_error(ours, MODEL[MLP]) < 1.02 * relative_error(theirs, MODEL[MLP])
         fields = json.loads(saved[bits][MLP.replace("weight", "comfy_quant")].numpy().tobytes())

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from support.files import assert_same, metadata_of, read
 import weightloom
 from weightloom import Lora, Report, WeightloomError
 from weightloom.loaders.building.build import build
+from weightloom.loaders.cli import run
 from weightloom.loaders.core.weights import InMemory
 from weightloom.loaders.files.output import Output
 from weightloom.loaders.files.stored import FileWeight
@@ -42,12 +45,15 @@ def recipe_of(path):
 
 
 def built_again(path, folder):
-    by_hash = {hashlib.sha256(file.read_bytes()).hexdigest(): file for file in folder.glob("*.safetensors")}
-    saved = from_json(recipe_of(path), lambda name, files: by_hash[files[0]["sha256"]])
-    api.write(
-        saved.model, Output(folder / "again.safetensors"), SaveOptions(saved.precision, saved.layout, saved.prefix)
+    """From sources that have been moved and renamed."""
+    (elsewhere := folder / "elsewhere/deeper").mkdir(parents=True, exist_ok=True)
+    for name in ("a", "b", "l", "both"):
+        (folder / f"{name}.safetensors").rename(elsewhere / f"renamed é {name}.safetensors")
+    report = weightloom.rebuild(
+        path, out := folder / f"again{path.suffix.replace('json', 'safetensors')}", search=[elsewhere.parent]
     )
-    return folder / "again.safetensors"
+    assert ("exactly those that" in str(report.notes)) == (path.suffix != ".json")
+    return out
 
 
 LORA = Lora("l.safetensors", 0.7, block_weights="0=0.5", allow_unmatched=True)
@@ -61,6 +67,18 @@ JOBS = {
     "merge": lambda out: weightloom.merge(
         "a.safetensors", "b.safetensors", "a.safetensors", out=out, method="add_difference", block_ratios="0=2"
     ),
+    "dare": lambda out: weightloom.merge_many(
+        ["b.safetensors", "a.safetensors"],
+        out,
+        method="dare",
+        base="a.safetensors",
+        seed=2**60 + 1,
+        weights="2,1",
+        loras=[LORA],
+        metadata={"title": "Mine", "license": "A; B"},
+    ),
+    "a stack": lambda out: weightloom.save_lora([LORA], out, rank=2, model="a.safetensors"),
+    "an extraction": lambda out: weightloom.extract_lora("b.safetensors", "a.safetensors", out, max_size="200kB"),
 }
 
 
@@ -68,6 +86,78 @@ JOBS = {
 def test_a_saved_recipe_builds_the_same_bytes(job, tmp_path):
     JOBS[job](out := tmp_path / "out.safetensors")
     assert built_again(out, tmp_path).read_bytes() == out.read_bytes()
+
+
+def test_a_recipe_as_text_gives_the_same_bytes_and_can_be_edited_or_rounded_otherwise(tmp_path):
+    JOBS["dare"](out := tmp_path / "out.safetensors")
+    recipe = recipe_of(out)
+    assert len(json.dumps(recipe)) < 1500
+    weightloom.merge_many(["b.safetensors", "a.safetensors"], "direct.gguf", weights=[1, 3], precision="q8_0")
+    edited = recipe | {"model": {"merge": "average", "weights": [1, "3"], "models": recipe["model"]["models"]}}
+    (tmp_path / "edited.json").write_text(json.dumps(edited, indent=4).replace("\n", "\r\n"), "utf-16")
+    assert run(["rebuild", "edited.json", "-o", "edited.gguf", "--precision", "q8_0"]) == 0
+    direct, rebuilt = (weightloom.inspect(f"{name}.gguf") for name in ("direct", "edited"))
+    assert (rebuilt.metadata["weightloom.proof"], rebuilt.recipe["precision"]) == (
+        direct.metadata["weightloom.proof"],
+        "q8_0",
+    )
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe, indent=2), "utf-8-sig")
+    assert built_again(tmp_path / "recipe.json", tmp_path).read_bytes() == out.read_bytes()
+
+
+def test_missing_sources_are_listed_and_a_name_in_a_recipe_leads_nowhere(tmp_path):
+    JOBS["merge"](out := tmp_path / "out.safetensors")
+    recipe = recipe_of(out)
+    recipe["model"]["a"]["source"] = recipe["model"]["a"]["files"][0]["name"] = str(tmp_path / "a.safetensors")
+    (shared := tmp_path / "shared").mkdir()
+    (shared / "recipe.json").write_text(json.dumps(recipe | {"card": {"Thumbnail": str(out)}}))
+    hashes = [hashlib.sha256((tmp_path / f"{name}.safetensors").read_bytes()).hexdigest() for name in "ab"]
+    with pytest.raises(WeightloomError, match=f"lack 2 sources.*{hashes[0]}.*b.safetensors .SHA-256 {hashes[1]}"):
+        weightloom.rebuild(shared / "recipe.json", "again.safetensors")
+    weightloom.rebuild(shared / "recipe.json", "again.safetensors", search=tmp_path)
+    with pytest.raises(WeightloomError, match="one of this job's inputs"):
+        weightloom.rebuild(out, "a.safetensors", force=True)
+
+
+def test_a_lora_that_has_lost_its_config_is_not_rebuilt_at_another_strength(tmp_path):
+    pair = {
+        f"base_model.model.{MLP[:-7]}.lora_{side}.weight": torch.ones(shape)
+        for side, shape in (("A", (2, 64)), ("B", (256, 2)))
+    }
+    lora = write(tmp_path / "peft/adapter_model.safetensors", pair)
+    (config := lora.with_name("adapter_config.json")).write_text('{"r": 2, "lora_alpha": 8}')
+    weightloom.convert("a.safetensors", "out.safetensors", loras=[lora])
+    config.write_text('{"r": 2, "lora_alpha": 2}')
+    with pytest.raises(WeightloomError, match="is not a file that it was made with"):
+        weightloom.rebuild("out.safetensors", "again.safetensors")
+    config.unlink()
+    with pytest.raises(WeightloomError, match=r"needs adapter_config\.json .* beside its source"):
+        weightloom.rebuild("out.safetensors", "again.safetensors")
+
+
+def test_a_version_1_recipe_is_rebuilt(tmp_path):
+    JOBS["merge"](out := tmp_path / "out.safetensors")
+    text = re.sub(r',"bytes":\d+', "", metadata_of(out)["weightloom.recipe"])  # which that version did not record
+    (tmp_path / "old.json").write_text(json.dumps(json.loads(text) | {"format_version": 1}))
+    assert_same(read(built_again(tmp_path / "old.json", tmp_path)), read(out))
+    with pytest.raises(WeightloomError, match=r"lack \d sources? of this recipe"):
+        weightloom.rebuild(Path(__file__).parent / "data/format_1.safetensors", "v1.safetensors", search=tmp_path)
+
+
+def test_inspect_shows_a_recipe_as_a_tree():
+    JOBS["dare"]("out.safetensors")
+    weightloom.convert("out.safetensors", "fp8.safetensors", precision="fp8_scaled")
+    lines = str(weightloom.inspect("fp8.safetensors").as_report()).splitlines()
+    start = lines.index("Recipe: family anima, precision fp8_scaled, layout native")
+    assert [line.partition(",")[0] for line in lines[start + 1 : start + 8]] == [
+        "  model: out.safetensors",
+        "    made from: family anima",
+        "      model: merge by dare",
+        "        model: b.safetensors",
+        "        model: a.safetensors",
+        "        base: a.safetensors",
+        "        LoRA: l.safetensors",
+    ]
 
 
 def test_quantising_a_merge_remembers_the_merge_for_four_saves():
@@ -91,11 +181,11 @@ def test_a_merge_that_is_used_twice_at_every_level_is_computed_and_written_once(
         read(out, "net."), {name: t.double().lerp(OTHER[name].double(), 0.25) for name, t in ANIMA.items()}, 1e-6
     )
     assert len(metadata_of(out)["weightloom.recipe"]) < 5000
-    assert built_again(out, tmp_path).read_bytes() == out.read_bytes()
     for _ in range(30):
         recipe = Merged("blend", (recipe, recipe), 0.5)
     with pytest.raises(WeightloomError, match="64 deep at most"):
         build(recipe, Report())
+    assert built_again(out, tmp_path).read_bytes() == out.read_bytes()
 
 
 @pytest.mark.parametrize("codec", WRITABLE.values(), ids=list(WRITABLE))
@@ -107,12 +197,12 @@ def test_reading_a_freshly_quantised_weight_makes_one_pass_over_its_source(codec
             self.rows_read += stop - start
             return super().raw(start, stop)
 
-    source = Counting(torch.randn(2000, 250))
-    assert len(list(source.spans())) == 20
-    encoded = Rounder("model", "cpu", Report()).quantise(MLP, source, codec, codec.quant(0))
-    data, scale, _ = (part.read() for part in encoded.parts(MLP).values())
-    assert source.rows_read == 2000
-    assert (data.float() * scale - source.tensor).norm() / source.tensor.norm() < 0.028
+    source = Counting(torch.randn(2048, 256))
+    assert len(list(source.spans())) == 22
+    encoded = Rounder("model", "cpu", Report()).quantise(MLP, source, codec, codec.quant(256 * codec.always_rotated))
+    size = sum(part.read().nbytes for part in encoded.parts(MLP).values())
+    assert source.rows_read == 2048
+    assert 8 * size / source.numel == pytest.approx(codec.bits, abs=0.15)
 
 
 @pytest.mark.parametrize(

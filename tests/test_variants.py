@@ -201,7 +201,7 @@ def test_a_sources_rope_theta_is_honoured_and_passed_on(host, tmp_path):
     small = write(tmp_path / "small/model.safetensors", random_model("qwen3", vocabulary=16))
     small.with_name("config.json").write_bytes(source.with_name("config.json").read_bytes())
     report = weightloom.convert(small, tmp_path / "native.safetensors")
-    assert "The stock ones will ignore that" in str(report.warnings)
+    assert "The stock loaders will ignore that" in str(report.warnings)
     weightloom.convert(tmp_path / "native.safetensors", tmp_path / "folder", layout="diffusers")
     saved = transformers.AutoConfig.from_pretrained(tmp_path / "folder/text_encoder")
     assert saved.rope_parameters["rope_theta"] == 5e6

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.checkpoint import Checkpoint
 from ..lora.names import Slot
 from ..merge.merging import merge_checkpoints
-from ..recipe.tree import OPAQUE_STEPS, FromFile, Merged, Recipe, WithLoras
+from ..recipe.tree import OPAQUE_STEPS, FromFile, Merged, Opaque, Recipe, WithLoras, base_of, steps_in
 from .opening import open_model
 
 Spellings = Callable[[Checkpoint], Mapping[str, Slot]]
 """Gives more names that LoRAs use for the weights of a model of no known family."""
 
 
-def build(recipe: Recipe, report: Report, *, alone: bool = True, spellings: Spellings | None = None) -> Checkpoint:
-    """`alone` says that this is the job's only model, so that a LoRA which changes nothing in it is an error."""
+def build(
+    recipe: Recipe,
+    report: Report,
+    *,
+    alone: bool = True,
+    spellings: Spellings | None = None,
+    with_other: bool = False,
+    measure: bool = False,
+) -> Checkpoint:
+    """`alone` says that this is the job's only model, so that a LoRA which changes nothing in it is an error.
+
+    `with_other` says that the same report covers its text encoder, and `measure` asks for a merge's distances.
+    """
     built: dict[Recipe, Checkpoint] = {}
 
     def once(step: Recipe) -> Checkpoint:
@@ -33,14 +44,26 @@ def build(recipe: Recipe, report: Report, *, alone: bool = True, spellings: Spel
 
             model = once(step.model)
             other_names = spellings(model) if spellings and model.family is None else {}
-            return apply_loras(model, step.loras, report, alone=alone, other_names=other_names)
+            return apply_loras(model, step.loras, report, alone=alone, other_names=other_names, with_other=with_other)
         if isinstance(step, Merged):
             inputs = [once(model) for model in step.inputs]
-            return merge_checkpoints(inputs, step.method, step.ratio, step.block_ratios, report)
-        if step.model is not None and not step.weights:
-            return once(step.model)
-        raise WeightloomError(
-            f"This recipe includes {OPAQUE_STEPS[step.what]}, which cannot be repeated. Run its workflow again."
-        )
+            base = once(step.base) if step.base else None
+            merged = merge_checkpoints(step, inputs, base, report)
+            if measure and step is base_of(recipe):
+                from ..merge.distances import report_distances  # which imports torch
+
+                report_distances(merged, [*inputs, *([base] if base else [])], report)
+            return merged
+        refuse_unrepeatable([step])
+        assert step.model is not None
+        return once(step.model)
 
     return once(recipe)
+
+
+def refuse_unrepeatable(recipes: Iterable[Recipe]) -> None:
+    for step in (step for recipe in recipes for step in steps_in(recipe)):
+        if isinstance(step, Opaque) and (step.model is None or step.weights):
+            raise WeightloomError(
+                f"This recipe includes {OPAQUE_STEPS[step.what]}, which cannot be repeated. Run its workflow again."
+            )

@@ -6,7 +6,7 @@ import os.path
 
 
 def setting(name: str) -> str:
-    """A variable's value, or "" if it is not set. docs/publishing.md says why it is read this way."""
+    """A variable's value, or "" if it is not set. docs/releasing-weightloom.md says why it is read this way."""
     reference = f"${{{name}}}"
     value = os.path.expandvars(reference)
     return "" if value == reference else value

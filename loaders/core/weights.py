@@ -49,6 +49,8 @@ class Described:
     quant: Quant | None = None
     sources: Sequence[Described] = ()
     """What reading it reads."""
+    needs_whole = False
+    """Whether a few of its rows cost as much as all of them."""
 
     @property
     def rows(self) -> int:

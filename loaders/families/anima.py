@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .base import Depths, Family, Folder, Part, Ruler, Shapes, Sizes, biased, repeat, under, weight
+from .base import AllInOne, Depths, Family, Folder, Part, Ruler, Shapes, Sizes, biased, repeat, under, weight
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
@@ -224,6 +224,7 @@ ANIMA = Family(
     },
     quantisable=r"blocks\.\d+\.(\w+_attn\.\w+_proj|mlp\.layer\d)\.weight",
     goes_with=lambda sizes: {"text_encoder": "Qwen3-0.6B", "vae": "Qwen-Image VAE (Wan 2.1 layout)"},
+    all_in_one=AllInOne("cond_stage_model.qwen3_06b.transformer.model.", "first_stage_model.", "wan2.1_vae"),
     gguf_architecture="cosmos",
     at_four_bits="Anima is a small model, and four bits damage it far more than they do Z-Image. Prefer 6 or 8 bits.",
     config_names=("CosmosTransformer",),

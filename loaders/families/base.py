@@ -136,6 +136,15 @@ class Tokenizer:
     if_missing: str
 
 
+@dataclass(frozen=True)
+class AllInOne:
+    """Where the stock checkpoint loader looks for a model's companions."""
+
+    encoder_prefix: str
+    vae_prefix: str
+    vae_family: str
+
+
 @dataclass(frozen=True, eq=False)
 class Family:
     name: str
@@ -191,6 +200,7 @@ class Family:
     tokenizer: Tokenizer | None = None
     idle: Callable[[Checkpoint], str | None] = lambda checkpoint: None
     """The start of the names that a file holds but its model never uses."""
+    all_in_one: AllInOne | None = None
     gguf_architecture: str = ""
     gguf_layout: Layout = NATIVE
     at_four_bits: str = ""

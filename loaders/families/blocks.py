@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 from ..core.errors import WeightloomError
 from ..core.numbers import DASHES, MAX_FACTOR, is_factor, read_number
+from ..core.wording import counted
 from .base import Family
 from .checkpoint import Checkpoint
 
@@ -49,10 +50,20 @@ def _bad_part(what: str, position: int, part: str, cause: str) -> WeightloomErro
     return WeightloomError(f"Part {position} of the {what}, {part[:60]!r}, {cause}.")
 
 
+def _bare_list(text: str, what: str) -> list[str] | None:
+    """The numbers, if the text is nothing but one for each block, as people share them."""
+    words = [word for part in _parts(text, what) for word in part.strip("[]()").split()]
+    try:
+        return words if [read_number(word) for word in words] else None
+    except ValueError:
+        return None
+
+
 def parse_weights(text: str, what: str) -> list[tuple[str, str, float]]:
     """Each part as typed, its selector and its number. Needs no model, so a typo is caught at once."""
+    parts = [f"{block}={number}" for block, number in enumerate(_bare_list(text, what) or ())] or _parts(text, what)
     parsed = []
-    for position, part in enumerate(_parts(text, what), 1):
+    for position, part in enumerate(parts, 1):
         pieces = re.split(r"[=:]", part)
         if len(pieces) != 2 or not pieces[0].strip():
             hint = "should look like 0-9=0.5, with a point for decimals and a comma between parts"
@@ -101,6 +112,12 @@ def _select(selector: str, names: Collection[str], family: Family) -> set[str]:
 def weights_by_name(text: str, what: str, names: Collection[str], family: Family) -> dict[str, float]:
     """The number for each weight that the text mentions. A later part wins."""
     values: dict[str, float] = {}
+    blocks = 1 + max((block for name in names if (block := family.block_of(name)) is not None), default=-1)
+    if (numbers := _bare_list(text, what)) and len(numbers) != blocks:
+        raise WeightloomError(
+            f"The {what} are a list of {counted(len(numbers), 'number')}, but this model has "
+            f"{counted(blocks, 'block')}. Give {blocks}, one for each, or name the blocks, as in 0-9=0.5."
+        )
     for position, (part, selector, value) in enumerate(parse_weights(text, what), 1):
         try:
             values |= dict.fromkeys(_select(selector, names, family), value)

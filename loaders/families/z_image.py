@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..core.weights import Shape
-from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, weight
+from .base import AllInOne, Family, Folder, Ruler, Shapes, Sizes, biased, repeat, weight
 from .layout import Layout, rename, split
 
 if TYPE_CHECKING:
@@ -140,6 +140,7 @@ Z_IMAGE = Family(
     },
     quantisable=r"(layers|\w+_refiner)\.\d+\.(attention\.(qkv|out)|feed_forward\.w\d)\.weight",
     goes_with=lambda sizes: {"text_encoder": "Qwen3-4B", "vae": "Flux VAE"},
+    all_in_one=AllInOne("text_encoders.qwen3_4b.transformer.model.", "vae.", "flux_vae"),
     gguf_architecture="lumina2",
     config_names=("ZImageTransformer",),
     settings=lambda sizes: {
@@ -159,6 +160,7 @@ MING_IMAGE = replace(
     shapes=_shapes_without_pads,
     remedy="it has Z-Image's layers but no pad tokens, or is marked as such, so use a ComfyUI that supports Ming-Image",
     folders=None,
+    all_in_one=None,
     declared_by=lambda metadata: '"ming_image"' in metadata.get("config", ""),
     extras=(*_PAD_TOKENS, _MING_MARKER),
     goes_with=lambda sizes: {},

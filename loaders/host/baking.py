@@ -35,6 +35,8 @@ _PROBE_COLUMNS = 1024
 class _Patched(Computed):
     """Other code's changes need the whole weight. They run on the CPU, since the host hides a GPU's errors."""
 
+    needs_whole = True
+
     def __init__(self, base: Weight, key: str, step: Step) -> None:
         super().__init__(base.shape, [base])
         self._key, self._step = key, step

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,9 +11,13 @@ from typing import Any
 import torch
 
 from ..core.report import Report
+from ..core.wording import counted
 from ..families.checkpoint import Checkpoint
-from ..merge.merging import merge_checkpoints, takes_shape_of_b
+from ..merge.distances import report_distances
+from ..merge.merging import frame_of, merge_checkpoints
+from ..merge.methods import BY_RATIO
 from ..quant.precision import KEEP
+from ..recipe.tree import Merged
 from ..sinks.stored_model import StoredModel
 from .baking import bake
 from .deferred import defer
@@ -53,22 +57,26 @@ class _Pattern:
         return model
 
 
-def merge_models(a: Any, b: Any, c: Any, method: str, ratio: float, block_ratios: str, report: Report) -> Any:
+def merge_models(step: Merged, models: Sequence[Any], base: Any, report: Report) -> Any:
+    """`step` has the settings."""
     inputs = Report()  # what the inputs' own nodes have said already; only their warnings bear repeating
-    models = [model for model in (a, b, c) if model is not None]
-    baked = {model: bake(model, "model", inputs) for model in dict.fromkeys(models)}  # once each, so that it is shared
-    merged = merge_checkpoints([baked[model] for model in models], method, ratio, block_ratios, report)
-    carrier = b if takes_shape_of_b(baked[a], baked[b]) else a
-    result = _waiting_model(merged, _Pattern.of(carrier), report)
-    carry_settings(carrier, result, report)
+    everything = [*models, *([] if base is None else [base])]
+    baked = {model: bake(model, "model", inputs) for model in dict.fromkeys(everything)}  # once each, to be shared
+    checkpoints = [baked[model] for model in models]
+    merged = merge_checkpoints(step, checkpoints, baked.get(base), report)
+    report_distances(merged, [baked[model] for model in everything], report)
+    number = frame_of(checkpoints, step.method)
+    result = _waiting_model(merged, _Pattern.of(models[number]), report)
+    carry_settings(models[number], result, report)
     for warning in inputs.warnings:
         report.warn(warning)
-    for other in models:
-        if other is not carrier and (settings := settings_of(other)):
-            report.warn(
-                f"Only model_{'a' if carrier is a else 'b'}'s settings carry over, not another input's {settings}."
-            )
-    report.summary = f"{method} at {ratio:g} · {report.summary}"
+    is_by_ratio = step.method in BY_RATIO
+    carrier = f"model_{'ab'[number]}" if is_by_ratio else f"input {number + 1}"
+    for other in everything:
+        if other is not models[number] and (settings := settings_of(other)):
+            report.warn(f"Only {carrier}'s settings carry over, not another input's {settings}.")
+    how = f"at {step.ratio:g}" if is_by_ratio else f"of {counted(len(models), 'model')}"
+    report.summary = f"{step.method} {how} · {report.summary}"
     return result
 
 

@@ -50,8 +50,10 @@ def difference_in_graph(
     return from_models(pairs, size, report)
 
 
-def save_from_graph(plan: NewLoraPlan, filename_prefix: str, metadata: Mapping[str, str], report: Report) -> Path:
+def save_from_graph(
+    plan: NewLoraPlan, filename_prefix: str, metadata: Mapping[str, str], card: Mapping[str, str], report: Report
+) -> Path:
     output = numbered_output(filename_prefix, "loras")
-    path = save_new_lora(plan, output, metadata, compute_device(), report, progress_bar())
+    path = save_new_lora(plan, output, metadata, compute_device(), report, progress_bar(), card)
     note_place(path, report)
     return path

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -96,11 +96,20 @@ def numbered_output(filename_prefix: str, folder: str, suffix: str = SUFFIX) -> 
     return Output(numbered(0), another=numbered)
 
 
-def _save(checkpoint: Checkpoint, folder: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
-    suffix = GGUF_SUFFIX if wants_gguf(checkpoint, options.precision) else SUFFIX
+def _save(
+    checkpoint: Checkpoint,
+    folder: str,
+    filename_prefix: str,
+    options: SaveOptions,
+    report: Report,
+    companions: Sequence[Checkpoint] = (),
+) -> Path:
+    suffix = GGUF_SUFFIX if not companions and wants_gguf(checkpoint, options.precision) else SUFFIX
     output = numbered_output(filename_prefix, folder, suffix if options.layout == "native" else "")
     with SourceHashes() as hashes:
-        path = save(checkpoint, output, replace(options, device=compute_device()), report, hashes, progress_bar())
+        path = save(
+            checkpoint, output, replace(options, device=compute_device()), report, hashes, progress_bar(), companions
+        )
     note_place(path, report)
     return path
 
@@ -110,8 +119,7 @@ def note_place(path: Path, report: Report) -> None:
     report.notes.insert(0, f"In the output folder: {inside.as_posix()}")
 
 
-def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
-    """Save a MODEL, a CLIP or a VAE."""
+def _baked(value: Any, kind: str, report: Report) -> Checkpoint:
     patcher = value if kind == "model" else value.patcher
     checkpoint = bake(patcher, kind, report)
     if settings := settings_of(patcher):
@@ -119,7 +127,19 @@ def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions,
     if (wanted := checkpoint.rules.tokenizer) and wanted.tensor not in checkpoint:
         tokenizer = InMemory(value.tokenizer.state_dict()[wanted.tensor])
         checkpoint = replace(checkpoint, weights={**checkpoint.weights, wanted.tensor: tokenizer})
-    return _save(checkpoint, _FOLDERS.get(kind, _MODELS), filename_prefix, options, report)
+    return checkpoint
+
+
+def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
+    """Save a MODEL, a CLIP or a VAE."""
+    return _save(_baked(value, kind, report), _FOLDERS.get(kind, _MODELS), filename_prefix, options, report)
+
+
+def save_all_in_one(
+    model: Any, clip: Any, vae: Any, filename_prefix: str, options: SaveOptions, report: Report
+) -> Path:
+    first, *companions = (_baked(*one, report) for one in ((model, "model"), (clip, "text_encoder"), (vae, "vae")))
+    return _save(first, "checkpoints", filename_prefix, options, report, companions)
 
 
 def convert_file(recipe: Recipe, chosen: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:

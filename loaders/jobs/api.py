@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from ..building.build import build
 from ..building.opening import names_of, open_model
@@ -18,9 +19,11 @@ from ..families.survey import survey
 from ..files.hashes import SourceHashes
 from ..files.output import Output
 from ..files.sources import Source, files_behind, locate
+from ..merge.methods import BY_RATIO, OF_MANY, read_shares
 from ..quant.precision import Precision
+from ..recipe.card import read_card
 from ..recipe.lora import Lora, check_count
-from ..recipe.tree import FromFile, Merged, Recipe, base_of, with_loras
+from ..recipe.tree import DEFAULT_DENSITY, FromFile, Merged, Recipe, steps_in, with_loras
 from ..sinks.save import SaveOptions, save
 
 LoraLike = Lora | Source | tuple[Source, float]
@@ -96,17 +99,25 @@ def convert(
     force: bool = False,
     progress: Progress | None = None,
     fast_fp8: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    text_encoder: Source | None = None,
+    vae: Source | None = None,
 ) -> Report:
     """Merge `loras` into `source`, round once to `precision`, and write the verified result to `out`.
 
+    With a `text_encoder` and a `vae` it is an all-in-one checkpoint.
     `progress(done, total)` is called with bytes; raising from it cancels and leaves nothing behind.
     """
-    options = SaveOptions(Precision(precision, keep_layers, convrot, fast_fp8), layout, prefix, checked_device(device))
+    options = _options(Precision(precision, keep_layers, convrot, fast_fp8), layout, prefix, device, metadata)
     loras = as_loras(loras)
-    named = [source, llm_adapter, *(lora.source for lora in loras)]
-    output = Output.at(out, force=force, named=named, folder=layout == "diffusers", gguf=True)
+    output = _output(out, options, force, [source, llm_adapter, text_encoder, vae], loras)
     recipe = with_loras(FromFile(source, families_for(component), llm_adapter), loras)
-    return write(recipe, output, options, progress)
+    if text_encoder is None and vae is None:
+        return write(recipe, output, options, progress)
+    if text_encoder is None or vae is None:
+        raise WeightloomError("An all-in-one checkpoint needs a text encoder and a VAE. Give both, or neither.")
+    encoder = with_loras(FromFile(text_encoder, families_for("text_encoder")), loras)
+    return write(recipe, output, options, progress, (encoder, FromFile(vae, families_for("vae"))))
 
 
 def merge(
@@ -127,21 +138,83 @@ def merge(
     force: bool = False,
     progress: Progress | None = None,
     fast_fp8: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    loras: Loras = (),
 ) -> Report:
-    """Write a + ratio * (b - a) for `blend`, or a + ratio * (b - c) for `add_difference`."""
-    options = SaveOptions(Precision(precision, keep_layers, convrot, fast_fp8), layout, prefix, checked_device(device))
-    output = Output.at(out, force=force, named=[a, b, c], folder=layout == "diffusers", gguf=True)
+    """Write a + ratio * (b - a) for `blend`, or a + ratio * (b - c) for `add_difference`, with `loras` on top."""
+    if method in OF_MANY:
+        raise WeightloomError(f"{method} takes weights, not a ratio. Use merge_many for it.")
+    options = _options(Precision(precision, keep_layers, convrot, fast_fp8), layout, prefix, device, metadata)
+    loras = as_loras(loras)
     inputs = tuple(FromFile(source) for source in (a, b, c) if source is not None)
-    return write(Merged(method, inputs, ratio, block_ratios), output, options, progress)
+    recipe = with_loras(Merged(method, inputs, ratio, block_ratios), loras)
+    return write(recipe, _output(out, options, force, [a, b, c], loras), options, progress, measure=True)
 
 
-def write(recipe: Recipe, output: Output, options: SaveOptions, progress: Progress | None = None) -> Report:
-    report = Report()
+def merge_many(
+    models: Sequence[Source],
+    out: Source,
+    *,
+    method: str = "average",
+    weights: Sequence[float] | str = (),
+    base: Source | None = None,
+    density: float = DEFAULT_DENSITY,
+    seed: int = 0,
+    block_ratios: str = "",
+    loras: Loras = (),
+    precision: str = "keep",
+    layout: str = "native",
+    prefix: str | None = None,
+    keep_layers: str = "",
+    convrot: bool = False,
+    fast_fp8: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    device: str = "cpu",
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Merge any number of models by `average`, two by `slerp`, or their changes from `base` by `ties` or `dare`."""
+    if method in BY_RATIO:
+        raise WeightloomError(f"{method} takes a ratio, not weights. Use merge for it.")
+    options = _options(Precision(precision, keep_layers, convrot, fast_fp8), layout, prefix, device, metadata)
+    loras, models = as_loras(loras), [models] if isinstance(models, str | os.PathLike) else list(models)
+    inputs, against = tuple(map(FromFile, models)), None if base is None else FromFile(base)
+    recipe = with_loras(Merged(method, inputs, 1.0, block_ratios, read_shares(weights), against, density, seed), loras)
+    return write(recipe, _output(out, options, force, [*models, base], loras), options, progress, measure=True)
+
+
+def _options(
+    precision: Precision, layout: str, prefix: str | None, device: str, metadata: Mapping[str, Any] | None
+) -> SaveOptions:
+    return SaveOptions(precision, layout, prefix, checked_device(device), card=read_card(metadata))
+
+
+def _output(
+    out: Source, options: SaveOptions, force: bool, models: Sequence[Source | None], loras: Sequence[Lora]
+) -> Output:
+    named = [*models, *(lora.source for lora in loras)]
+    return Output.at(out, force=force, named=named, folder=options.layout == "diffusers", gguf=True)
+
+
+def write(
+    recipe: Recipe,
+    output: Output,
+    options: SaveOptions,
+    progress: Progress | None = None,
+    companions: Sequence[Recipe] = (),
+    *,
+    measure: bool = False,
+) -> Report:
+    report, together = Report(), bool(companions)
     with SourceHashes() as hashes:
         # Hashing runs while torch is being imported and the LoRAs are being matched.
-        if isinstance(base := base_of(recipe), FromFile):
+        for step in steps_in(recipe):
             with suppress(WeightloomError):  # building says what is wrong
-                if not (path := locate(base.source)).is_dir():
+                if isinstance(step, FromFile) and not (path := locate(step.source)).is_dir():
                     hashes.start(files_behind(path))
-        save(build(recipe, report), output, options, report, hashes, progress or no_progress)
+        model, *others = (
+            build(one, report, alone=not together, with_other=together, measure=measure)
+            for one in (recipe, *companions)
+        )
+        save(model, output, options, report, hashes, progress or no_progress, others)
     return report

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +14,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.wording import counted, size_text, some
 from ..families import FAMILIES
+from ..families.all_in_one import stock_objection
 from ..families.checkpoint import Checkpoint
 from ..families.generic import GENERIC
 from ..families.relatives import relative_in
@@ -25,6 +25,7 @@ from ..lora.file import describe_modules, read_lora, unknown_type
 from ..lora.guess import made_for
 from ..lora.names import is_text_module
 from ..lora.peft import read_config
+from ..recipe.as_text import recipe_lines
 from ..recipe.metadata import RECIPE_FIELD, read_recipe, trigger_words
 from ..recipe.tree import FromFile
 
@@ -74,9 +75,9 @@ class Inspection:
             "Holds": len(self.components) > 1 and ", ".join(self.components),
             "Goes with": pairs(self.goes_with),
             "LoRA": self.lora and pairs(self.lora),
-            "Recipe": self.recipe and json.dumps(self.recipe, ensure_ascii=False),
         }
-        notes = [f"{title}: {value}" for title, value in facts.items() if value] + self.notes
+        notes = [f"{title}: {value}" for title, value in facts.items() if value]
+        notes += [*(recipe_lines(self.recipe) if self.recipe else ()), *self.notes]
         fields = [(key, " ".join(value.split())) for key, value in self.metadata.items() if key != RECIPE_FIELD]
         notes += [
             f"Metadata {key[:60]}: {value[:_SHOWN_CHARACTERS]}{'...' * (len(value) > _SHOWN_CHARACTERS)}"
@@ -128,6 +129,10 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         result.precision, result.parameters = checkpoint.precision, checkpoint.parameters
         result.summary = " · ".join([*what, checkpoint.precision, size_text(result.bytes)])
 
+    if len(contents.opened) == 1 and (
+        objection := stock_objection(contents.name, [f.component for f in contents.found])
+    ):
+        report.warn(objection)
     if found:
         family = found.component.family
         result.family, result.kind = family.name, family.kind

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from ..building.build import build
 from ..core.report import Progress, Report, no_progress
 from ..export.making import from_models, from_stack
 from ..files.output import Output
 from ..files.sources import Source
+from ..recipe.card import read_card
 from ..recipe.export import DEFAULT_RANK, Extracted, LoraSize, Stacked, read_size
 from ..recipe.tree import FromFile
+from ..sinks.file_job import Original
 from ..sinks.lora_file import save_new_lora
 from .api import Loras, as_loras, checked_device, families_for
 
@@ -25,6 +30,7 @@ def save_lora(
     device: str = "cpu",
     force: bool = False,
     progress: Progress | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> Report:
     """Write `loras` as one plain LoRA, to be used at strength 1. With no `rank` and no `max_size` it is exact.
 
@@ -34,7 +40,7 @@ def save_lora(
     output = Output.at(out, force=force, named=[model, text_encoder, *(lora.source for lora in stack)])
     encoder = FromFile(text_encoder, families_for("text_encoder")) if text_encoder is not None else None
     recipe = Stacked(size, stack, (), FromFile(model) if model is not None else None, encoder)
-    return write_lora(recipe, output, checked_device(device), progress)
+    return write_lora(recipe, output, checked_device(device), progress, read_card(metadata))
 
 
 def extract_lora(
@@ -49,16 +55,24 @@ def extract_lora(
     device: str = "cpu",
     force: bool = False,
     progress: Progress | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> Report:
     """Write the LoRA that turns `base` into `tuned`. With no `rank` and no `max_size`, its rank is 32."""
     limit = read_size(max_size)
     size = LoraSize(rank if rank is not None else 0 if limit else DEFAULT_RANK, limit, diffs)
     output, take = Output.at(out, force=force, named=[tuned, base]), families_for(component)
     recipe = Extracted(size, ((FromFile(tuned, take), FromFile(base, take)),))
-    return write_lora(recipe, output, checked_device(device), progress)
+    return write_lora(recipe, output, checked_device(device), progress, read_card(metadata))
 
 
-def write_lora(recipe: Stacked | Extracted, output: Output, device: str, progress: Progress | None) -> Report:
+def write_lora(
+    recipe: Stacked | Extracted,
+    output: Output,
+    device: str,
+    progress: Progress | None,
+    card: Mapping[str, str],
+    original: Original | None = None,
+) -> Report:
     report = Report()
     if isinstance(recipe, Stacked):
         model, encoder = (
@@ -68,5 +82,5 @@ def write_lora(recipe: Stacked | Extracted, output: Output, device: str, progres
     else:
         pairs = [(build(tuned, report, alone=False), build(base, report, alone=False)) for tuned, base in recipe.pairs]
         plan = from_models(pairs, recipe.size, report)
-    save_new_lora(plan, output, {}, device, report, progress or no_progress)
+    save_new_lora(plan, output, {}, device, report, progress or no_progress, card, original)
     return report

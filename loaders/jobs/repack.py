@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
 from ..core.weights import Plain, Stored
 from ..core.wording import counted, size_text, some
+from ..families.all_in_one import stock_objection
+from ..families.identify import find_components
 from ..files.container import Container, open_container, parse_json
 from ..files.hashes import SourceHashes
 from ..files.output import Output, remove_source
@@ -28,8 +31,10 @@ from ..quant.markers import HEADER_FIELD, SIDE_TENSORS
 from ..quant.policy import Capabilities, Layer, Policy
 from ..quant.precision import KEEP, PLAIN
 from ..recipe.as_json import HashOf, Json, provenance_json
+from ..recipe.card import read_card, with_card
 from ..recipe.metadata import RECIPE_FIELD, inherited, is_licence, is_made_anew, provenance
-from ..sinks.save import FileJob, key_prefix
+from ..sinks.file_job import FileJob
+from ..sinks.save import key_prefix
 from .receipt import Receipt, read_receipt, receipt_place
 from .verify import verify
 
@@ -55,6 +60,7 @@ def repack(
     remove_sources: bool = False,
     force: bool = False,
     progress: Progress = no_progress,
+    metadata: Mapping[str, Any] | None = None,
 ) -> Report:
     """Write every tensor of every source into `out`, and compare each with its source.
 
@@ -67,14 +73,15 @@ def repack(
         raise WeightloomError(f"A repack needs at least one source, and a precision from {', '.join(CASTS)}.")
     output, report = Output.at(out, force=force, named=[part.source for part in parts]), Report()
     named = (f"{part.prefix}={os.path.abspath(os.path.expanduser(part.source))}:{part.precision}" for part in parts)
-    place = receipt_place([str(output.path), *named])
+    card = read_card(metadata)
+    place = receipt_place([str(output.path), *named, *map(ascii, card.items())])
     with SourceHashes() as hashes:
         receipt = read_receipt(place)
         resumes = bool(receipt and receipt.removing and remove_sources)
         if receipt and (resumes or not force) and _is_done(receipt, parts, output.path, hashes, progress, resumes):
             report.summary = f"{output.path.name} is already the verified repack of these sources."
         else:
-            receipt = _write(parts, output, place, hashes, report, progress)
+            receipt = _write(parts, output, place, hashes, report, progress, card)
         if remove_sources:
             receipt.removing = True
             receipt.store(place)
@@ -92,7 +99,13 @@ class _Opened:
 
 
 def _write(
-    parts: list[Part], output: Output, place: Path, hashes: SourceHashes, report: Report, progress: Progress
+    parts: list[Part],
+    output: Output,
+    place: Path,
+    hashes: SourceHashes,
+    report: Report,
+    progress: Progress,
+    card: Mapping[str, str],
 ) -> Receipt:
     opened, read = [], []
     for part in parts:
@@ -110,7 +123,7 @@ def _write(
         read.append(provenance(path.name, files, own_recipe))
     originals, tensors = _named_tensors(opened, report)
     metadata = _joined(opened)
-    kept = _not_wholly_copied(opened, metadata, report)
+    kept = _not_wholly_copied(opened, with_card(metadata, card), report)
     files = [file for source in read for file in source.files]
     output.check(files)
     hashes.start(files)
@@ -120,7 +133,7 @@ def _write(
         return {"repack": [provenance_json(one, hash_of) | more for one, more in zip(read, settings, strict=True)]}
 
     size = sum(tensor.nbytes for tensor in tensors.values())
-    job = FileJob(metadata, recipe, hashes, progress, 2 * size)
+    job = FileJob(lambda: metadata, recipe, hashes, progress, 2 * size, card)
     with staged(output.path, size) as result:
         written = job.write(result.path, output.path.name, tensors)
         copy = open_container(result.path)
@@ -132,6 +145,8 @@ def _write(
         output.publish(result, report)
     report.summary = f"Saved {output.path.name} · {counted(len(tensors), 'tensor')} · {size_text(size)} · verified"
     report.note("Every tensor was read back and compared with its source.")
+    if objection := stock_objection(output.path.name, find_components(copy.weights)[0]):
+        report.warn(objection)
     return receipt
 
 

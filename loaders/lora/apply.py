@@ -113,7 +113,8 @@ def apply_loras(
     *,
     alone: bool,
     other_names: Mapping[str, Slot] | None = None,
+    with_other: bool = False,
 ) -> Checkpoint:
     target = replace(target_of(checkpoint), other_names=other_names or {})
-    plans = [plan for lora in loras if (plan := plan_lora(lora, target, report, alone=alone))]
+    plans = [plan for lora in loras if (plan := plan_lora(lora, target, report, alone=alone, with_other=with_other))]
     return record(replace(checkpoint, weights=adapt(checkpoint.weights, plans)), plans)

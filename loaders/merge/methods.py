@@ -1,46 +1,86 @@
-"""The table of merge methods."""
+"""The table of merge methods. Each gives the function that fills in some rows of one merged weight."""
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..core.errors import WeightloomError
-
-if TYPE_CHECKING:
-    import torch
+from ..core.numbers import read_number
+from ..core.weights import Fill
+from ..recipe.tree import MAX_MODELS
+from . import formulas
+from .formulas import Mixing
 
 
 @dataclass(frozen=True)
 class Method:
-    inputs: int
     formula: str
-    """For the report, with the inputs' names by number."""
-    mix: Callable[[torch.Tensor, Sequence[torch.Tensor], float], object]
-    """mix(a, others, ratio) turns some float32 rows of the first input into the result's. It may change the others."""
-    if_too_few: str = ""
+    """For the report, with the models' names by number."""
+    filler: Callable[[Mixing], Fill]
+    fewest: int = 2
+    most: int = MAX_MODELS
+    weighted: bool = True
+    """Whether it takes a weight for each model, and not one ratio."""
+    against_base: bool = False
+    needs_whole: bool = False
+    """Whether it looks at all of a weight before it gives any of it."""
+    if_too_few: str = "at least two models"
 
 
 METHODS = {
-    "blend": Method(2, "{0} + {ratio:g} × ({1} − {0})", lambda a, others, ratio: a.lerp_(others[0], ratio)),  # noqa: RUF001
+    "blend": Method("{0} + {ratio:g} × ({1} − {0})", formulas.blend, most=2, weighted=False),  # noqa: RUF001
     "add_difference": Method(
-        3,
         "{0} + {ratio:g} × ({1} − {2})",  # noqa: RUF001
-        lambda a, others, ratio: a.add_(others[0].sub_(others[1]), alpha=ratio),
-        "a third model, the one that b was trained from. Give it as c",
+        formulas.add_difference,
+        fewest=3,
+        most=3,
+        weighted=False,
+        if_too_few="a third model, the one that b was trained from. Give it as c",
+    ),
+    "average": Method("the average of {all}", formulas.average),
+    "slerp": Method("slerp of {all}", formulas.slerp, most=2, needs_whole=True),
+    "ties": Method(
+        "TIES of {all} on {base}, at density {density:g}", formulas.ties, 1, against_base=True, needs_whole=True
+    ),
+    "dare": Method(
+        "DARE of {all} on {base}, at density {density:g} with seed {seed}", formulas.dare, 1, against_base=True
     ),
 }
+OF_MANY = tuple(name for name, method in METHODS.items() if method.weighted)
+BY_RATIO = tuple(name for name in METHODS if name not in OF_MANY)
 
 
-def method_for(name: str, inputs: Sequence[str]) -> Method:
+def method_for(name: str, models: Sequence[str], base: str | None) -> Method:
     if name not in METHODS:
-        raise WeightloomError(f"{name!r} is not a merge method. Choose {' or '.join(METHODS)}.")
+        raise WeightloomError(f"{name!r} is not a merge method. Choose one of {', '.join(METHODS)}.")
     method = METHODS[name]
-    if len(inputs) < method.inputs:
-        raise WeightloomError(f"{name} needs {method.if_too_few or 'more models'}.")
-    if len(inputs) > method.inputs:
+    if len(models) < method.fewest:
+        raise WeightloomError(f"{name} needs {method.if_too_few}.")
+    if len(models) > method.most:
         raise WeightloomError(
-            f"{name} uses {method.inputs} models, so {inputs[-1]} would be ignored. Remove it, or use another method."
+            f"{name} uses {method.most} models, so {models[-1]} would be ignored. Remove it, or use another method."
         )
+    if method.against_base and base is None:
+        raise WeightloomError(
+            f"{name} needs the model that the others were trained from. Give it as base_model (--base)."
+        )
+    if base is not None and not method.against_base:
+        raise WeightloomError(f"{name} uses no base, so {base} would be ignored. Remove it, or use ties or dare.")
     return method
+
+
+def read_shares(weights: Sequence[float] | str) -> tuple[float, ...]:
+    """From numbers, or from text such as 1, 1, 2."""
+    if isinstance(weights, str):
+        words: Sequence[object] = re.findall(r"[^,;\s\[\]()\u3001\ufeff]+", unicodedata.normalize("NFKC", weights))
+    else:
+        words = weights
+    try:
+        return tuple(map(read_number, words))
+    except ValueError:
+        raise WeightloomError(
+            f"The weights {str(weights)[:60]!r} are not all numbers. Write one for each model, such as 1, 1, 2."
+        ) from None

@@ -53,8 +53,11 @@ class Stacked:
     text_encoder: Recipe | None = None
 
     def files(self) -> list[SourceFile]:
-        bases = (file for base in (self.model, self.text_encoder) if base for file in files_in(base))
+        bases = (file for base in self.models() for file in files_in(base))
         return [*(file for read in self.read for file in read.files), *bases]
+
+    def models(self) -> list[Recipe]:
+        return [base for base in (self.model, self.text_encoder) if base]
 
 
 @dataclass(frozen=True)
@@ -64,4 +67,7 @@ class Extracted:
     """Each tuned model, and its base."""
 
     def files(self) -> list[SourceFile]:
-        return [file for pair in self.pairs for recipe in pair for file in files_in(recipe)]
+        return [file for recipe in self.models() for file in files_in(recipe)]
+
+    def models(self) -> list[Recipe]:
+        return [recipe for pair in self.pairs for recipe in pair]

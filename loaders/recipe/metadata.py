@@ -41,9 +41,9 @@ def inherited(sources: Iterable[Mapping[str, str]], licences_from: Iterable[Mapp
     licences: dict[str, list[str]] = {}
     for metadata in (*sources, *licences_from):
         for key, value in metadata.items():
-            if is_licence(key) and not any(f"; {value}; " in f"; {known}; " for known in licences.get(key, [])):
-                licences.setdefault(key, []).append(value)
-    return fields | {key: "; ".join(values) for key, values in licences.items()}
+            if is_licence(key):
+                licences.setdefault(key, []).extend(value.split("; "))
+    return fields | {key: "; ".join(dict.fromkeys(values)) for key, values in licences.items()}
 
 
 def _stated_triggers(metadata: Mapping[str, str]) -> str:
@@ -88,7 +88,8 @@ def provenance(name: str, files: Iterable[SourceFile], metadata: Mapping[str, st
             made_from = _LEFT_OUT
         if len(json.dumps(made_from)) > _MAX_NESTED_BYTES:
             made_from = _LEFT_OUT
-    return Provenance(name, tuple(files), licences, made_from)
+    stated = {key: metadata.get(f"modelspec.{key}", metadata.get(key, ""))[:300] for key in ("title", "author")}
+    return Provenance(name, tuple(files), licences, made_from, {key: text for key, text in stated.items() if text})
 
 
 def _pruned(value: Any, generations: int, levels: int) -> Any:

@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from ..core.errors import WeightloomError
+from ..core.numbers import check_factor
 from ..files.sources import Source
 from ..files.stored import SourceFile
 from .lora import Lora
 
 MAX_MERGE_DEPTH = 64
+MAX_MODELS = 100
+DEFAULT_DENSITY = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Provenance:
     licence: Mapping[str, str] = field(default_factory=dict)
     made_from: Mapping[str, Any] | str | None = None
     """Its own recipe as JSON, if Weightloom saved it; or a few words on why that was left out."""
+    credit: Mapping[str, str] = field(default_factory=dict)
+    """Its title and author."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +55,28 @@ class Merged:
     inputs: tuple[Recipe, ...]
     ratio: float
     block_ratios: str = ""
+    shares: tuple[float, ...] = ()
+    """Each input's weight, for the methods that take any number."""
+    base: Recipe | None = None
+    density: float = DEFAULT_DENSITY
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_factor(self.ratio, "The merge ratio")
+        for share in self.shares:
+            check_factor(share, "A weight of the merge")
+        if not 0 < self.density <= 1:
+            raise WeightloomError("The density is not above 0 and at most 1. Use one such as 0.5.")
+        if len(self.inputs) > MAX_MODELS:
+            raise WeightloomError(f"A merge takes {MAX_MODELS} models at most. Merge them in groups.")
+
+    @property
+    def parts(self) -> tuple[Recipe, ...]:
+        return self.inputs if self.base is None else (*self.inputs, self.base)
 
     @cached_property
     def depth(self) -> int:
-        return 1 + max((step.depth for recipe in self.inputs if isinstance(step := base_of(recipe), Merged)), default=0)
+        return 1 + max((step.depth for recipe in self.parts if isinstance(step := base_of(recipe), Merged)), default=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +109,13 @@ def base_of(recipe: Recipe) -> Recipe:
     return recipe
 
 
+def is_unchanged(recipe: Recipe) -> bool:
+    """Whether it is still the model that one file holds."""
+    return all(
+        isinstance(step, FromFile) or (isinstance(step, Opaque) and not step.weights) for step in steps_in(recipe)
+    )
+
+
 def steps_in(recipe: Recipe) -> Iterator[Recipe]:
     """A step that is used several times comes once for each use, but what is under it comes only once."""
     seen, waiting = set(), [recipe]
@@ -93,7 +124,7 @@ def steps_in(recipe: Recipe) -> Iterator[Recipe]:
         if step not in seen:
             seen.add(step)
             if isinstance(step, Merged):
-                waiting += reversed(step.inputs)
+                waiting += reversed(step.parts)
             elif isinstance(step, WithLoras | Opaque) and step.model is not None:
                 waiting.append(step.model)
 

@@ -20,7 +20,7 @@ from ..files.output import Output
 from ..files.staging import staged
 from ..quant.rounding import Rounder
 from ..recipe.as_json import lora_to_json
-from .save import FileJob
+from .file_job import FileJob, Original
 
 _FITTING_SHARE = 0.9  # of the progress bar
 _PROOF_BYTES = 500
@@ -63,9 +63,13 @@ def save_new_lora(
     device: torch.device | str,
     report: Report,
     progress: Progress = no_progress,
+    card: Mapping[str, str] | None = None,
+    original: Original | None = None,
 ) -> Path:
     recipe, work = plan.recipe, max(1, sum(change.values.nbytes for change in plan.changes))
     output.check(recipe.files())
+    if original:
+        original.check(recipe.files())
 
     def progress_of(first: float, last: float) -> Progress:
         return lambda done, total: progress(int(work * (first + (last - first) * done / max(total, 1))), work)
@@ -73,11 +77,11 @@ def save_new_lora(
     with SourceHashes() as hashes:
         hashes.start(recipe.files())
         job = FileJob(
-            {**plan.metadata, **metadata},
+            lambda: {**plan.metadata, **metadata},
             lambda hash_of, draft: lora_to_json(recipe, plan.family.name, hash_of, draft=draft),
             hashes,
             progress_of(_FITTING_SHARE, 1),
-            0,
+            *(0, card, original),
         )
         fitter = Fitter(recipe.size, torch.device(device), report, progress_of(0, _FITTING_SHARE))
         results = fitter.fit(plan.changes, len(json.dumps(job.metadata(final=False))) + _PROOF_BYTES)

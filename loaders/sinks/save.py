@@ -1,17 +1,17 @@
-"""Save a checkpoint as one file, or as a diffusers or transformers folder."""
+"""Save a checkpoint as one file, alone or with its companions, or as a diffusers or transformers folder."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
-from ..core.weights import Stored
-from ..core.wording import some
+from ..core.wording import size_text, some
+from ..families.all_in_one import prefixes_for
 from ..families.checkpoint import Checkpoint
 from ..families.settings import listed, own_settings
 from ..files.container import GGUF_SUFFIX
@@ -19,14 +19,14 @@ from ..files.formats import SAFETENSORS, Format
 from ..files.hashes import SourceHashes
 from ..files.output import Output
 from ..files.staging import staged
-from ..files.stored import SourceFile
-from ..files.writer import UNKNOWN_HASH, Written, write_file
 from ..quant.policy import Capabilities
 from ..quant.precision import KEEP, Precision
 from ..quant.quantised import Runner
-from ..recipe.as_json import HashOf, Json, SaveRecipe, header_text, to_json
-from ..recipe.metadata import RECIPE_FIELD
-from ..recipe.tree import files_in
+from ..recipe.as_json import SaveRecipe, to_json
+from ..recipe.card import without_identity
+from ..recipe.metadata import inherited
+from ..recipe.tree import files_in, is_unchanged
+from .file_job import FileJob, Original
 from .folder import FolderPlan
 from .gguf_file import store_as_gguf
 from .stored_model import store
@@ -40,9 +40,6 @@ NO_PREFIX = "none"
 # A file has to run on any card.
 _FILE = Capabilities("ComfyUI on a GPU", Runner.HOST_GPU, unscaled_fp8=True, stays_quantised=True, checks_values=True)
 
-RecipeJson = Callable[[HashOf, bool], Json]
-"""Gives a recipe's JSON, or with True its draft."""
-
 
 @dataclass(frozen=True)
 class SaveOptions:
@@ -53,6 +50,8 @@ class SaveOptions:
     device: torch.device | str = "cpu"
     metadata: Mapping[str, str] = field(default_factory=dict)
     shard_bytes: int = SHARD_BYTES
+    card: Mapping[str, str] = field(default_factory=dict)
+    original: Original | None = None
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS:
@@ -69,29 +68,6 @@ def key_prefix(text: str) -> str:
     return "" if text.lower() == NO_PREFIX or not text.strip(".") else text.strip(".") + "."
 
 
-class FileJob:
-    """What every file of one save shares: its metadata, its source hashes and its progress."""
-
-    def __init__(
-        self, metadata: Mapping[str, str], recipe: RecipeJson, hashes: SourceHashes, progress: Progress, total: int
-    ) -> None:
-        self._metadata, self._recipe, self._hashes = metadata, recipe, hashes
-        self._progress, self._done, self.total = progress, 0, total
-
-    def advance(self, size: int = 0) -> None:
-        self._done += size
-        self._progress(self._done, self.total)
-
-    def metadata(self, final: bool) -> dict[str, str]:
-        def hash_of(file: SourceFile) -> str:
-            return self._hashes.result(file, self.advance) if final else UNKNOWN_HASH
-
-        return {**self._metadata, "format": "pt", RECIPE_FIELD: header_text(self._recipe(hash_of, not final))}
-
-    def write(self, path: Path, label: str, tensors: Mapping[str, Stored], kind: Format = SAFETENSORS) -> Written:
-        return write_file(path, label, tensors, self.metadata, self.advance, kind)
-
-
 def save(
     checkpoint: Checkpoint,
     output: Output,
@@ -99,32 +75,25 @@ def save(
     report: Report,
     hashes: SourceHashes,
     progress: Progress = no_progress,
+    companions: Sequence[Checkpoint] = (),
 ) -> Path:
-    family, as_folder = checkpoint.rules, options.layout == "diffusers"
-    as_gguf = not as_folder and output.path.suffix.lower() == GGUF_SUFFIX
-    if options.precision.is_gguf and not (as_gguf or as_folder):
-        raise WeightloomError(
-            f"{options.precision.name} makes a GGUF file. End the name {output.path.name} with .gguf."
-        )
-    if family.folders is None:
-        raise WeightloomError(f"{checkpoint.name} is {family.label}, which is not converted. Use `weightloom repack`.")
+    """With a text encoder and a VAE as `companions`, it is an all-in-one file."""
+    family, everything = checkpoint.rules, (checkpoint, *companions)
+    as_gguf = options.layout == "native" and output.path.suffix.lower() == GGUF_SUFFIX
     prefix = None if options.prefix is None else key_prefix(options.prefix)
-    if as_folder:
-        _check_folder(checkpoint, options.precision)
+    _check_kind(checkpoint, output, options, as_gguf=as_gguf, all_in_one=bool(companions))
+    usual_prefix = "" if as_gguf else family.prefix or checkpoint.prefix
+    prefixes = prefixes_for(*everything) if companions else (usual_prefix if prefix is None else prefix,)
     # Renaming comes first where it may split weights, since rounding has to be the last step.
-    layout = family.diffusers if as_folder else family.saved_layout
+    layout = family.diffusers if options.layout == "diffusers" else family.saved_layout
     renamed = replace(checkpoint, weights=layout.from_native(checkpoint.weights))
-    folder, settings = None, own_settings(checkpoint)
-    if as_folder:
-        *others, main = family.folders(checkpoint)
-        folder = FolderPlan(family, [*others, replace(main, config={**main.config, **settings})], renamed.weights)
-    elif settings and not family.implied.keys() & checkpoint.extra_parts:
-        report.warn(f"The header keeps {listed(settings)} for Weightloom's loaders. The stock ones will ignore that.")
-    if checkpoint.extra_parts:
-        report.note(f"Carried {some(checkpoint.extra_parts)} through, which a plain {family.label} does not have.")
+    folder = _folder_plan(checkpoint, renamed) if options.layout == "diffusers" else None
     components = folder.components if folder else []
-    output.check(files_in(checkpoint.recipe), components)
-    hashes.start(files_in(checkpoint.recipe))  # before torch is imported, which takes seconds
+    read = [file for one in everything for file in files_in(one.recipe)]
+    output.check(read, components)
+    hashes.start(read)  # before torch is imported, which takes seconds
+    if options.original:
+        options.original.check(read)
 
     kind: Format = SAFETENSORS
     if as_gguf:
@@ -132,27 +101,87 @@ def save(
     else:
         model = store(renamed, options.precision, _FILE, report, options.device)
         tensors = model.tensors()
-    size = sum(tensor.nbytes for tensor in tensors.values())
+    others = [store(one, _for_companion(options.precision, one), _FILE, report, options.device) for one in companions]
+    by_prefix = zip(prefixes, (tensors, *(other.tensors() for other in others)), strict=True)
+    named = {before + name: tensor for before, own in by_prefix for name, tensor in own.items()}
+    size = sum(tensor.nbytes for tensor in named.values())
     recipe = SaveRecipe(checkpoint.recipe, family.name, model.policy.precision, options.layout, prefix)
-    metadata = {**checkpoint.metadata, **options.metadata}
-    job = FileJob(metadata, lambda hash_of, draft: to_json(recipe, hash_of, draft=draft), hashes, progress, size)
+    recipe = replace(recipe, companions=tuple(one.recipe for one in companions))
+    job = FileJob(
+        lambda: {**_inherited_from(checkpoint, companions), **options.metadata},
+        lambda hash_of, draft: to_json(recipe, hash_of, draft=draft),
+        *(hashes, progress, size, options.card, options.original),
+    )
     with staged(output.path, size) as result:
         if folder:
             folder.leave_tokenizers(output, tensors, report)
             folder.write(result.path, tensors, job.write, options.shard_bytes)
             checked = "every shard"
         else:
-            usual = "" if as_gguf else family.prefix or checkpoint.prefix
-            named = {(usual if prefix is None else prefix) + name: tensor for name, tensor in tensors.items()}
             written = job.write(result.path, output.path.name, named, kind)
             checked = f"every tensor. The SHA-256 of its data is {written.sha256}"
         job.advance()  # the last chance to cancel
         path = output.publish(result, report, components)
-    report.summary = f"Saved {path.name} · {model.summary()} · verified"
+    with_others = f" · with its text encoder and VAE, {size_text(size)}" * bool(companions)
+    report.summary = f"Saved {path.name} · {model.summary()}{with_others} · verified"
     report.note(f"Read back from the disk and compared: {checked}.")
-    model.note_needs(report)
-    model.report_fidelity(report)
+    for stored in (model, *others):
+        _say_what_is_unusual(stored.source, report, in_config=bool(folder))
+        stored.note_needs(report)
+        stored.report_fidelity(report)
     return path
+
+
+def _inherited_from(checkpoint: Checkpoint, companions: Sequence[Checkpoint]) -> dict[str, str]:
+    """A model that was changed is no longer the one that its source's title and author are of."""
+    sources = [one.metadata for one in (checkpoint, *companions)]
+    metadata = {**checkpoint.metadata, **inherited(sources[:1], licences_from=sources[1:])}
+    return (
+        metadata if all(is_unchanged(one.recipe) for one in (checkpoint, *companions)) else without_identity(metadata)
+    )
+
+
+def _for_companion(precision: Precision, companion: Checkpoint) -> Precision:
+    """The layers to keep are the diffusion model's, and a VAE is never quantised."""
+    if companion.rules.kind == "vae" and precision.quantises:
+        return KEEP
+    return Precision(precision.name, convrot=precision.convrot)
+
+
+def _say_what_is_unusual(checkpoint: Checkpoint, report: Report, *, in_config: bool) -> None:
+    family, settings = checkpoint.rules, own_settings(checkpoint)
+    if settings and not in_config and not family.implied.keys() & checkpoint.extra_parts:
+        report.warn(f"{checkpoint.name} has {listed(settings)}. The stock loaders will ignore that.")
+    if checkpoint.extra_parts:
+        report.note(f"Carried {some(checkpoint.extra_parts)} through, which a plain {family.label} does not have.")
+
+
+def _folder_plan(checkpoint: Checkpoint, renamed: Checkpoint) -> FolderPlan:
+    assert checkpoint.rules.folders
+    *others, main = checkpoint.rules.folders(checkpoint)
+    main = replace(main, config={**main.config, **own_settings(checkpoint)})
+    return FolderPlan(checkpoint.rules, [*others, main], renamed.weights)
+
+
+def _check_kind(
+    checkpoint: Checkpoint, output: Output, options: SaveOptions, *, as_gguf: bool, all_in_one: bool
+) -> None:
+    if checkpoint.rules.folders is None:
+        label = checkpoint.rules.label
+        raise WeightloomError(f"{checkpoint.name} is {label}, which is not converted. Use `weightloom repack`.")
+    if all_in_one and (
+        as_gguf or options.precision.is_gguf or options.layout != "native" or options.prefix is not None
+    ):
+        raise WeightloomError(
+            "An all-in-one checkpoint is a .safetensors file with the stock loader's names. "
+            "Leave out the layout and the prefix, and choose a precision that is not for GGUF."
+        )
+    if options.layout == "diffusers":
+        _check_folder(checkpoint, options.precision)
+    elif options.precision.is_gguf and not as_gguf:
+        raise WeightloomError(
+            f"{options.precision.name} makes a GGUF file. End the name {output.path.name} with .gguf."
+        )
 
 
 def _check_folder(checkpoint: Checkpoint, precision: Precision) -> None:

@@ -1,0 +1,50 @@
+"""One file with a model, its text encoder and its VAE, under the names that the stock checkpoint loader looks for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..core.errors import WeightloomError
+from ..core.wording import some, with_article
+from .checkpoint import Checkpoint
+from .identify import Component
+
+MODEL_PREFIX = "model.diffusion_model."
+
+
+def prefixes_for(model: Checkpoint, encoder: Checkpoint, vae: Checkpoint) -> tuple[str, str, str]:
+    """It checks that the three go together."""
+    family = model.rules
+    if (names := family.all_in_one) is None:
+        raise WeightloomError(
+            f"{model.name} is not Anima or Z-Image, and only those can be saved as one checkpoint here. "
+            "Save the model alone, or use the stock Save Checkpoint."
+        )
+    wanted = family.goes_with(model.sizes)
+    fits = {
+        "text_encoder": encoder.rules.serves(encoder.shapes) == family.label,
+        "vae": vae.rules.name == names.vae_family,
+    }
+    for kind, given in (("text_encoder", encoder), ("vae", vae)):
+        if not fits[kind]:
+            what = with_article(", ".join(given.rules.describe(given.sizes)[:2]))
+            raise WeightloomError(f"{given.name} is {what}, but {family.label} needs {wanted[kind]}. Choose that.")
+    return MODEL_PREFIX, names.encoder_prefix, names.vae_prefix
+
+
+def stock_objection(name: str, components: Sequence[Component]) -> str | None:
+    """Why the stock checkpoint loader would not find everything in a file that holds a model and more."""
+    model = next((component for component in components if component.family.all_in_one), None)
+    if model is None or (names := model.family.all_in_one) is None:
+        return None
+    expected = {"model": (MODEL_PREFIX, "net."), "text_encoder": (names.encoder_prefix,), "vae": (names.vae_prefix,)}
+    parts = [component for component in components if component.family.kind in expected]
+    missed = [
+        part.family.label for part in parts if part.prefix not in expected[part.family.kind] or part.layout != "native"
+    ]
+    if len(parts) < 2 or not missed:
+        return None
+    return (
+        f"{name} holds several models, but the stock Load Checkpoint will not find its {some(missed)} under "
+        "these names. Use Weightloom's loaders, or make the file with Save Checkpoint (convert --text-encoder --vae)."
+    )
