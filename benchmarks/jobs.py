@@ -130,7 +130,9 @@ def sd_mecha(base: str, *models: str) -> None:
     import sd_mecha
     import torch
 
-    recipe = sd_mecha.add_difference_ties(*(sd_mecha.model(path) for path in (base, *models)), k=0.5)
+    # Its add_difference_ties does just this, but fails on a comparison of its own.
+    start = sd_mecha.model(base)
+    recipe = start + sd_mecha.ties_sum(*(sd_mecha.model(path) - start for path in models), k=0.5)
     types = {"merge_dtype": torch.float32, "output_dtype": torch.bfloat16}
     sd_mecha.merge(recipe, output=BASE / "output/out.safetensors", merge_device="cpu", **types)
 

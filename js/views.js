@@ -9,12 +9,21 @@ export function element(tag, className, ...children) {
   return result;
 }
 
+export function button(className, label, onClick, ...children) {
+  const result = element("button", className, ...children);
+  Object.assign(result, { type: "button", title: label, ariaLabel: label });
+  result.addEventListener("click", onClick);
+  return result;
+}
+
 const percent = (value) => `${(100 * value).toFixed(value < 0.1 ? 2 : 1)}%`;
-const warningView = (text) => element("p", "weightloom-warning", text);
+export const warningView = (text) => element("p", "weightloom-warning", text);
+
+export const problemView = (text) => element("p", "weightloom-problem", text);
 
 export function fileView({ summary, problems, warnings }) {
-  if (problems.length) return problems.map((text) => element("p", "weightloom-problem", text));
-  return [element("p", "weightloom-summary", summary), ...warnings.map(warningView)];
+  const facts = summary ? [element("p", "weightloom-summary", summary)] : [];
+  return [...facts, ...problems.map(problemView), ...warnings.map(warningView)];
 }
 
 export function reportView({ summary, warnings, notes, charts }, open) {
@@ -54,4 +63,8 @@ function chartView(chart) {
 }
 
 /** A group's name is too long for one column; the whole of it is in the tooltip. */
-const initials = (group) => group.split("_").map((word) => word[0].toUpperCase()).join("");
+const initials = (group) =>
+  group
+    .split("_")
+    .map((word) => word[0].toUpperCase())
+    .join("");

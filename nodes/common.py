@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,12 +14,24 @@ from comfy_api.latest import io
 from ..loaders.core.errors import WeightloomError
 from ..loaders.core.report import Report
 from ..loaders.families.base import Family
+from ..loaders.families.blocks import parse_weights
 from ..loaders.host import catalog
 from ..loaders.host.api import explained
+from ..loaders.host.graph import was_queued_in_browser
+from ..loaders.host.prefixes import read_prefix
+from ..loaders.host.rows import check_rows
+from ..loaders.merge.methods import read_shares
 from ..loaders.quant.precision import PRECISIONS, RUNNABLE, Precision
 
 LoraStack = io.Custom("LORA_STACK")
 FROM_THE_MODEL = "from the model file"
+_TEXT_CHECKS: dict[str, Callable[[str], object]] = {
+    "filename_prefix": read_prefix,
+    "block_weights": partial(parse_weights, what="block weights"),
+    "block_ratios": partial(parse_weights, what="block ratios"),
+    "weights": read_shares,
+    "loras": check_rows,
+}
 
 
 class Node(io.ComfyNode):  # type: ignore[misc]
@@ -28,10 +42,12 @@ class Node(io.ComfyNode):  # type: ignore[misc]
     ABOUT: ClassVar[str]
     ALIASES: ClassVar[tuple[str, ...]]
     OUTPUTS: ClassVar[tuple[Any, ...]] = ()
+    OUTPUT_NAMES: ClassVar[dict[Any, str]] = {}
     FILES: ClassVar[dict[str, str]] = {}
     """The shelf of the catalog that each file input chooses from."""
     LOADS: ClassVar[tuple[Family, ...]] = ()
     ALWAYS_RUNS: ClassVar[bool] = False
+    SAVES_A_FILE: ClassVar[bool] = False
     HIDDEN: ClassVar[tuple[Any, ...]] = ()
 
     @classmethod
@@ -51,7 +67,7 @@ class Node(io.ComfyNode):  # type: ignore[misc]
             description=cls.ABOUT,
             search_aliases=list(cls.ALIASES),
             inputs=cls.inputs(),
-            outputs=[kind.Output() for kind in cls.OUTPUTS],
+            outputs=[kind.Output(display_name=cls.OUTPUT_NAMES.get(kind)) for kind in cls.OUTPUTS],
             hidden=list(cls.HIDDEN),
             is_output_node=cls.ALWAYS_RUNS,
             has_intermediate_output=not cls.ALWAYS_RUNS,  # so that a cached run still sends the report
@@ -64,7 +80,11 @@ class Node(io.ComfyNode):  # type: ignore[misc]
             outputs = cls.run(report, **inputs)
         for warning in report.warnings:
             logging.getLogger("weightloom").warning(warning)
-        return io.NodeOutput(*outputs, ui={"weightloom": [report.as_dict()], "text": [str(report)]})
+        # The browser's Assets panel counts every object in a node's output as a file, so it is sent text.
+        shown = (
+            json.dumps(report.as_dict() | {"saved": cls.SAVES_A_FILE}) if was_queued_in_browser() else report.as_dict()
+        )
+        return io.NodeOutput(*outputs, ui={"weightloom": [shown], "text": [str(report)]})
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
@@ -91,11 +111,17 @@ class Node(io.ComfyNode):  # type: ignore[misc]
         return cls.path("llm_adapter_name", inputs) if is_chosen(inputs.get("llm_adapter_name")) else None
 
     @classmethod
-    def check_files(cls, **names: object) -> bool | str:
-        """Stands in for the host's check, which would refuse a folder, an index or another shard."""
+    def check(cls, **values: object) -> bool | str:
+        """What can be known when queueing. A value that comes through a link is None here.
+
+        For a file it stands in for the host's check, which would refuse a folder, an index or another shard.
+        """
         try:
-            for name in filter(lambda name: is_chosen(names[name]), names):
-                cls.path(name, names)
+            for name, value in values.items():
+                if name in cls.FILES and is_chosen(value):
+                    cls.path(name, values)
+                elif name in _TEXT_CHECKS and isinstance(value, str):
+                    _TEXT_CHECKS[name](value)
         except WeightloomError as error:
             return str(error)
         return True

@@ -8,7 +8,7 @@ from comfy_api.latest import ComfyExtension
 
 from ..loaders.core.errors import WeightloomError
 from ..loaders.host.api import host
-from . import card, inspecting, loading, loras, merging, new_loras, saving
+from . import card, inspecting, loading, loras, merging, new_loras, routes, saving
 from .common import Node
 
 NODES: list[type[Node]] = [
@@ -18,6 +18,7 @@ NODES: list[type[Node]] = [
     loading.WeightloomQwen3Loader,
     loading.WeightloomT5Loader,
     loading.WeightloomVAELoader,
+    loras.WeightloomLoras,
     loras.WeightloomLoraStack,
     loras.WeightloomApplyLoras,
     merging.WeightloomMerge,
@@ -37,7 +38,7 @@ NODES: list[type[Node]] = [
 class WeightloomExtension(ComfyExtension):  # type: ignore[misc]
     async def on_load(self) -> None:
         with suppress(WeightloomError, AttributeError):  # with no server the nodes still work
-            inspecting.add_route(host("server:PromptServer").instance.routes, NODES)
+            routes.add_routes(host("server:PromptServer").instance.routes, NODES)
 
     async def get_node_list(self) -> list[type[Node]]:
         return list(NODES)

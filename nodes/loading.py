@@ -37,8 +37,8 @@ _ANY_SHARD = "One entry stands for a whole set of shards."
 
 class _Loader(Node):
     @classmethod
-    def recipe(cls, inputs: dict[str, Any]) -> Recipe:
-        loras = loras_in(inputs.get("lora_stack"), allow_unmatched=inputs.get("allow_unmatched", False))
+    def recipe(cls, inputs: dict[str, Any], report: Report) -> Recipe:
+        loras = loras_in(inputs.get("lora_stack"), report, allow_unmatched=inputs.get("allow_unmatched", False))
         path = cls.path(next(iter(cls.FILES)), inputs)
         return with_loras(FromFile(path, names_of(cls.LOADS), cls.adapter_path(inputs)), loras)
 
@@ -67,11 +67,11 @@ class WeightloomZImageLoader(_Loader):
 
     @classmethod
     def validate_inputs(cls, model_name: object) -> bool | str:
-        return cls.check_files(model_name=model_name)
+        return cls.check(model_name=model_name)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_model(cls.recipe(inputs), chosen_precision(inputs), report)]
+        return [load_model(cls.recipe(inputs, report), chosen_precision(inputs), report)]
 
 
 class WeightloomAnimaLoader(_Loader):
@@ -90,11 +90,11 @@ class WeightloomAnimaLoader(_Loader):
 
     @classmethod
     def validate_inputs(cls, model_name: object, llm_adapter_name: object = None) -> bool | str:
-        return cls.check_files(model_name=model_name, llm_adapter_name=llm_adapter_name)
+        return cls.check(model_name=model_name, llm_adapter_name=llm_adapter_name)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_model(cls.recipe(inputs), chosen_precision(inputs), report)]
+        return [load_model(cls.recipe(inputs, report), chosen_precision(inputs), report)]
 
 
 class WeightloomZImageControlLoader(_Loader):
@@ -112,11 +112,11 @@ class WeightloomZImageControlLoader(_Loader):
 
     @classmethod
     def validate_inputs(cls, patch_name: object) -> bool | str:
-        return cls.check_files(patch_name=patch_name)
+        return cls.check(patch_name=patch_name)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_control(cls.recipe(inputs), report)]
+        return [load_control(cls.recipe(inputs, report), report)]
 
 
 class _EncoderLoader(_Loader):
@@ -125,11 +125,11 @@ class _EncoderLoader(_Loader):
 
     @classmethod
     def validate_inputs(cls, encoder_name: object) -> bool | str:
-        return cls.check_files(encoder_name=encoder_name)
+        return cls.check(encoder_name=encoder_name)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_encoder(cls.recipe(inputs), chosen_precision(inputs), inputs.get("type", ""), report)]
+        return [load_encoder(cls.recipe(inputs, report), chosen_precision(inputs), inputs.get("type", ""), report)]
 
 
 class WeightloomQwen3Loader(_EncoderLoader):
@@ -178,8 +178,8 @@ class WeightloomVAELoader(_Loader):
 
     @classmethod
     def validate_inputs(cls, vae_name: object) -> bool | str:
-        return cls.check_files(vae_name=vae_name)
+        return cls.check(vae_name=vae_name)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_vae(cls.recipe(inputs), report)]
+        return [load_vae(cls.recipe(inputs, report), report)]

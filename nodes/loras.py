@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..loaders.core.report import Report
+from ..loaders.core.wording import counted
 from ..loaders.families.anima import DEPTHS
 from ..loaders.families.blocks import parse_weights
+from ..loaders.host import catalog
 from ..loaders.host.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.host.graph import patch_readers
+from ..loaders.host.rows import read_rows
 from ..loaders.host.stacks import LoraName, loras_in
 from ..loaders.jobs.inspection import inspect
+from ..loaders.lora.plan import open_lora
+from ..loaders.lora.sidecars import notes_beside, triggers_for_prompt
+from ..loaders.recipe.lora import Lora
+from ..loaders.recipe.metadata import join_phrases
 from .common import LoraStack, Node, allow_unmatched_input, is_chosen
 
 
 def _strength(name: str, part: str) -> Any:
     tooltip = f"How strongly to change the {part}. 1 is as trained; it may be negative."
     return io.Float.Input(name, default=1.0, min=-100.0, max=100.0, step=0.01, tooltip=tooltip)
+
+
+def _earlier_stack() -> Any:
+    return LoraStack.Input("lora_stack", optional=True, tooltip="LoRAs that come first, from this or another pack.")
 
 
 class WeightloomLoraStack(Node):
@@ -36,9 +48,7 @@ class WeightloomLoraStack(Node):
             cls.file_input("lora_name", "A LoRA, LoHa, LoKr, DoRA or diff, from any trainer.", first="None"),
             _strength("strength_model", "diffusion model"),
             _strength("strength_clip", "text encoder"),
-            LoraStack.Input(
-                "lora_stack", optional=True, tooltip="The LoRAs before this one, from this or another pack."
-            ),
+            _earlier_stack(),
             io.String.Input(
                 "block_weights",
                 default="",
@@ -57,24 +67,73 @@ class WeightloomLoraStack(Node):
         ]
 
     @classmethod
-    def validate_inputs(cls, lora_name: object) -> bool | str:
-        return cls.check_files(lora_name=lora_name)
+    def validate_inputs(cls, lora_name: object, block_weights: object = None) -> bool | str:
+        return cls.check(lora_name=lora_name, block_weights=block_weights)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        stack = list(inputs.get("lora_stack") or ())
         if not is_chosen(inputs["lora_name"]):
             report.summary = "No LoRA chosen"
-            return [list(inputs.get("lora_stack") or ())]
-        found = inspect(cls.path("lora_name", inputs))
-        name = LoraName(inputs["lora_name"])
-        name.block_weights, name.allow_unmatched = inputs.get("block_weights", ""), inputs.get("allow_unmatched", False)
-        name.depth = None if inputs.get("depth", "auto") == "auto" else int(inputs["depth"])
+            return [stack]
+        found, name = inspect(cls.path("lora_name", inputs)), name_with_options(inputs)
         parse_weights(name.block_weights, f"block weights of {found.name}")
-        stack = [*(inputs.get("lora_stack") or ()), (name, inputs["strength_model"], inputs["strength_clip"])]
-        report.summary, report.warnings = f"{found.summary} · number {len(stack)} in the stack", found.problems
+        strengths = inputs["strength_model"], inputs["strength_clip"]
+        place = f"number {len(stack) + 1} in the stack" if any(strengths) else "strength 0, so it does nothing"
+        report.summary, report.warnings = f"{found.summary} · {place}", found.problems
         if found.lora and found.lora["trigger_words"]:
             report.note(f"Trigger words: {found.lora['trigger_words']}")
-        return [stack]
+        return [[*stack, (name, *strengths)]]
+
+
+def name_with_options(inputs: Mapping[str, Any]) -> LoraName:
+    name = LoraName(inputs["lora_name"])
+    name.block_weights, name.allow_unmatched = inputs.get("block_weights", ""), inputs.get("allow_unmatched", False)
+    name.depth = int(depth) if re.fullmatch("[0-9]{1,4}", depth := str(inputs.get("depth"))) else None
+    return name
+
+
+class WeightloomLoras(Node):
+    ID = "WeightloomLoras"
+    TITLE = "LoRAs"
+    ABOUT = "All your LoRAs in one node, one to a row. Give the stack to Apply LoRAs, a loader or a save node."
+    ALIASES = ("lora", "loras", "multiple loras", "power lora loader", "lora stacker", "trigger words", "block weights")
+    OUTPUTS = (LoraStack, io.String)
+    OUTPUT_NAMES = {io.String: "trigger_words"}
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            io.String.Input("loras", default="[]", tooltip="The rows. Through the API they are a JSON list."),
+            _earlier_stack(),
+        ]
+
+    @classmethod
+    def validate_inputs(cls, loras: object) -> bool | str:
+        return cls.check(loras=loras)
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        names = [row.name for row in read_rows(inputs.get("loras") or "") if row.on]
+        notes = [notes_beside(catalog.resolve("lora", name)) for name in names]
+        return ",".join(catalog.fingerprint("lora", name) for name in names) + ascii(notes)
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        rows = read_rows(inputs["loras"])
+        stack, phrases = list(inputs.get("lora_stack") or ()), []
+        for row in (row for row in rows if row.on):
+            path = catalog.resolve("lora", row.name)
+            own = triggers_for_prompt(path, open_lora(Lora(path)).metadata, report)
+            phrases.append(own if row.trigger_words is None else row.trigger_words)
+            stack.append((row.name, row.strength, row.strength_clip))
+            if row.strength == row.strength_clip == 0:
+                report.note(f"{row.name} has strength 0, so it does nothing.")
+        words = join_phrases(phrases)
+        report.summary = f"{len(phrases)} of {counted(len(rows), 'LoRA')} on" if rows else "No LoRA chosen"
+        if words:
+            report.note(f"Trigger words: {words}")
+        return [stack, words]
 
 
 class WeightloomApplyLoras(Node):
@@ -103,7 +162,7 @@ class WeightloomApplyLoras(Node):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        loras = loras_in(inputs["lora_stack"], allow_unmatched=inputs.get("allow_unmatched", False))
+        loras = loras_in(inputs["lora_stack"], report, allow_unmatched=inputs.get("allow_unmatched", False))
         on_quantised = inputs.get("on_quantised", ON_QUANTISED[0])
         return apply_in_graph(inputs["model"], inputs.get("clip"), loras, on_quantised, report, cls.readers())
 

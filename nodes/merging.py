@@ -42,6 +42,10 @@ class WeightloomMerge(Node):
         ]
 
     @classmethod
+    def validate_inputs(cls, block_ratios: object = None) -> bool | str:
+        return cls.check(block_ratios=block_ratios)
+
+    @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
         models = [inputs[name] for name in ("model_a", "model_b", "model_c") if inputs.get(name) is not None]
         step = Merged(inputs["method"], (), inputs["ratio"], inputs.get("block_ratios", ""))
@@ -95,6 +99,10 @@ class WeightloomMergeMany(Node):
                 tooltip="Weakens the merge in some blocks, such as 0-9=0.5. At 0 they are the base's, or the first's.",
             ),
         ]
+
+    @classmethod
+    def validate_inputs(cls, weights: object = None, block_ratios: object = None) -> bool | str:
+        return cls.check(weights=weights, block_ratios=block_ratios)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:

@@ -61,7 +61,7 @@ class WeightloomSaveLora(Writer):
     @classmethod
     def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
         bases = inputs.get("base_model"), inputs.get("base_clip")
-        plan = stack_in_graph(loras_in(inputs["lora_stack"]), *bases, _size(inputs), report)
+        plan = stack_in_graph(loras_in(inputs["lora_stack"], report), *bases, _size(inputs), report)
         return save_from_graph(plan, inputs["filename_prefix"], cls.metadata(inputs), cls.card(inputs), report)
 
 

@@ -155,12 +155,14 @@ class WeightloomConvert(_ModelWriter):
         ]
 
     @classmethod
-    def validate_inputs(cls, file_name: object, llm_adapter_name: object = None) -> bool | str:
-        return cls.check_files(file_name=file_name, llm_adapter_name=llm_adapter_name)
+    def validate_inputs(
+        cls, filename_prefix: object, file_name: object = None, llm_adapter_name: object = None
+    ) -> bool | str:
+        return cls.check(file_name=file_name, llm_adapter_name=llm_adapter_name, filename_prefix=filename_prefix)
 
     @classmethod
     def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
-        loras = loras_in(inputs.get("lora_stack"), allow_unmatched=inputs.get("allow_unmatched", False))
+        loras = loras_in(inputs.get("lora_stack"), report, allow_unmatched=inputs.get("allow_unmatched", False))
         source = FromFile(cls.path("file_name", inputs), llm_adapter=cls.adapter_path(inputs))
         return convert_file(
             with_loras(source, loras), inputs["file_name"], inputs["filename_prefix"], cls.options(inputs), report

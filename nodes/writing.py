@@ -21,7 +21,7 @@ _SAVED = SavedFiles()
 class Writer(Node):
     """A subclass gives `inputs` and `write`."""
 
-    ALWAYS_RUNS = True
+    ALWAYS_RUNS = SAVES_A_FILE = True
     HIDDEN = (io.Hidden.unique_id,)
 
     @classmethod
@@ -34,12 +34,17 @@ class Writer(Node):
         return []
 
     @classmethod
+    def validate_inputs(cls, filename_prefix: object) -> bool | str:
+        return cls.check(filename_prefix=filename_prefix)
+
+    @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
         return f"{super().fingerprint_inputs(**inputs)} {_SAVED.losses(upstream_signature(cls.node_id()))}"
 
     @classmethod
     def prefix_input(cls, default: str) -> Any:
-        tooltip = "A name or folder/name in the output folder. A number is added, so nothing is overwritten."
+        tooltip = "A name, or folder/name, in the output folder. A number is added, so nothing is overwritten."
+        tooltip += " %date:yyyy-MM-dd% is today's date."
         return io.String.Input("filename_prefix", default=default, tooltip=tooltip)
 
     @classmethod

@@ -8,6 +8,7 @@ import torch
 from foreign_models import FOREIGN, block_weights, foreign_tensors
 from random_models import main_layers, random_lora, random_model, write
 from shared_models import as_tensor, spiece_model
+from workflows import lora_rows
 
 CAST = "cast to FP8"
 """As by the stock loader's weight_dtype, or by --fp8_e4m3fn-unet."""
@@ -93,9 +94,7 @@ def _save(host, *node, **inputs):
 
 
 def _apply(host, model, *names, clip=None, **options):
-    stack = None
-    for name in names:
-        stack = host.stack(f"{name}.safetensors", 0.8, lora_stack=stack)
+    stack, _ = host.ours("Loras", loras=lora_rows(*(f"{name}.safetensors" for name in names), strength=0.8))
     return host.ours("ApplyLoras", model=model, clip=clip, lora_stack=stack, **options)[clip is not None]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from comfy_server import PromptError, serve
 from environment import ROOT, copy_pack, enter
-from workflows import as_prompt, example
+from workflows import as_prompt, example, lora_rows
 
 EXAMPLE = "Anima with LoRAs"
 # Each option, the folder that ComfyUI looks in for it, and the input that it sets.
@@ -26,15 +26,13 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--model", type=Path, help="your Anima; give --text-encoder and --vae too")
     parser.add_argument("--text-encoder", type=Path, help="your Qwen3-0.6B")
     parser.add_argument("--vae", type=Path, help="your Qwen-Image VAE")
-    parser.add_argument("--lora", type=Path, action="append", default=[], help="a LoRA of yours; up to two")
+    parser.add_argument("--lora", type=Path, action="append", default=[], help="a LoRA of yours; repeat it for more")
     parser.add_argument("--folder", type=Path, default=ROOT / "demo_output", help="where everything is written")
     parser.add_argument("--stay", action="store_true", help="leave the server running, to explore in a browser")
     args = parser.parse_args()
     own = [getattr(args, option) for option in FILES]
     if (any(own) or args.lora) and not all(own):
         parser.error("give --model, --text-encoder and --vae together")
-    if len(args.lora) > 2:
-        parser.error("the example has two LoRA nodes")
     if missing := [path for path in [*own, *args.lora] if path and not path.exists()]:
         parser.error(f"{missing[0]} does not exist")
     return args
@@ -59,11 +57,10 @@ def _use_random_models(args: argparse.Namespace) -> None:
 def _point_at_models(args: argparse.Namespace, paths_file: Path) -> dict[str, Any]:
     """Tell ComfyUI where the files are, and give the example's inputs for them."""
     chosen = [(*FILES[option], getattr(args, option)) for option in FILES]
-    titles = ("First LoRA", "Second LoRA")
-    chosen += [("loras", f"{title}.lora_name", lora) for title, lora in zip(titles, args.lora, strict=False)]
-    sections = {f"demo{index}": {folder: str(path.absolute().parent)} for index, (folder, _, path) in enumerate(chosen)}
+    places = [*((folder, path) for folder, _, path in chosen), *(("loras", lora) for lora in args.lora)]
+    sections = {f"demo{index}": {folder: str(path.absolute().parent)} for index, (folder, path) in enumerate(places)}
     paths_file.write_text(json.dumps(sections, ensure_ascii=False), "utf-8")  # JSON is valid YAML
-    return {"lora_name": "None"} | {name: path.name for _, name, path in chosen}
+    return {"loras": lora_rows(*(lora.name for lora in args.lora))} | {name: path.name for _, name, path in chosen}
 
 
 def main() -> None:
@@ -73,11 +70,11 @@ def main() -> None:
 
     base = args.folder = args.folder.resolve()
     copy_pack(base / "custom_nodes" / "weightloom")
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"WeightloomSaveModel.precision": "fp8_scaled"}
     if not args.model:
         print("No models were given, so small random-weight ones are used. The picture will be noise.", flush=True)
         _use_random_models(args)
-        changes = {"width": 256, "height": 256, "steps": 4}
+        changes |= {"width": 256, "height": 256, "steps": 4}
     elif not torch.cuda.is_available():
         print("This torch has no GPU, so sampling real models will be very slow.", flush=True)
     changes |= _point_at_models(args, paths_file := base / "demo_model_paths.yaml")

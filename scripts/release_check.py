@@ -1,6 +1,6 @@
 """Install the committed pack in each way that users do, and run the main job on it. Slow: run it before a release.
 
-Arguments choose among the routes: git_url, wheel, packed_zip, manager and windows.
+Arguments choose among the routes: git_url, wheel, packed_zip, manager, windows and frontend.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from pathlib import Path
 from comfy_server import serve
 from environment import ROOT, comfyui_path, enter, python_in, run
 from wine import windows_python
-from workflows import as_prompt, example
+from workflows import as_prompt, example, lora_rows
 
 _FILE_TESTS = [
     f"tests/test_{name}.py"
@@ -59,8 +59,9 @@ def _passed(route: str, python: Path, saved: Path, *command: str | Path) -> None
 
 def _run_in_comfyui(route: str, base: Path, python: Path, host: Path | None = None) -> None:
     _write_models(base / "models")
-    names = {"model_name": "anima", "encoder_name": "qwen3", "vae_name": "vae", "lora_name": "lora"}
+    names = {"model_name": "anima", "encoder_name": "qwen3", "vae_name": "vae"}
     changes = {key: f"{name}.safetensors" for key, name in names.items()} | {"width": 64, "height": 64, "steps": 2}
+    changes |= {"loras": lora_rows("lora.safetensors"), "WeightloomSaveModel.precision": "fp8_scaled"}
     with serve(base, python=python, host=host) as server:
         schemas = server.request("/object_info")
         server.run(as_prompt(example("Anima with LoRAs", schemas, changes), schemas))
@@ -127,11 +128,20 @@ def windows(folder: Path, repository: Path) -> None:
     print("passed: the demo and the file tests on Windows' Python", flush=True)
 
 
+def frontend(folder: Path, repository: Path) -> None:
+    """The browser tests against the newest frontend, in the renderer and theme pairs that they do not usually get."""
+    run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, "comfyui-frontend-package")
+    settings = {"WEIGHTLOOM_FRONTEND": str(folder / "comfyui_frontend_package/static"), "WEIGHTLOOM_SWAP_THEMES": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", *ROOT.glob("tests/test_browser*.py")]
+    subprocess.run(command, env=os.environ | settings, cwd=ROOT, check=True)
+    print(f"passed: the browser tests on {next(folder.glob('*.dist-info')).stem}", flush=True)
+
+
 def main() -> None:
     enter(tools=True)
     with tempfile.TemporaryDirectory() as temporary:
         run("git", "clone", "-q", "--bare", ROOT, repository := Path(temporary, "ComfyUI-Weightloom.git"))
-        for route in (git_url, wheel, packed_zip, windows, manager):
+        for route in (git_url, wheel, packed_zip, windows, frontend, manager):
             if route.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 (folder := Path(temporary, route.__name__)).mkdir()
                 route(folder, repository)

@@ -34,6 +34,11 @@ def write_shared_models(models):
     diffusion, loras = models / "diffusion_models", models / "loras"
     write(diffusion / "anima.safetensors", random_model("anima"), "net.", LICENCE)
     write(diffusion / "anima_b.safetensors", random_model("anima", seed=2), "model.diffusion_model.")
+    other = random_model("anima", seed=3)
+    write(
+        diffusion / "anima_tuned.safetensors",
+        {name: w.lerp(other[name], 0.05) for name, w in random_model("anima").items()},
+    )
     write(diffusion / "anima_stock.safetensors", random_model("anima", **STOCK_ANIMA), "net.", LICENCE)
     write(diffusion / "z_image.safetensors", random_model("z_image"), "", LICENCE)
     write(diffusion / "z_image_b.safetensors", random_model("z_image", seed=2))

@@ -24,13 +24,24 @@ def _widget_names(schema: Json) -> Iterator[str]:
 
 
 def example(name: str, schemas: Json, changes: Mapping[str, Any]) -> Json:
-    """An example with some widgets set, each named `input` or `Node title.input`."""
-    workflow: Json = json.loads((EXAMPLES / f"{name}.json").read_text("utf-8"))
+    return changed(json.loads((EXAMPLES / f"{name}.json").read_text("utf-8")), schemas, changes)
+
+
+def changed(workflow: Json, schemas: Json, changes: Mapping[str, Any]) -> Json:
+    """With nothing muted, and some widgets set, each named `input`, `Node title.input` or `NodeType.input`."""
     for node in workflow["nodes"]:
+        node["mode"] = 0
         for index, widget in enumerate(_widget_names(schemas[node["type"]]) if node["type"] in schemas else ()):
-            for key in filter(changes.__contains__, (widget, f"{node.get('title')}.{widget}")):
+            for key in filter(
+                changes.__contains__, (widget, f"{node.get('title')}.{widget}", f"{node['type']}.{widget}")
+            ):
                 node["widgets_values"][index] = changes[key]
     return workflow
+
+
+def lora_rows(*names: str, **settings: Any) -> str:
+    """The text of a LoRAs node."""
+    return json.dumps([{"name": name, **settings} for name in names])
 
 
 def as_prompt(workflow: Json, schemas: Json) -> Json:

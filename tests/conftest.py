@@ -100,5 +100,23 @@ def server(base):
 
     extra = base / "extra_model_paths.yaml"
     extra.write_text(f"other:\n  base_path: '{SCRATCH / 'elsewhere'}'\n  diffusion_models: models\n", "utf-8")
-    with serve(base, options=["--extra-model-paths-config", str(extra)]) as running:
+    options = ["--extra-model-paths-config", str(extra)]
+    if frontend := os.environ.get("WEIGHTLOOM_FRONTEND"):
+        options += ["--front-end-root", frontend]
+    with serve(base, options=options) as running:
         yield running
+
+
+@pytest.fixture(scope="module", params=["canvas-dark", "vue-light"])
+def page(request, server):
+    """The real frontend, in each renderer and each theme. WEIGHTLOOM_SWAP_THEMES gives the other two pairs."""
+    from support.browser import chromium, open_comfyui
+
+    renderer, palette = request.param.split("-")
+    if os.environ.get("WEIGHTLOOM_SWAP_THEMES"):
+        palette = {"dark": "light", "light": "dark"}[palette]
+    with chromium() as browser, open_comfyui(browser, server, vue=renderer == "vue", palette=palette) as opened:
+        opened.label, errors = f"{renderer}-{palette}", []
+        opened.on("pageerror", lambda error: errors.append(error.stack or ""))
+        yield opened
+        assert [error for error in errors if "weightloom" in error.lower()] == []

@@ -1,59 +1,48 @@
-"""The nodes in the real frontend, in both renderers. WEIGHTLOOM_SCREENSHOTS names a folder to keep pictures in."""
+"""The templates and the panels in the real frontend."""
 
-import os
+import json
+import time
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 from random_models import main_layers, random_lora, write
-from support.browser import chromium, open_comfyui
+from support.browser import build, edit, finish, load, press, prompt_of, run, screenshot, start
 from support.prompts import CHANGES
-from workflows import EXAMPLES, as_prompt, example
+from workflows import EXAMPLES, as_prompt, changed, example
 
-expect.set_options(timeout=60_000)
 MARKUP = "<img src=x onerror=window.injected=1>"
+STACK, CONVERT, INSPECT = 2, 3, 4
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _markup(base):
+    write(base / "models/loras/markup.safetensors", random_lora(main_layers("anima")), metadata={"trigger": MARKUP})
 
 
 @pytest.fixture(scope="module")
 def schemas(server):
-    write(
-        server.base / "models/loras/markup.safetensors", random_lora(main_layers("anima")), metadata={"trigger": MARKUP}
-    )
     return server.request("/object_info")
 
 
-@pytest.fixture(scope="module", params=["canvas-dark", "vue-light"])
-def page(request, server, schemas):
-    renderer, palette = request.param.split("-")
-    with chromium() as browser, open_comfyui(browser, server, vue=renderer == "vue", palette=palette) as opened:
-        opened.label, opened.errors = request.param, []
-        opened.on(
-            "pageerror",
-            lambda error: opened.errors.append(error) if "weightloom" in (error.stack or "").lower() else None,
-        )
-        yield opened
-        assert opened.errors == []
+@pytest.fixture
+def convert(schemas):
+    """LoRA Stack, Convert and Inspect, as the first release saved them."""
+
+    def workflow(**changes):
+        released = json.loads((Path(__file__).parent / "data/released_workflow.json").read_text("utf-8"))
+        files = {"file_name": "diffusion_models/anima.safetensors", "lora_name": "anima.safetensors"}
+        return changed(released, schemas, files | changes)
+
+    return workflow
 
 
-def screenshot(page, name):
-    if folder := os.environ.get("WEIGHTLOOM_SCREENSHOTS"):
-        page.wait_for_timeout(700)
-        page.screenshot(path=Path(folder, f"{name} {page.label}.png"))
+def saved_report(page):
+    return page.locator(".weightloom-report", has_text="verified")
 
 
-def load(page, workflow):
-    page.evaluate("workflow => app.loadGraphData(workflow)", workflow)
-
-
-def run(page):
-    event = page.evaluate(
-        """() => new Promise((resolve) => {
-            for (const name of ["execution_success", "execution_error"])
-                app.api.addEventListener(name, (e) => resolve([name, e.detail.exception_message]), { once: true });
-            app.queuePrompt(0).then(() => app.lastNodeErrors && resolve(["invalid", app.lastNodeErrors]));
-        })"""
-    )
-    assert event[0] == "execution_success", event
+def go_to_tab(page, name):
+    page.locator(".workflow-tabs").get_by_text(name, exact=True).click()
 
 
 def test_the_examples_are_in_the_template_browser_and_name_their_downloads(server, schemas):
@@ -65,6 +54,12 @@ def test_the_examples_are_in_the_template_browser_and_name_their_downloads(serve
             (download,) = loader["properties"]["models"]
             assert download["name"] == loader["widgets_values"][0]
             assert download["url"] in nodes[0]["widgets_values"][0]
+            assert loader["widgets_values"][1:2] in ([], ["keep"]), name
+
+
+def test_saving_starts_muted_where_it_is_not_the_point():
+    nodes = json.loads((EXAMPLES / "Anima with LoRAs.json").read_text("utf-8"))["nodes"]
+    assert [node["type"] for node in nodes if node["mode"]] == ["WeightloomSaveModel"]
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -84,26 +79,20 @@ def test_an_example_runs_shows_its_reports_and_survives_saving(name, page, schem
     )
     assert overlaps == []
 
-    saved = page.evaluate("async () => JSON.parse(JSON.stringify(await app.graphToPrompt()))")
+    saved = prompt_of(page)
     assert " · " not in str(saved)
     assert {key: node["inputs"] for key, node in saved["output"].items()} == {
         key: node["inputs"] for key, node in as_prompt(workflow, schemas).items()
     }
+    expect(page.locator(".weightloom-problem, .weightloom-stale")).to_have_count(0)
     load(page, saved["workflow"])
     expect(reports).to_have_count(0)
     run(page)  # every node is cached now
     expect(reports).to_have_count(ours)
 
 
-def test_a_report_unfolds_and_shows_metadata_as_text(page, schemas):
-    load(
-        page,
-        example(
-            "Convert to FP8",
-            schemas,
-            CHANGES["Convert to FP8"] | {"lora_name": "markup.safetensors", "strength_model": 0.1},
-        ),
-    )
+def test_a_report_unfolds_and_shows_metadata_as_text(page, convert):
+    load(page, convert(lora_name="markup.safetensors", strength_model=0.1))
     run(page)
     report = page.locator(".weightloom-report", has_text="Saved anima_fp8")
     expect(report.locator(".weightloom-warning")).to_contain_text("rounding noise")
@@ -116,7 +105,7 @@ def test_a_report_unfolds_and_shows_metadata_as_text(page, schemas):
 
 
 def test_search_finds_a_node_and_choosing_a_file_describes_it(page):
-    page.evaluate("app.graph.clear()")
+    build(page)
     page.mouse.dblclick(700, 300)
     page.keyboard.type("Load Anima")
     page.get_by_text("Load Anima (Weightloom)").first.wait_for()
@@ -132,3 +121,129 @@ def test_search_finds_a_node_and_choosing_a_file_describes_it(page):
     )
     expect(panel.locator(".weightloom-problem")).to_contain_text("use Load Z-Image")
     screenshot(page, "Problem")
+
+
+def test_a_report_stays_with_its_tab_and_outlives_undo(page, convert):
+    load(page, convert() | {"id": "11111111-1111-4111-8111-111111111111"}, "First")
+    # Two pictures from one workflow open as two tabs with the same id.
+    load(page, convert(filename_prefix=page.label) | {"id": "11111111-1111-4111-8111-111111111111"}, "Second")
+    page.evaluate(
+        """() => {  // hold the results back until the other tab is on screen
+            const { socket } = app.api, held = [];
+            const hold = (event) => (event.stopImmediatePropagation(), held.push(event.data));
+            socket.addEventListener("message", hold, true);
+            window.release = () => {
+                socket.removeEventListener("message", hold, true);
+                held.forEach((data) => socket.dispatchEvent(new MessageEvent("message", { data })));
+            };
+        }"""
+    )
+    start(page)
+    go_to_tab(page, "First")
+    page.wait_for_function("app.graph.getNodeById(3)?.widgets[1].value === 'anima_fp8'")
+    page.evaluate("release()")
+    finish(page)
+    page.wait_for_timeout(900)
+    expect(page.locator(".weightloom-run")).to_have_count(0)
+    go_to_tab(page, "Second")
+    expect(saved_report(page)).to_contain_text(f"Saved {page.label}")
+
+    for strength in (0.5, 0.25):
+        edit(page, STACK, strength_model=strength)
+    expect(saved_report(page)).to_contain_text("Out of date: something has changed")
+    expect(page.locator(".weightloom-stale")).to_have_count(2)  # and not Inspect, which does not depend on it
+    screenshot(page, "Out of date")
+    for strength in (0.5, 1):
+        press(page, "Control+z")
+        page.wait_for_function(f"app.graph.getNodeById({STACK})?.widgets[1].value === {strength}")
+        expect(saved_report(page)).to_be_visible()
+    expect(page.locator(".weightloom-stale")).to_have_count(0)
+
+
+def test_a_bypassed_or_muted_node_says_so(page, convert):
+    load(page, convert())
+    run(page)
+    expect(saved_report(page)).to_be_visible()
+    edit(page, STACK, mode=4)
+    edit(page, INSPECT, mode=2)
+    labels = ["this node is bypassed", "something has changed since this ran", "this node is muted"]
+    for label in labels:
+        expect(page.get_by_text(f"Out of date: {label}.")).to_have_count(1)
+    expect(page.locator(".weightloom-stale", has_text="number 1")).to_have_css("opacity", "0.45")
+
+
+def test_an_error_takes_the_place_of_the_report_on_the_node_where_it_was_made(page, convert, server):
+    load(page, convert(filename_prefix="errors"))
+    run(page)
+    expect(saved_report(page)).to_be_visible()
+    problem = page.locator(".weightloom-report .weightloom-problem")
+
+    edit(page, CONVERT, keep_layers="nonsense")
+    run(page, "execution_error")
+    expect(problem).to_contain_text("'nonsense', names nothing in this model")
+    expect(saved_report(page)).to_have_count(0)
+    screenshot(page, "Error")
+
+    edit(page, CONVERT, keep_layers="", filename_prefix="done./model")
+    edit(page, STACK, block_weights="0-1=half")
+    expect(problem).to_have_count(0)
+    assert set(run(page, "refused")) == {str(STACK), str(CONVERT)}
+    expect(problem).to_have_count(2)
+    expect(problem.filter(has_text="prefix")).to_have_text(
+        "The filename_prefix 'done./model' has a folder that ends in a dot, which Windows does not allow. "
+        "Take the dot out."
+    )
+    expect(page.get_by_text("'0-1=half', needs a number after the =")).to_have_count(1)
+
+
+def test_a_save_has_todays_date_is_listed_at_once_and_is_no_asset(page, convert, server):
+    load(page, convert(filename_prefix=f"{page.label}_%date:yyyy-MM-dd%"))
+    job = run(page)
+    name = f"diffusion_models/{page.label}_{time.strftime('%Y-%m-%d')}_00001_.safetensors"
+    assert (server.base / "output" / name).is_file()
+    page.wait_for_function(
+        f"name => app.graph.getNodeById({INSPECT}).widgets[0].options.values.includes(name)", arg=name
+    )
+    assert server.request(f"/api/jobs/{job['prompt_id']}")["outputs_count"] == 0
+
+    expect(page.locator(".weightloom-summary")).to_have_count(3)
+    with page.expect_response("**/weightloom/describe*"):
+        press(page, "r")
+    page.wait_for_timeout(500)
+    expect(page.locator(".weightloom-summary")).to_have_count(3)
+
+
+def test_a_panel_hides_what_is_under_it_and_lets_the_wheel_zoom(page):
+    inspect = ("WeightloomInspect", [300, 200], {"file_name": "diffusion_models/anima.safetensors"})
+    build(page, inspect, ("WeightloomVAELoader", [330, 330], {"vae_name": "wan.safetensors"}))
+    run(page)
+    report, under = page.locator(".weightloom", has_text="Parameters"), page.locator(".weightloom", has_text="VAE · ")
+    for _ in range(2):
+        report.locator("summary").click()
+    expect(report.get_by_text("Parameters")).to_be_visible()
+    page.wait_for_timeout(500)
+    area = under.bounding_box()
+    area["width"] = 200
+    with_it = page.screenshot(clip=area)
+    under.evaluate("panel => panel.style.visibility = 'hidden'")
+    assert page.screenshot(clip=area) == with_it
+    screenshot(page, "Overlap")
+
+    report.locator("summary").hover()
+    page.mouse.wheel(0, -240)
+    page.wait_for_function("app.canvas.ds.scale > 1")
+
+
+def test_an_encoder_or_a_vae_for_another_model_is_named_before_any_run(page, schemas):
+    wrong = {"encoder_name": "qwen3_4b.safetensors", "vae_name": "flux.safetensors"}
+    load(page, example("Anima with LoRAs", schemas, CHANGES["Anima with LoRAs"] | wrong | {"loras": "[]"}))
+    problems = page.locator(".weightloom-problem")
+    for name, wanted in (("qwen3_4b", "Qwen3-0.6B"), ("flux", "Qwen-Image VAE")):
+        text = f"{name}.safetensors is for Z-Image, but anima.safetensors is Anima, which needs {wanted}"
+        expect(problems.filter(has_text=text)).to_be_visible()
+    expect(page.locator(".weightloom-summary", has_text="for Z-Image")).to_have_count(2)
+    screenshot(page, "Mismatch")
+    loader = page.evaluate("app.graph.nodes.find((node) => node.type === 'WeightloomQwen3Loader').id")
+    edit(page, loader, encoder_name="qwen3.safetensors")
+    expect(page.locator(".weightloom-summary", has_text="for Anima")).to_have_count(1)
+    expect(problems).to_have_count(1)

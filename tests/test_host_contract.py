@@ -64,7 +64,7 @@ def test_the_pack_registers_whatever_the_host_lacks(host, monkeypatch):
         api.host(name)
     for module, _, attribute in (name.partition(":") for name in api.FUNCTIONS):
         monkeypatch.delattr(sys.modules[module], attribute)
-    assert len({node.define_schema().node_id for node in NODES}) == 14
+    assert len({node.define_schema().node_id for node in NODES}) == len(NODES) > 0
 
 
 @pytest.mark.parametrize(

@@ -367,14 +367,6 @@ def test_what_cannot_be_baked_in_is_refused_or_named(host):
             host.save(model=other)
 
 
-@pytest.mark.parametrize(
-    "prefix", ["../x", "a/../../../x", "..\\x", "/tmp/x", "C:\\x", "C:x", "\\\\pc\\share\\x", "", "a?b", "con"]
-)
-def test_a_prefix_cannot_leave_the_output_folder(prefix, host):
-    with pytest.raises(WeightloomError, match="filename_prefix"):
-        host.save("Convert", file_name="vae/wan.safetensors", filename_prefix=prefix)
-
-
 def test_cancelling_leaves_nothing(host):
     import comfy.model_management as management
 
@@ -389,10 +381,13 @@ def test_drop_downs_list_a_set_once_and_pipeline_parts_where_they_belong(host):
     write_shards(host.base / "models/diffusers/scratch/transformer", ANIMA)
     write(host.base / "models/diffusers/scratch/vae/model.safetensors", random_model("wan2.1_vae"))
     write_shards(hub_repository(os.environ["HF_HUB_CACHE"], "someone/anima") / "transformer", ANIMA)
-    catalog._cached_models.cache_clear()
 
     def listed(shelf):
-        return [name.replace("\\", "/") for name in catalog.names_on(shelf) if "scratch" in name or "hf:" in name]
+        import folder_paths
+
+        with folder_paths.cache_helper:  # as when the page asks for every node
+            names = catalog.names_on(shelf)
+        return [name.replace("\\", "/") for name in names if "scratch" in name or "hf:" in name]
 
     first = "transformer/model-00001-of-00003.safetensors"
     assert listed("model") == [f"diffusers/scratch/{first}", f"hf:someone/anima/{first}"]

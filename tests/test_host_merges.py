@@ -72,5 +72,5 @@ def test_settings_carry_over_but_never_the_inputs_layers(host):
     expected = host.sample(with_settings(merge(host, base)))
     compiled = host.stock("TorchCompileModel", model=with_settings(base), backend="inductor")
     assert torch.equal(host.sample(merge(host, compiled)), expected)
-    assert "lacks torch.compile" in host.report["warnings"][0]
+    assert "lacks torch.compile" in str(host.report["warnings"])
     assert not torch.equal(host.sample(merge(host, base)), expected)

@@ -56,14 +56,14 @@ def test_metadata_and_recipe(source, out, tmp_path):
     assert metadata == {
         "format": "pt",
         "modelspec.license": "Model licence; LoRA licence",
-        "modelspec.title": "Mine",
         "modelspec.hash_sha256": f"0x{digest}",
         "weightloom.sha256": digest,
     }
 
     def entry(path, licence):
-        files = [{"name": path.name, "sha256": sha256(path.read_bytes())}]
-        return {"source": path.name, "files": files, "licence": {"modelspec.license": licence}}
+        files = [{"name": path.name, "sha256": sha256(path.read_bytes()), "bytes": path.stat().st_size}]
+        credit = {"modelspec.title": metadata_of(path)["modelspec.title"]}
+        return {"source": path.name, "files": files, "licence": {"modelspec.license": licence}, "credit": credit}
 
     model = entry(source, "Model licence") | {"loras": [entry(lora, "LoRA licence") | {"strength": 0.5}]}
     assert recipe == {

@@ -126,7 +126,7 @@ def test_a_file_that_the_safetensors_library_refuses_is_never_verified(saved, tm
     edit_header(saved, lambda header: header["__metadata__"].update(steps=5))
     with pytest.raises(WeightloomError, match="safetensors library refuses"):
         weightloom.verify(saved)
-    monkeypatch.setattr("weightloom.loaders.files.writer.json.dumps", lambda value, **options: "{" + " " * 10 + "}")
+    monkeypatch.setattr("weightloom.loaders.files.formats.json.dumps", lambda value, **options: "{" + " " * 10 + "}")
     with pytest.raises(WeightloomError, match="safetensors library would not open"):
         weightloom.convert(saved, tmp_path / "again.safetensors")
     assert not (tmp_path / "again.safetensors").exists()

@@ -13,7 +13,7 @@ from ..families.checkpoint import Checkpoint
 from ..lora.apply import target_of
 from ..lora.depth import DEPTH_FIELD
 from ..lora.names import Slot
-from ..lora.plan import LoraPlan, plan_lora
+from ..lora.plan import LoraPlan, plan_loras
 from ..recipe.export import Extracted, LoraSize, Stacked
 from ..recipe.lora import Lora
 from ..recipe.metadata import TAGS_FIELD, common_tags, inherited, joined_triggers
@@ -64,11 +64,11 @@ def from_stack(
             continue
         else:
             target = outline
-        found = [(lora, plan) for lora in loras if (plan := plan_lora(lora, target, report, with_other=True))]
+        found = plan_loras(loras, target, report, with_other=True)
         prefix = "" if base is None and target.family.is_generic else target.family.lora_prefix(target.shapes)
-        changes += changes_of([plan for _, plan in found], target, base.weights if base else None, prefix)
-        plans |= dict(found)
-        taken |= {module for _, plan in found for module in plan.modules}
+        changes += changes_of(found, target, base.weights if base else None, prefix)
+        plans |= {plan.asked: plan for plan in found}
+        taken |= {module for plan in found for module in plan.modules}
         made_for += [(target.family, target.depth)] * bool(found)
     nothing = "These LoRAs change nothing together. Check their strengths and block weights."
     if not changes:

@@ -20,16 +20,25 @@ def prefixes_for(model: Checkpoint, encoder: Checkpoint, vae: Checkpoint) -> tup
             f"{model.name} is not Anima or Z-Image, and only those can be saved as one checkpoint here. "
             "Save the model alone, or use the stock Save Checkpoint."
         )
-    wanted = family.goes_with(model.sizes)
-    fits = {
-        "text_encoder": encoder.rules.serves(encoder.shapes) == family.label,
-        "vae": vae.rules.name == names.vae_family,
-    }
-    for kind, given in (("text_encoder", encoder), ("vae", vae)):
-        if not fits[kind]:
-            what = with_article(", ".join(given.rules.describe(given.sizes)[:2]))
-            raise WeightloomError(f"{given.name} is {what}, but {family.label} needs {wanted[kind]}. Choose that.")
+    for kind, part in (("text_encoder", encoder), ("vae", vae)):
+        if problem := mismatch(model, part, kind):
+            raise WeightloomError(problem)
     return MODEL_PREFIX, names.encoder_prefix, names.vae_prefix
+
+
+def mismatch(model: Checkpoint, part: Checkpoint, kind: str) -> str | None:
+    """Why a text encoder or a VAE is not the one for this model. None also where we cannot tell."""
+    family = model.rules
+    if family.all_in_one is None or kind not in ("text_encoder", "vae"):
+        return None
+    if kind == "text_encoder" and part.rules.serves(part.shapes) == family.label:
+        return None
+    if kind == "vae" and part.rules.name == family.all_in_one.vae_family:
+        return None
+    made_for = part.rules.goes_with(part.sizes).get("model")
+    what = f"for {made_for}" if made_for else with_article(", ".join(part.rules.describe(part.sizes)[:2]))
+    wanted = family.goes_with(model.sizes)[kind]
+    return f"{part.name} is {what}, but {model.name} is {family.label}, which needs {wanted}. Choose that."
 
 
 def stock_objection(name: str, components: Sequence[Component]) -> str | None:

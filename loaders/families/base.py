@@ -289,4 +289,6 @@ class Family:
             facts.append(f"{sizes['depth']} block{'s' * (sizes['depth'] != 1)}")
         if sizes.get("encoder") == 0:
             facts.append("decoder only")
+        if self.kind in ("text_encoder", "vae") and sizes and (model := self.goes_with(sizes).get("model")):
+            facts.append(f"for {model}")
         return facts

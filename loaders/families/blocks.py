@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from ..core.errors import WeightloomError
@@ -124,6 +125,33 @@ def weights_by_name(text: str, what: str, names: Collection[str], family: Family
         except ValueError as error:
             raise _bad_part(what, position, part, str(error)) from None
     return values
+
+
+@dataclass
+class Bars:
+    """Block weights, taken apart so that one block's can be changed and the text written again."""
+
+    values: list[float | None]
+    """For each block. None where no range names it."""
+    unnamed: float = 1.0
+    before: list[str] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)
+    """The parts that name no blocks. A later part wins, so they keep their side of the ranges."""
+
+
+def as_bars(text: str, what: str, blocks: int) -> Bars:
+    bars = Bars([None] * blocks)
+    for part, selector, value in parse_weights(text, what):
+        match = _RANGE.fullmatch(selector)
+        if selector in _EVERYTHING:
+            bars = Bars([None] * blocks, value, [part])
+        elif match and int(match[1]) <= (last := int(match[2] or match[1])) < blocks:
+            for block in range(int(match[1]), last + 1):
+                bars.values[block] = value
+            bars.before, bars.after = bars.before + bars.after, []
+        else:
+            bars.after.append(part)
+    return bars
 
 
 def select_layers(text: str, checkpoint: Checkpoint) -> set[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -28,6 +28,8 @@ class LoraEffect:
     family: Family
     change: Meter = field(default_factory=Meter)
     """Filled in as the weights are read."""
+    zeroed: Sequence[str] = ()
+    """The weights that it would change but for a block weight of 0."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

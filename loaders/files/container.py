@@ -100,14 +100,18 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parse_json(text: bytes | str) -> dict[str, Any]:
     """A JSON object in any encoding that an editor saves. Raises ValueError for anything else."""
+    if not isinstance(value := parse_any_json(text), dict):
+        raise ValueError("it is not a JSON object")
+    return value
+
+
+def parse_any_json(text: bytes | str) -> object:
     too_deep = ValueError(f"it is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
     try:
         value = json.loads(text, object_pairs_hook=_unique_keys)
     except RecursionError:
         raise too_deep from None
-    if not isinstance(value, dict):
-        raise ValueError("it is not a JSON object")
-    level: list[Any] = [value]
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
         inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [item for item in inside if isinstance(item, dict | list)]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -54,10 +55,10 @@ def is_index(path: Path) -> bool:
     return bool(_INDEX.fullmatch(path.name))
 
 
-def entries(folder: Path) -> list[Path]:
+def entries(folder: Path, having: str = "") -> list[Path]:
     """What a folder holds, less hidden files such as macOS's ._ companions and our own temporaries."""
     try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        return sorted(folder / name for name in os.listdir(folder) if having in name and not name.startswith("."))
     except OSError as error:
         raise unreadable(folder, error) from error
 
@@ -65,7 +66,7 @@ def entries(folder: Path) -> list[Path]:
 def indexed_sets(folder: Path) -> dict[Path, ShardSet]:
     """The set of each shard that a sound index in this folder lists."""
     sets: dict[Path, ShardSet] = {}
-    for index in filter(is_index, entries(folder)):
+    for index in filter(is_index, entries(folder, ".index")):
         try:
             shard_set = _from_index(index)
         except WeightloomError:

@@ -80,7 +80,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.weight_adapter:BypassInjectionManager": (),
     "comfy.weight_adapter:WeightAdapterBase": (),
     "comfyui_version:__version__": (),
-    "folder_paths:get_filename_list": (),
+    "folder_paths:cache_helper": (),
     "folder_paths:get_folder_paths": (),
     "folder_paths:get_output_directory": (),
     "folder_paths:get_save_image_path": (),

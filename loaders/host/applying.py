@@ -16,7 +16,7 @@ from ..families.generic import generic_family
 from ..lora.apply import Adapted
 from ..lora.maths import grown_shape, read_factors
 from ..lora.names import Target
-from ..lora.plan import LoraPlan, plan_lora
+from ..lora.plan import LoraPlan, plan_loras
 from ..quant.ggml import is_ggml
 from ..quant.quantised import Quantised
 from ..recipe.lora import Lora
@@ -48,7 +48,7 @@ def apply_in_graph(
         if live.elsewhere and kind == "text_encoder":  # several encoders: only the host knows which is which
             live = live.unidentified()
         target = target_in_graph(patcher, live, frozenset(taken))
-        plans = [plan for lora in loras if (plan := plan_lora(lora, target, report, with_other=clip is not None))]
+        plans = plan_loras(loras, target, report, with_other=clip is not None)
         _add(patcher, live, plans, on_quantised, (readers or {}).get(kind, ()), report)
         report_fidelity(report, target.family, [plan.effect for plan in plans], Meter())
         applied |= {plan.effect.name for plan in plans}

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.errors import WeightloomError
 from .api import host
@@ -16,14 +16,34 @@ _READS_PATCHES = re.compile(r"^(Model|CLIP)(Merge|Add$|Subtract|Save)|Checkpoint
 _BAKES_ITS_INPUTS = "WeightloomMerge"
 
 
-def _running_prompt() -> Mapping[str, Any]:
+class _Job(NamedTuple):
+    """The start of an entry in the host's queue."""
+
+    number: float = 0
+    prompt_id: str = ""
+    prompt: Mapping[str, Any] = {}
+    extra: Mapping[str, Any] = {}
+
+
+def _running() -> _Job:
     """From the queue, because the host does not show a node the prompt while it decides what to run again."""
     try:
         running, _ = host("server:PromptServer").instance.prompt_queue.get_current_queue_volatile()
     except (WeightloomError, AttributeError):  # no server
-        return {}
-    prompt: Mapping[str, Any] = running[0][2] if running else {}
-    return prompt
+        return _Job()
+    return _Job(*running[0][:4]) if running else _Job()
+
+
+def was_queued_in_browser() -> bool:
+    return _running().extra.get("comfy_usage_source") == "comfyui-frontend"
+
+
+def workflow_of(prompt_id: str) -> object:
+    """What the browser sent with a job that is running or has run."""
+    if (job := _running()).prompt_id != prompt_id:
+        past = host("server:PromptServer").instance.prompt_queue.get_history(prompt_id=prompt_id)
+        job = _Job(*past[prompt_id]["prompt"][:4]) if past else _Job()
+    return (job.extra.get("extra_pnginfo") or {}).get("workflow")
 
 
 def _is_link(value: object) -> bool:
@@ -38,7 +58,7 @@ def _outputs_carrying(class_type: str, kind: str) -> list[int]:
 
 def patch_readers(node_id: str | None, slot: int, kind: str) -> list[str]:
     """The savers and merges that this output, a MODEL or a CLIP, reaches through any number of other nodes."""
-    prompt = _running_prompt()
+    prompt = _running().prompt
     consumers: dict[tuple[str, int], list[str]] = {}
     for consumer, node in prompt.items():
         for value in node.get("inputs", {}).values():
@@ -58,7 +78,7 @@ def patch_readers(node_id: str | None, slot: int, kind: str) -> list[str]:
 
 def upstream_signature(node_id: str | None) -> str:
     """Equal for two runs in which a node and everything that feeds it are set the same."""
-    prompt, found, waiting = _running_prompt(), {}, [str(node_id)]
+    prompt, found, waiting = _running().prompt, {}, [str(node_id)]
     while waiting:
         if (current := waiting.pop()) in prompt and current not in found:
             inputs = prompt[current].get("inputs", {})

@@ -15,8 +15,9 @@ from ..recipe.lora import Lora
 from ..sinks.lora_file import save_new_lora
 from .baking import bake
 from .lora_names import host_spellings
+from .prefixes import numbered_output
 from .runtime import compute_device, progress_bar
-from .saving import note_place, numbered_output
+from .saving import note_place
 from .settings import settings_of
 
 

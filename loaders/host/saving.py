@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,14 +10,13 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ..building.build import build
-from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import InMemory
 from ..families.checkpoint import Checkpoint
 from ..families.generic import is_all_in_one
 from ..files.container import GGUF_SUFFIX
 from ..files.hashes import SourceHashes
-from ..files.output import SUFFIX, Output
+from ..files.output import SUFFIX
 from ..files.stored import SourceFile
 from ..recipe.tree import Recipe
 from ..sinks.gguf_file import wants_gguf
@@ -26,15 +24,13 @@ from ..sinks.save import SaveOptions, save
 from .api import host
 from .baking import bake
 from .lora_names import spellings_for_file
+from .prefixes import numbered_output
 from .runtime import compute_device, progress_bar
 from .settings import settings_of
 
 _FOLDERS = {"text_encoder": "clip", "vae": "vae", "control": "model_patches"}
 _MODELS = "diffusion_models"
 _BY_SOURCE = {"text_encoders": "clip", "vae": "vae", "model_patches": "model_patches", "controlnet": "controlnet"}
-_SYNONYMS = {"unet": "diffusion_models", "text_encoders": "clip"}
-_NOT_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f]|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
-_MAX_NAME_BYTES = 200
 
 
 class SavedFiles:
@@ -63,37 +59,6 @@ def workflow_metadata(prompt: Mapping[str, Any] | None, extra: Mapping[str, Any]
         nodes = {node: {k: v for k, v in entry.items() if k != "is_changed"} for node, entry in prompt.items()}
         fields["prompt"] = json.dumps(nodes)
     return fields
-
-
-def numbered_output(filename_prefix: str, folder: str, suffix: str = SUFFIX) -> Output:
-    typed = PureWindowsPath(filename_prefix.strip().removesuffix(SUFFIX).removesuffix(GGUF_SUFFIX))
-    parts = [part.strip() for part in typed.parts]
-    if typed.anchor or ".." in parts:
-        raise WeightloomError(
-            f"The filename_prefix {filename_prefix[:80]!r} leads outside the output folder. Use a plain name."
-        )
-    if not parts or any(
-        _NOT_ON_WINDOWS.search(part) or part[:1] in ("", ".") or len(part.encode(errors="replace")) > _MAX_NAME_BYTES
-        for part in parts
-    ):
-        raise WeightloomError(
-            f"The filename_prefix {filename_prefix[:80]!r} is not a usable file name. "
-            'Use a short name that does not start with a dot, without < > : " | ? or *.'
-        )
-    if len(parts) > 1 and _SYNONYMS.get(parts[0], parts[0]) == folder:
-        del parts[0]
-    locate, root = host("folder_paths:get_save_image_path"), host("folder_paths:get_output_directory")()
-    try:
-        parent, stem, counter, *_ = locate("/".join([folder, *parts]), root)
-    except Exception as error:  # the host raises a bare Exception for a link that leads elsewhere
-        raise WeightloomError(
-            f"The filename_prefix {filename_prefix[:80]!r} is no writable place in the output folder. Change it."
-        ) from error
-
-    def numbered(attempt: int) -> Path:
-        return Path(parent, f"{stem}_{counter + attempt:05}_{suffix}")
-
-    return Output(numbered(0), another=numbered)
 
 
 def _save(

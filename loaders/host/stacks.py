@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.errors import WeightloomError
 from ..core.numbers import read_number
+from ..core.report import Report
 from ..recipe.lora import Lora, check_count
 from .catalog import resolve
 
@@ -21,7 +22,7 @@ class LoraName(str):
     allow_unmatched = False
 
 
-def loras_in(stack: Stack | None, *, allow_unmatched: bool = False) -> tuple[Lora, ...]:
+def loras_in(stack: Stack | None, report: Report, *, allow_unmatched: bool = False) -> tuple[Lora, ...]:
     loras = []
     for entry in stack or ():
         try:
@@ -32,7 +33,10 @@ def loras_in(stack: Stack | None, *, allow_unmatched: bool = False) -> tuple[Lor
             raise WeightloomError(
                 f"The LoRA stack holds {str(entry)[:80]}, which is not a name and two strengths. Use LoRA Stack."
             ) from None
-        if name in (None, "", "None") or model == clip == 0:  # how other packs mark an empty slot
+        if name in (None, "", "None"):  # how other packs mark an empty slot
+            continue
+        if model == clip == 0:  # which need not even exist
+            report.note(f"{str(name)[:200]} has strength 0, so it was left out.")
             continue
         options = name if isinstance(name, LoraName) else LoraName()
         lenient = allow_unmatched or options.allow_unmatched

@@ -17,7 +17,7 @@ from ..families.layout import NATIVE
 from ..files.container import open_container
 from ..files.sources import Source, locate
 from ..lora.apply import adapt, target_of
-from ..lora.plan import plan_lora
+from ..lora.plan import plan_loras
 from ..quant.markers import INPUT_SCALE, SIDE_TENSORS, attach_scales, cuts
 from ..quant.quantised import MARKER, SCALE
 from ..quant.unreadable import refuse_unreadable
@@ -49,7 +49,7 @@ class _Stream:
         self._groups |= {name: [name] for name in (self._family.stand_ins if self._family else ())}
         self._absent = slots.absent_part
         target = replace(target_of(outline), only_a_part=self._absent is not None)
-        self.plans = tuple(plan for lora in loras if (plan := plan_lora(lora, target, report, alone=True)))
+        self.plans = plan_loras(loras, target, report, alone=True)
         self._prefix: str | None = None
         self._metadata: dict[str, str] = {}
         self._seen: set[str] = set()

@@ -16,7 +16,7 @@ from ..recipe.metadata import inherited, joined_triggers
 from ..recipe.tree import WithLoras
 from .maths import Apply, Factors, grown, grown_shape, prepare, read_factors
 from .names import Slot, Target
-from .plan import LoraPlan, plan_lora
+from .plan import LoraPlan, plan_loras
 from .update import Update
 
 
@@ -116,5 +116,5 @@ def apply_loras(
     with_other: bool = False,
 ) -> Checkpoint:
     target = replace(target_of(checkpoint), other_names=other_names or {})
-    plans = [plan for lora in loras if (plan := plan_lora(lora, target, report, alone=alone, with_other=with_other))]
+    plans = plan_loras(loras, target, report, alone=alone, with_other=with_other)
     return record(replace(checkpoint, weights=adapt(checkpoint.weights, plans)), plans)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..core.errors import WeightloomError
@@ -17,7 +17,7 @@ from ..families.relatives import relative_in
 from ..families.survey import survey
 from ..files.shards import Tensors
 from ..quant.unreadable import refuse_unreadable
-from ..recipe.lora import Lora
+from ..recipe.lora import Lora, telling_apart
 from ..recipe.metadata import provenance, trigger_words
 from ..recipe.tree import Provenance
 from .depth import remap
@@ -36,8 +36,9 @@ class LoraPlan:
     modules: Collection[str]
     """Those that have a place in this model, even with a block weight of 0."""
     updates: list[Update]
+    asked: Lora
     lora: Lora
-    """As it was asked for, with the strength that this model gets."""
+    """The same, with the strength that this model gets."""
     read: Provenance
     metadata: Mapping[str, str]
 
@@ -58,16 +59,25 @@ def open_lora(lora: Lora) -> Tensors:
     return contents.sets[0]
 
 
-def plan_lora(
-    lora: Lora, target: Target, report: Report, *, alone: bool = False, with_other: bool = False
-) -> LoraPlan | None:
-    """None if it changes nothing here.
+def plan_loras(
+    loras: Sequence[Lora], target: Target, report: Report, *, alone: bool = False, with_other: bool = False
+) -> list[LoraPlan]:
+    """For those that change anything here.
 
     A file may hold modules for both a model and its text encoder. `alone` says that the other one
     is nowhere in this job, and `with_other` that this same report covers it.
     """
+    plans = []
+    for lora, label in zip(loras, telling_apart(loras), strict=True):
+        tensors = open_lora(lora)
+        plans.append(_plan(lora, replace(tensors, name=label or tensors.name), target, report, alone, with_other))
+    return [plan for plan in plans if plan]
+
+
+def _plan(
+    lora: Lora, tensors: Tensors, target: Target, report: Report, alone: bool, with_other: bool
+) -> LoraPlan | None:
     strength = lora.strength_for(text=target.text)
-    tensors = open_lora(lora)
     source = tensors.name
     file = read_lora(tensors)
     modules = file.modules
@@ -94,20 +104,27 @@ def plan_lora(
     scaling = Scaling(tensors, modules, config)
     updates: list[Update] = []
     origins: Counter[str] = Counter()
+    zeroed: list[str] = []
     for module in (module for module in mine if module.name in places):
         scale, slot = scaling.of(module), places[module.name][1]
         origins[scale.origin] += 1
         if weighted := strength * multipliers.get(slot.weight, 1.0):
             made = updates_of(source, module, slot, scale.factor, weighted)
             updates += [update for update in made if update.slot.weight in target.shapes]
+        else:
+            zeroed.append(slot.weight)
     updates = without_repeats(updates, report)
 
     kinds, rank = describe_modules(mine)
-    applied = len({update.module for update in updates})
+    applied = len({update.module for update in updates}) + len(zeroed)
     report.note(
         f"{source} at {strength:g}: {kinds}, {rank}, {_dialect(places)}, {' and '.join(origins)}; "
         f"{applied} of {counted(len(modules), 'module')} applied to {target.name}."
     )
+    if multipliers:
+        typed = some([" ".join(lora.block_weights.split())])
+        off = f", which set {counted(len(zeroed), 'module')} to 0" if zeroed else ""
+        report.note(f"{source} has the block weights {typed}{off}.")
     if len(mine) < len(modules) and not with_other:
         say = report.warn if is_all_in_one(target.family) else report.note  # whose encoders seem to be included
         say(_other_part(source, len(modules) - len(mine), target))
@@ -118,7 +135,8 @@ def plan_lora(
     files = [*tensors.files, *([config.file] if config and config.file else [])]
     read = provenance(tensors.files[-1].path.name, files, tensors.metadata)
     applied_as = replace(lora, strength=strength, text_strength=None)
-    return LoraPlan(LoraEffect(source, target.family), list(places), updates, applied_as, read, tensors.metadata)
+    effect = LoraEffect(source, target.family, zeroed=zeroed)
+    return LoraPlan(effect, list(places), updates, lora, applied_as, read, tensors.metadata)
 
 
 def _spelling_hint(target: Target) -> str:

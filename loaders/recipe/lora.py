@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+import os
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..core.errors import WeightloomError
 from ..core.numbers import MAX_BLOCKS, check_factor
@@ -35,6 +37,20 @@ class Lora:
 
     def strength_for(self, *, text: bool) -> float:
         return self.text_strength if text and self.text_strength is not None else self.strength
+
+
+def telling_apart(loras: Sequence[Lora]) -> list[str | None]:
+    """What to call each LoRA that shares its file name with another. None where the file name will do."""
+    paths = [Path(os.path.abspath(lora.source)).parts for lora in loras]
+    labels: list[str | None] = []
+    for position, path in enumerate(paths):
+        others = [other for other in paths if other[-1] == path[-1] and other != path]
+        length = 1
+        while any(other[-length:] == path[-length:] for other in others):
+            length += 1
+        label, use = "/".join(path[-length:]), paths[: position + 1].count(path)
+        labels.append(f"{label} (use {use})" if use > 1 else label if others else None)
+    return labels
 
 
 def check_count(loras: Sized) -> None:

@@ -46,7 +46,7 @@ def inherited(sources: Iterable[Mapping[str, str]], licences_from: Iterable[Mapp
     return fields | {key: "; ".join(dict.fromkeys(values)) for key, values in licences.items()}
 
 
-def _stated_triggers(metadata: Mapping[str, str]) -> str:
+def stated_triggers(metadata: Mapping[str, str]) -> str:
     stated = (value for key, value in metadata.items() if _TRIGGER_KEY.search(key.lower()))
     return next(filter(None, stated), "")
 
@@ -61,16 +61,21 @@ def common_tags(metadata: Mapping[str, str]) -> list[tuple[str, int]]:
 
 def trigger_words(metadata: Mapping[str, str]) -> str:
     """For showing to the user."""
-    if words := _stated_triggers(metadata):
+    if words := stated_triggers(metadata):
         return words[:300]
     tags = ", ".join(tag for tag, _ in common_tags(metadata))
     return f"{tags[:300]} (its commonest training tags)" if tags else ""
 
 
 def joined_triggers(sources: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    phrases = (phrase.strip() for metadata in sources for phrase in _stated_triggers(metadata).split(","))
-    joined = ", ".join(dict.fromkeys(filter(None, phrases)))
+    joined = join_phrases(map(stated_triggers, sources))
     return {TRIGGER_FIELD: joined} if joined else {}
+
+
+def join_phrases(texts: Iterable[str]) -> str:
+    """Each phrase between commas, once."""
+    phrases = (phrase.strip() for text in texts for phrase in text.split(","))
+    return ", ".join(dict.fromkeys(filter(None, phrases)))
 
 
 def is_made_anew(key: str) -> bool:

@@ -27,7 +27,7 @@ def report_fidelity(report: Report, family: Family, loras: Sequence[LoraEffect],
         names = lora.change.names
         if not names:
             continue
-        blocks = by_block(names, lora.family)
+        blocks = by_block([*names, *lora.zeroed], lora.family)
         chart = Chart(f"Change from {lora.name}", list(blocks), by_blocks(lora.change, blocks.values()))
         report.charts.append(chart)
         sentence = f"{lora.name} changes its layers by {lora.change.ratio(names):.2%}"

@@ -1,11 +1,13 @@
-"""The real frontend in headless Chromium."""
+"""The real frontend in headless Chromium. WEIGHTLOOM_SCREENSHOTS names a folder to keep pictures in."""
 
 import os
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
+expect.set_options(timeout=20_000)
 _FLAGS = ("background-networking", "component-update", "sync", "quic", "gpu")
 _NAMES = ("chromium", "chromium-browser", "google-chrome", "msedge")
 
@@ -30,12 +32,90 @@ def open_comfyui(browser, server, *, vue=False, palette="dark", size=(1900, 1100
     context = browser.new_context(viewport={"width": size[0], "height": size[1]})
     context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
     page = context.new_page()
-    page.set_default_timeout(60_000)
+    page.set_default_timeout(120_000)
     page.goto(server.url)
     page.wait_for_function(
         "window.LiteGraph?.registered_node_types.WeightloomMerge"
         " && window.app?.extensionManager.workflow.activeWorkflow"
     )
     page.wait_for_selector("#splash-loader", state="hidden")
+    page.set_default_timeout(20_000)
     yield page
     context.close()
+
+
+def screenshot(page, name):
+    if folder := os.environ.get("WEIGHTLOOM_SCREENSHOTS"):
+        page.wait_for_timeout(700)
+        page.screenshot(path=Path(folder, f"{name} {page.label}.png"))
+
+
+def load(page, workflow, tab=None):
+    """Into a new tab."""
+    page.mouse.move(1500, 950)  # off the tabs, whose previews would cover the nodes
+    page.evaluate("([workflow, tab]) => app.loadGraphData(workflow, true, true, tab)", [workflow, tab])
+
+
+def build(page, *nodes, tab=None):
+    """Each node is (type, position, inputs), in which a link is (index of a node, its output). Ids count from 1."""
+    view = {"ds": {"scale": 1, "offset": [0, 0]}}
+    load(page, {"nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0, "version": 0.4, "extra": view}, tab)
+    page.evaluate(
+        """(specs) => {
+            app.canvas.emitBeforeChange();
+            const nodes = specs.map(([type, pos]) => Object.assign(LiteGraph.createNode(type), { pos }));
+            nodes.forEach((node) => app.graph.add(node));
+            specs.forEach(([, , inputs], index) => Object.entries(inputs).forEach(([name, value]) => {
+                const node = nodes[index];
+                if (Array.isArray(value)) nodes[value[0]].connect(value[1], node, node.findInputSlot(name));
+                else node.widgets.find((widget) => widget.name === name).value = value;
+            }));
+            app.canvas.emitAfterChange();
+        }""",
+        list(nodes),
+    )
+
+
+def edit(page, node_id, *, mode=None, **values):
+    """As one step that can be undone."""
+    page.evaluate(
+        """([id, mode, values]) => {
+            const node = app.canvas.graph.getNodeById(id);
+            app.canvas.emitBeforeChange();
+            node.mode = mode ?? node.mode;
+            for (const widget of node.widgets) if (widget.name in values) widget.value = values[widget.name];
+            app.canvas.emitAfterChange();
+        }""",
+        [node_id, mode, values],
+    )
+
+
+def start(page):
+    page.evaluate(
+        """async () => {
+            window.ended = new Promise((resolve) => {
+                for (const name of ["execution_success", "execution_error", "execution_interrupted"])
+                    app.api.addEventListener(name, (e) => resolve([name, e.detail]), { once: true });
+            });
+            if (!(await app.queuePrompt(0))) window.ended = ["refused", app.lastNodeErrors];
+        }"""
+    )
+
+
+def finish(page, expected="execution_success"):
+    name, details = page.evaluate("window.ended")
+    assert name == expected, details
+    return details
+
+
+def run(page, expected="execution_success"):
+    start(page)
+    return finish(page, expected)
+
+
+def press(page, key):
+    page.keyboard.press(key, delay=50)
+
+
+def prompt_of(page):
+    return page.evaluate("async () => JSON.parse(JSON.stringify(await app.graphToPrompt()))")

@@ -1,17 +1,19 @@
 """Graphs for the server's API, and the widget values that make the examples small."""
 
+from workflows import lora_rows
+
 from support.files import read
 
 SMALL = {"width": 64, "height": 64, "steps": 2, "image": "picture.png", "patch_name": "control.safetensors"}
 ANIMA = SMALL | {"model_name": "anima.safetensors", "encoder_name": "qwen3.safetensors", "vae_name": "wan.safetensors"}
+TWO_LORAS = {"loras": lora_rows("anima.safetensors", "anima_small.safetensors")}
 CHANGES = {
-    "Anima with LoRAs": ANIMA | {"lora_name": "anima.safetensors", "Second LoRA.lora_name": "anima_small.safetensors"},
+    "Anima with LoRAs": ANIMA | TWO_LORAS,
     "Z-Image with ControlNet": SMALL
     | {"model_name": "z_image.safetensors", "encoder_name": "qwen3_4b.safetensors", "vae_name": "flux.safetensors"},
-    "Merge and save": ANIMA | {"Model B.model_name": "anima_b.safetensors"},
-    "Make a LoRA": {"model_name": "anima.safetensors", "Fine-tune.model_name": "anima_b.safetensors"}
-    | {"lora_name": "anima.safetensors", "Second LoRA.lora_name": "anima_small.safetensors"},
-    "Convert to FP8": {"file_name": "diffusion_models/anima.safetensors", "lora_name": "anima.safetensors"},
+    "Merge and save": ANIMA | {"Model B.model_name": "anima_tuned.safetensors"},
+    "Make a LoRA": {"model_name": "anima.safetensors", "Fine-tune.model_name": "anima_tuned.safetensors"} | TWO_LORAS,
+    "Convert to FP8": {"file_name": "diffusion_models/anima.safetensors", "loras": lora_rows("anima.safetensors")},
 }
 SAVE = {"filename_prefix": "served/model", "precision": "keep", "layout": "native"}
 

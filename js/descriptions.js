@@ -1,0 +1,31 @@
+// What the server can say of a chosen file before any run. Each question is asked once, until the files may have changed.
+
+import { api } from "../../scripts/api.js";
+
+const MAX_REMEMBERED = 1000;
+
+const answers = new Map();
+let generation = 0;
+
+/** Old answers stay on show until the new ones come. */
+export function askAgain() {
+  generation++;
+}
+
+/** Nothing until the answer has come, and then `onAnswer` is called. */
+export function described(nodeClass, inputs, wiredTo, onAnswer) {
+  const fields = Object.entries({ node: nodeClass, ...inputs }).filter(([, value]) => value != null);
+  const query = String(new URLSearchParams([...fields, ...wiredTo.map((name) => ["wired_to", name])]));
+  if (!answers.has(query)) answers.set(query, {});
+  if (answers.size > MAX_REMEMBERED) answers.delete(answers.keys().next().value);
+  const answer = answers.get(query);
+  if (answer.generation !== generation) {
+    answer.generation = generation;
+    api
+      .fetchApi(`/weightloom/describe?${query}`)
+      .then((response) => response.json())
+      .then((value) => onAnswer((answer.value = value)))
+      .catch(() => {}); // the server is away, and the host says so
+  }
+  return answer.value;
+}

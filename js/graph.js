@@ -1,0 +1,111 @@
+// The workflow as it would be queued: subgraphs opened up, and links followed past reroutes and bypassed nodes.
+// The host's graphToPrompt would give this too, but calling it makes some nodes upload files.
+
+const MUTED = 2;
+const BYPASSED = 4;
+const MAX_HOPS = 200; // reroutes can be wired in a ring
+const MODEL_FILES = ["model_name", "unet_name", "ckpt_name"];
+
+const executionId = (node, path) => [...path, node].map(({ id }) => id).join(":");
+
+/** Each node by the id that the server knows it by. `path` is the subgraph nodes that it is inside. */
+export function flatten(graph, path = [], entries = new Map()) {
+  for (const node of graph.nodes) {
+    if (node.isSubgraphNode?.()) flatten(node.subgraph, [...path, node], entries);
+    else if (!node.isVirtualNode) entries.set(executionId(node, path), entryOf(node, path));
+  }
+  return entries;
+}
+
+function entryOf(node, path) {
+  const sent = (node.widgets ?? []).filter((widget) => widget.options?.serialize !== false);
+  const values = Object.fromEntries(sent.map((widget) => [widget.name, widget.value]));
+  const links = [];
+  for (const input of node.inputs ?? []) {
+    const source = follow(node.graph, input.link, path, 0);
+    if (source?.id) {
+      links.push({ name: input.name, type: input.type, ...source });
+      delete values[input.name];
+    } else if (source) values[input.name] = source.value;
+  }
+  const modes = [...path, node].map(({ mode }) => mode);
+  const off = modes.includes(MUTED) ? "muted" : modes.includes(BYPASSED) ? "bypassed" : null;
+  return { id: executionId(node, path), node, path, off, values, links };
+}
+
+/** Where a link's value comes from: {id, slot} of a node, {value} of a subgraph's own widget, or nothing. */
+function follow(graph, linkId, path, hops) {
+  const link = linkId == null ? null : graph.getLink(linkId);
+  if (!link || hops > MAX_HOPS) return null;
+  const slot = link.origin_slot;
+  if (link.originIsIoNode) {
+    const outer = path.at(-1);
+    const input = outer.inputs[slot];
+    if (input?.link != null) return follow(outer.graph, input.link, path.slice(0, -1), hops + 1);
+    const widget = input?.widget && outer.getWidgetFromSlot(input);
+    return widget ? { value: widget.value } : null;
+  }
+  const origin = graph.getNodeById(link.origin_id);
+  if (!origin || origin.mode === MUTED) return null;
+  if (origin.mode === BYPASSED) {
+    const through = [origin.inputs[slot], ...origin.inputs].find((input) => input?.type === origin.outputs[slot].type);
+    return follow(graph, through?.link, path, hops + 1);
+  }
+  if (origin.isSubgraphNode?.()) {
+    return follow(origin.subgraph, origin.subgraph.outputs[slot]?.linkIds[0], [...path, origin], hops + 1);
+  }
+  if (origin.isVirtualNode) return follow(graph, origin.getInputLink(slot)?.id, path, hops + 1);
+  return { id: executionId(origin, path), slot };
+}
+
+/** The entries reached from these, themselves included. */
+function reach(start, next) {
+  const found = new Set(start);
+  for (const entry of found) next(entry).forEach((other) => found.add(other));
+  return [...found];
+}
+
+const sources = (entries, entry, ...types) =>
+  entry.links
+    .filter((link) => !types.length || types.includes(link.type))
+    .flatMap((link) => entries.get(link.id) ?? []);
+
+const consumers = (entries, entry, ...types) =>
+  [...entries.values()].filter(
+    (other) => !other.off && other.links.some((link) => link.id === entry.id && types.includes(link.type)),
+  );
+
+/** Equal for as long as a node and everything that feeds it are set the same. */
+export function signature(entries, entry) {
+  const upstream = reach([entry], (one) => sources(entries, one));
+  return JSON.stringify(upstream.map(({ id, node, values, links }) => [id, node.comfyClass, values, links]));
+}
+
+/** The files of the models that these nodes load, or are given. */
+function modelFiles(entries, users) {
+  const upstream = reach(users, (entry) => sources(entries, entry, "MODEL", "GUIDER"));
+  const loaders = upstream.filter((entry) => entry.node.outputs?.some((output) => output.type === "MODEL"));
+  return loaders.flatMap((entry) => MODEL_FILES.map((name) => entry.values[name]));
+}
+
+/** The files of the models that a node's LoRAs, text encoder or VAE will be used with. */
+export function wiredTo(entries, entry) {
+  const type = entry.node.outputs[0]?.type;
+  const onward = (...types) => reach([entry], (one) => consumers(entries, one, ...types)).slice(1);
+  let files = [];
+  if (type === "LORA_STACK") {
+    const users = onward(type);
+    files = [...modelFiles(entries, users), ...users.flatMap(({ values }) => [values.file_name, values.encoder_name])];
+  } else if (type === "CLIP") {
+    // A LoRA node takes a model and an encoder without using them together.
+    const isUse = (one) => one.links.some((link) => ["CONDITIONING", "VAE"].includes(link.type));
+    files = modelFiles(entries, onward(type, "CONDITIONING").filter(isUse));
+  } else if (type === "VAE") {
+    const samplers = (one) => [...sources(entries, one, "LATENT"), ...consumers(entries, one, "LATENT")];
+    files = modelFiles(
+      entries,
+      consumers(entries, entry, type).flatMap((one) => [one, ...samplers(one)]),
+    );
+  }
+  return [...new Set(files.filter((name) => typeof name === "string"))];
+}

@@ -1,0 +1,138 @@
+// The panel at the foot of each node: what its file is, and what its last run said.
+
+import { app } from "../../scripts/app.js";
+import { described } from "./descriptions.js";
+import { signature, wiredTo } from "./graph.js";
+import { LoraRows } from "./rows.js";
+import { beforeQueued, outcomeOf } from "./runs.js";
+import { element, fileView, problemView, reportView } from "./views.js";
+
+const MIN_WIDTH = 340;
+const MARGIN = 6;
+const LORA_OPTIONS = ["block_weights", "depth", "allow_unmatched"];
+
+/** Add to a callback, keeping whatever other extensions put there. */
+export function after(owner, name, extra) {
+  const earlier = owner[name];
+  owner[name] = function (...args) {
+    const result = earlier?.apply(this, args);
+    extra(...args);
+    return result;
+  };
+}
+
+/** The host passes these on for its own widgets only. */
+function passToCanvas(event) {
+  if (event.type === "pointerdown" && event.button !== 1) return;
+  event.preventDefault();
+  event.stopPropagation();
+  app.canvas.canvas.dispatchEvent(new event.constructor(event.type, event));
+}
+
+export class Panel {
+  file = element("div", "weightloom-file");
+  report = element("div", "weightloom-report");
+  shown;
+
+  constructor(node, onChange) {
+    Object.assign(this, { node, onChange, open: node.comfyClass === "WeightloomInspect" });
+    this.rows = node.comfyClass === "WeightloomLoras" ? new LoraRows(node, onChange) : null;
+    this.content = element("div", "weightloom", this.rows?.root ?? this.file, this.report);
+    this.mount = element("div", "weightloom-mount", this.content);
+    for (const name of ["wheel", "pointerdown"]) this.content.addEventListener(name, passToCanvas, { passive: false });
+    this.report.addEventListener("toggle", ({ target }) => (this.open = target.open), true);
+    for (const widget of node.widgets ?? []) after(widget, "callback", onChange);
+    this.attach();
+  }
+
+  /** Makes the node as tall as its content. */
+  attach() {
+    const { node, content } = this;
+    const stretches = node.widgets?.some((widget) => widget.type === "customtext");
+    let height = 0;
+    const room = () => height + 2 * MARGIN;
+    const widget = node.addDOMWidget("weightloom_panel", "weightloom", this.mount, {
+      serialize: false,
+      hideOnZoom: false,
+      margin: MARGIN,
+      getMinHeight: room,
+      getMaxHeight: room,
+    });
+    widget.serialize = false; // the option keeps it out of the prompt, and this out of the saved workflow
+    widget.beforeQueued = beforeQueued;
+    const observer = new ResizeObserver(() => {
+      if (!content.offsetWidth || content.offsetHeight === height) return; // no width means that it is off screen
+      height = content.offsetHeight;
+      node.setSize([node.size[0], Math.max(node.computeSize()[1], stretches ? node.size[1] : 0)]);
+      node.setDirtyCanvas(true, true);
+    });
+    after(node, "onAdded", () => observer.observe(content));
+    after(node, "onRemoved", () => observer.disconnect());
+    node.setSize([Math.max(node.size[0], MIN_WIDTH), node.size[1]]);
+
+    // If the saved height followed the content, each undo would make a new change, and never get past it.
+    let savedHeight;
+    after(node, "onConfigure", (data) => (savedHeight = data.size?.[1]));
+    after(node, "onSerialize", (data) => {
+      if (!stretches) data.size = [data.size[0], (savedHeight ??= data.size[1])];
+    });
+  }
+
+  /** After an undo, the Vue renderer goes on showing the panel of the node that this one has replaced. */
+  replaceLeftover() {
+    if (this.mount.isConnected || this.node.graph !== app.canvas.graph) return;
+    document.querySelector(`[data-node-id="${CSS.escape(this.node.id)}"] .weightloom-mount`)?.replaceWith(this.mount);
+  }
+
+  describeFile(entries, entry) {
+    const files = Object.keys(entry.values).filter((name) => name.endsWith("_name"));
+    const chosen = entry.values[files[0]];
+    if (!chosen || chosen === "None" || files[0] === "llm_adapter_name") return undefined;
+    const asked = [...files, ...("lora_name" in entry.values ? LORA_OPTIONS : [])];
+    const inputs = Object.fromEntries(asked.map((name) => [name, entry.values[name]]));
+    return described(this.node.comfyClass, inputs, wiredTo(entries, entry), this.onChange);
+  }
+
+  /** `uses` has one entry, or one for each copy of the subgraph that this node is in. */
+  update(entries, uses) {
+    this.replaceLeftover();
+    this.rows?.update(entries, uses[0]);
+    const runs = uses.flatMap((entry) => {
+      const { report, errors, signature: then } = outcomeOf(entry.id) ?? {};
+      if (!then) return [];
+      const changed = then !== signature(entries, entry) && "something has changed since this ran";
+      const stale = entry.off ? `this node is ${entry.off}` : changed;
+      const place = uses.length > 1 && `In ${entry.path.map(({ title, id }) => `${title} #${id}`).join(", ")}:`;
+      return errors && stale ? [] : [{ report, errors, stale, place }];
+    });
+    const state = { runs, file: this.describeFile(entries, uses[0]), off: uses.every(({ off }) => off) };
+    if (JSON.stringify(state) !== this.shown) this.draw(state);
+    this.shown = JSON.stringify(state);
+  }
+
+  draw({ runs, file = { summary: "", problems: [], warnings: [] }, off }) {
+    const current = runs.filter(({ stale }) => !stale);
+    const hasFailed = current.some(({ errors }) => errors);
+    const said = current.flatMap(({ report }) => report?.warnings ?? []);
+    // A run repeats what the header told us. Only what it cannot know, such as a wrong encoder, stays.
+    const unsaid = {
+      summary: "",
+      problems: file.problems.filter((text) => !hasFailed && !said.includes(text)),
+      warnings: [],
+    };
+    this.file.replaceChildren(...fileView(current.length ? unsaid : file));
+    this.report.replaceChildren(...runs.map((run) => this.runView(run)));
+    this.content.classList.toggle("weightloom-off", off);
+  }
+
+  runView({ report, errors, stale, place }) {
+    const labels = [place, stale && `Out of date: ${stale}.`].filter(Boolean);
+    const body = errors?.map(problemView) ?? reportView(report, this.open && !stale);
+    return element(
+      "div",
+      "weightloom-run",
+      ...labels.map((text) => element("p", "weightloom-label", text)),
+      element("div", stale ? "weightloom-outcome weightloom-stale" : "weightloom-outcome", ...body),
+    );
+  }
+}

@@ -1,0 +1,118 @@
+// One row of the LoRAs node. It is built once and then only filled in, so that typing in it is never interrupted.
+
+import { api } from "../../scripts/api.js";
+import { blockBars, strengthInput, textInput } from "./controls.js";
+import { folderOf, pickLora, shortName } from "./picker.js";
+import { button, element, problemView, warningView } from "./views.js";
+
+const FITS = new Map([
+  [true, ["weightloom-fits", "fits"]],
+  [false, ["weightloom-misfit", "will not load"]],
+]);
+
+const field = (label, input) => element("label", "weightloom-field", element("span", "", label), input);
+
+export class Row {
+  picture = element("span", "weightloom-picture");
+  name = element("span", "weightloom-name");
+  facts = element("span", "weightloom-facts");
+  problems = element("div", "weightloom-problems");
+  bars = element("div", "");
+  about = element("div", "weightloom-about");
+  shown;
+
+  /** `data` is the row as it stands in the JSON. A field at its default is left out. */
+  constructor(data, { save, remove, depths }) {
+    this.data = data;
+    const set = (key, value) => {
+      if (value == null) delete data[key];
+      else data[key] = value;
+      save();
+    };
+    const strength = () => Number(data.strength ?? 1);
+    const clip = data.strength_clip == null ? null : Number(data.strength_clip);
+    this.setBlocks = (text) => set("block_weights", (this.blocks.value = text).trim() || null);
+
+    this.grip = button("weightloom-grip", "Move: drag, or use the arrow keys", () => {}, "⋮⋮");
+    this.toggle = button("weightloom-switch", "On or off", () => set("on", data.on === false));
+    this.toggle.role = "switch";
+    const pick = () => pickLora(choice, data.name, (name) => (delete data.trigger_words, set("name", name)));
+    const choice = button("weightloom-choice", "Choose another LoRA", pick, this.name, this.facts);
+    this.fold = button("weightloom-fold", "More settings", () => this.unfold(this.more.hidden), "›");
+    const head = [this.grip, this.toggle, this.picture, choice];
+    head.push(strengthInput("Strength", strength(), (value) => set("strength", value)));
+    head.push(this.fold, button("weightloom-remove", "Remove", remove, "×"));
+
+    this.blocks = textInput("Block weights", data.block_weights ?? "", "such as 0-9=0.5, 20-27=0", this.setBlocks);
+    this.triggers = textInput("Trigger words", "", "none", (text) => {
+      set("trigger_words", text === this.ownTriggers ? null : text);
+    });
+    const choices = new Set([...depths, String(data.depth ?? "auto")]);
+    const depth = element("select", "", ...[...choices].map((value) => new Option(value)));
+    depth.value = data.depth ?? "auto";
+    depth.title = "How many blocks the Anima that it was trained on had";
+    depth.addEventListener("change", () => set("depth", depth.value === "auto" ? null : Number(depth.value)));
+    const lenient = Object.assign(element("input", ""), { type: "checkbox", checked: data.allow_unmatched });
+    lenient.title = "Use the LoRA even if some of its layers have no place in the model";
+    lenient.addEventListener("change", () => set("allow_unmatched", lenient.checked || null));
+    this.more = element(
+      "div",
+      "weightloom-more",
+      this.about,
+      field(
+        "CLIP strength",
+        strengthInput("CLIP strength", clip, (value) => set("strength_clip", value), strength),
+      ),
+      field("Trigger words", this.triggers),
+      field("Block weights", this.blocks),
+      this.bars,
+      field("Depth", depth),
+      field("Allow unmatched", lenient),
+    );
+    this.root = element("div", "weightloom-row", element("div", "weightloom-head", ...head), this.problems, this.more);
+    this.unfold(false);
+  }
+
+  unfold(open) {
+    this.more.hidden = !open;
+    this.fold.ariaExpanded = String(open);
+  }
+
+  /** `description` is the server's, or nothing while that is on its way. */
+  update(description) {
+    const { data } = this;
+    if (!description && this.describedName === data.name) description = this.description; // no flicker
+    Object.assign(this, { description, describedName: data.name });
+    const state = JSON.stringify([data, description]);
+    if (state === this.shown) return;
+    this.shown = state;
+
+    const { summary = "", problems = [], warnings = [], lora } = description ?? {};
+    const on = data.on !== false;
+    this.toggle.ariaChecked = String(on);
+    this.root.classList.toggle("weightloom-row-off", !on);
+    this.name.replaceChildren(shortName(data.name), element("small", "", folderOf(data.name)));
+    this.name.title = data.name;
+    this.ownTriggers = lora?.trigger_words ?? "";
+    const triggers = data.trigger_words ?? this.ownTriggers;
+    if (document.activeElement !== this.triggers) this.triggers.value = triggers;
+
+    const fit = FITS.get(problems.length ? false : lora?.fits);
+    const facts = [lora && (lora.made_for ?? "Unknown model"), fit && element("b", ...fit)];
+    facts.push(data.block_weights && "block weights", triggers && element("q", "", triggers));
+    this.facts.replaceChildren(...facts.filter(Boolean).flatMap((fact, index) => (index ? [" · ", fact] : [fact])));
+    this.facts.title = this.facts.textContent;
+    this.problems.replaceChildren(...(on ? [...problems.map(problemView), ...warnings.map(warningView)] : []));
+
+    const address =
+      lora?.picture && `/weightloom/preview?${new URLSearchParams({ name: data.name, at: lora.picture })}`;
+    const pictures = () => (address ? [Object.assign(new Image(), { src: api.apiURL(address), alt: "" })] : []);
+    if (address !== this.address) this.picture.replaceChildren(...pictures());
+    this.address = address;
+    const lines = [summary, !this.ownTriggers && lora?.common_tags].filter(Boolean);
+    this.about.replaceChildren(...pictures(), element("div", "", ...lines.map((text) => element("p", "", text))));
+
+    const hint = element("p", "weightloom-label", lora?.bars ? "Connect a model to draw block weights as bars." : "");
+    this.bars.replaceChildren(lora?.bars?.values.length ? blockBars(lora.bars, this.setBlocks) : hint);
+  }
+}

@@ -1,0 +1,110 @@
+// What each run said of each node, kept with the workflow tab that it was queued from.
+// The host hands a result to whichever node has that id in the tab on screen, and makes new nodes on every undo.
+
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { flatten, signature } from "./graph.js";
+
+const MAX_REMEMBERED = 300;
+
+const outcomes = new WeakMap(); // by tab, then by node id
+const submissions = new Map(); // by keyOf their workflow
+let latest;
+let job;
+let refusals;
+
+export const isOurs = (node) => node.comfyClass?.startsWith("Weightloom");
+const activeTab = () => app.extensionManager?.workflow?.activeWorkflow;
+
+/** The server gives back the workflow of a job, and this finds the submission that it came from. */
+function keyOf(workflow) {
+  const nodes = [workflow, ...(workflow.definitions?.subgraphs ?? [])].flatMap((graph) => graph.nodes);
+  const settings = nodes.map((node) => [node.id, node.mode, node.widgets_values, node.outputs?.map((o) => o.links)]);
+  return JSON.stringify([workflow.id, settings.map((one) => JSON.stringify(one)).sort()]);
+}
+
+function submit() {
+  const entries = flatten(app.rootGraph);
+  const ours = [...entries.values()].filter(({ node }) => isOurs(node));
+  const signatures = new Map(ours.map((entry) => [entry.id, signature(entries, entry)]));
+  const key = keyOf(app.rootGraph.serialize());
+  latest = { tab: activeTab(), graphId: app.rootGraph.id, signatures };
+  submissions.delete(key);
+  submissions.set(key, latest);
+  if (submissions.size > MAX_REMEMBERED) submissions.delete(submissions.keys().next().value);
+}
+
+let isSubmitting = false;
+
+/** Every panel calls this. It waits until all the other widgets, such as seeds, have had their turn. */
+export function beforeQueued() {
+  if (isSubmitting) return;
+  isSubmitting = true;
+  queueMicrotask(() => {
+    isSubmitting = false;
+    submit();
+  });
+}
+
+async function submissionOf(promptId) {
+  const reply = await api.fetchApi(`/weightloom/workflow?${new URLSearchParams({ prompt_id: promptId })}`);
+  const workflow = await reply.json();
+  if (!workflow?.nodes) return null;
+  const key = keyOf(workflow);
+  const ofSameWorkflow = () => [...submissions.values()].findLast(({ graphId }) => graphId === workflow.id);
+  if (!ofSameWorkflow() && key === keyOf(app.rootGraph.serialize())) submit(); // the page was reloaded since
+  return submissions.get(key) ?? ofSameWorkflow();
+}
+
+function keep(submission, id, outcome) {
+  if (!submission?.tab || !submission.signatures.has(id)) return;
+  if (!outcomes.has(submission.tab)) outcomes.set(submission.tab, new Map());
+  outcomes
+    .get(submission.tab)
+    .set(id, { ...outcome, graphId: submission.graphId, signature: submission.signatures.get(id) });
+}
+
+/** {report} or {errors}, with the signature that the node had when it was queued. */
+export function outcomeOf(id) {
+  const outcome = outcomes.get(activeTab() ?? {})?.get(id);
+  return outcome?.graphId === app.rootGraph.id ? outcome : undefined; // for a moment, a new graph has the old tab
+}
+
+/** What the server refused when queueing. No event says so. */
+export function collectRefusals() {
+  const now = app.extensionManager?.lastNodeErrors ?? app.lastNodeErrors;
+  if (now === refusals || latest?.tab !== activeTab()) return;
+  refusals = now;
+  for (const [id, { errors }] of Object.entries(now ?? {})) {
+    // The host repeats our one sentence for each input that was checked, after that input's name.
+    const sentence = ({ type, message, details }) =>
+      type === "custom_validation_failed" ? details.replace(/^\w+ - /, "") : `${message}: ${details}`;
+    keep(latest, id, { errors: [...new Set(errors.map(sentence))] });
+  }
+}
+
+export function watchRuns({ onChange, onSaved }) {
+  function jobOf(id) {
+    if (job?.id !== id) job = { id, cached: [] };
+    return job;
+  }
+  async function record(promptId, id, outcome) {
+    keep(await (jobOf(promptId).submission ??= submissionOf(promptId).catch(() => null)), String(id), outcome);
+    onChange();
+  }
+  const on = (name, handle) => api.addEventListener(name, ({ detail }) => handle(detail));
+  on("execution_cached", ({ prompt_id, nodes }) => (jobOf(prompt_id).cached = nodes));
+  on("executed", ({ prompt_id, node, display_node, output }) => {
+    const sent = output?.weightloom?.[0];
+    if (!sent) return;
+    const report = typeof sent === "string" ? JSON.parse(sent) : sent; // an object, if a program ran it first
+    if (report.saved && !jobOf(prompt_id).cached.includes(node)) onSaved();
+    record(prompt_id, display_node ?? node, { report });
+  });
+  on("execution_error", ({ prompt_id, node_id, node_type, exception_message }) => {
+    if (node_type?.startsWith("Weightloom")) record(prompt_id, node_id, { errors: [exception_message.trim()] });
+  });
+  on("execution_interrupted", ({ prompt_id, node_id, node_type }) => {
+    if (node_type?.startsWith("Weightloom")) record(prompt_id, node_id, { errors: ["Cancelled before it finished."] });
+  });
+}

@@ -1,0 +1,103 @@
+"""The rows of the LoRAs node, which it holds as one JSON text."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import WeightloomError
+from ..core.numbers import MAX_BLOCKS, MAX_FACTOR, is_factor, read_number
+from ..core.wording import size_text, some
+from ..families.blocks import parse_weights
+from ..files.container import parse_any_json
+from ..recipe.lora import MAX_LORAS
+from .catalog import resolve
+from .stacks import LoraName
+
+_MAX_LENGTH = 1_000_000
+_EXAMPLE = '[{"name": "style.safetensors", "strength": 0.8}]'
+_FIELDS = ("name", "on", "strength", "strength_clip", "block_weights", "depth", "allow_unmatched", "trigger_words")
+
+
+@dataclass(frozen=True)
+class Row:
+    name: LoraName
+    on: bool
+    strength: float
+    strength_clip: float
+    trigger_words: str | None
+    """None takes the LoRA's own."""
+
+
+def read_rows(text: str) -> list[Row]:
+    if len(text) > _MAX_LENGTH:
+        raise WeightloomError(f"The list of LoRAs is over the limit of {size_text(_MAX_LENGTH)}. Use fewer rows.")
+    try:
+        entries = parse_any_json(text.lstrip("\ufeff").strip() or "[]")
+        if not isinstance(entries, list):
+            raise ValueError("it is not a JSON list")
+    except ValueError as error:
+        raise WeightloomError(f"The list of LoRAs cannot be read ({error}). It should look like {_EXAMPLE}.") from None
+    if len(entries) > MAX_LORAS:
+        raise WeightloomError(f"The list has {len(entries):,} LoRAs, over the limit of {MAX_LORAS}. Remove some.")
+    rows = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            rows.append(_row(entry))
+        except ValueError as error:
+            raise WeightloomError(f"Row {number} of the LoRAs {error}.") from None
+    return rows
+
+
+def check_rows(text: str) -> None:
+    """A row that is off may name a file that is not here, as in a workflow from someone else."""
+    for row in read_rows(text):
+        if row.on:
+            resolve("lora", row.name)
+
+
+def _row(entry: object) -> Row:
+    """Raises ValueError, worded to follow the row's number."""
+    if not isinstance(entry, dict):
+        raise ValueError(f"is not an object. The list should look like {_EXAMPLE}")
+    if unknown := [repr(key) for key in entry if key not in _FIELDS]:
+        raise ValueError(f"has {some(unknown)}, which means nothing here. Use {', '.join(_FIELDS)}")
+    given = {key: value for key, value in entry.items() if value is not None}
+    if not given.get("name"):
+        raise ValueError("has no name. Give it the LoRA's file name")
+    name = LoraName(_typed(given, "name", ""))
+    name.block_weights = _typed(given, "block_weights", "")
+    name.allow_unmatched = _typed(given, "allow_unmatched", False)
+    name.depth = _depth(given.get("depth", "auto"))
+    strength = _strength(given, "strength", 1.0)
+    words = _typed(given, "trigger_words", "") if "trigger_words" in given else None
+    row = Row(name, _typed(given, "on", True), strength, _strength(given, "strength_clip", strength), words)
+    if row.on:
+        parse_weights(name.block_weights, f"block weights of {name[:200]}")
+    return row
+
+
+def _typed(given: dict[str, Any], key: str, default: Any) -> Any:
+    value = given.get(key, default)
+    if type(value) is not type(default):
+        wanted = "true or false" if isinstance(default, bool) else "text in quotes"
+        raise ValueError(f"has {str(value)[:40]!r} for {key}. Use {wanted}")
+    return value
+
+
+def _strength(given: dict[str, Any], key: str, default: float) -> float:
+    value = given.get(key, default)
+    with suppress(ValueError):
+        if not isinstance(value, bool) and is_factor(number := read_number(value)):
+            return number
+    raise ValueError(f"has {str(value)[:40]!r} for {key}. Use a number such as 0.8, within ±{MAX_FACTOR:,}")
+
+
+def _depth(value: object) -> int | None:
+    if value == "auto":
+        return None
+    with suppress(ValueError):
+        if not isinstance(value, bool) and (depth := read_number(value)).is_integer() and 0 < depth <= MAX_BLOCKS:
+            return int(depth)
+    raise ValueError(f"has {str(value)[:40]!r} for depth. Use auto, or a number of blocks such as 28")

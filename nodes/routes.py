@@ -1,0 +1,66 @@
+"""What the panels in the browser ask the server."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from aiohttp import web
+
+from ..loaders.core.errors import WeightloomError
+from ..loaders.host import catalog
+from ..loaders.host.describing import Description, describe_file, describe_load, describe_lora, preview_of
+from ..loaders.host.graph import workflow_of
+from ..loaders.lora.sidecars import PICTURE_TYPES
+from .common import Node
+from .loras import name_with_options
+
+_MAX_WIRED = 16
+
+
+def _describe(node: type[Node], request: web.Request) -> Description:
+    query = request.query
+    inputs = {name: query.get(name, "") for name in node.FILES}
+    name, shelf = next(iter(node.FILES.items()))
+    path = catalog.resolve(shelf, inputs[name])
+    wired = query.getall("wired_to", [])[:_MAX_WIRED]
+    try:
+        if node.LOADS:
+            return describe_load(path, node.LOADS, node.adapter_path(inputs), wired)
+        if shelf == "lora":
+            options = {**query, "allow_unmatched": query.get("allow_unmatched") == "true"}
+            return describe_lora(name_with_options(options), wired)
+    except WeightloomError as error:
+        return Description(problems=[str(error)])
+    return describe_file(path)
+
+
+def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
+    by_id = {node.ID: node for node in nodes if node.FILES}
+    one_at_a_time = asyncio.Lock()  # a node with many rows must not take every thread from a run
+
+    @routes.get("/weightloom/describe")
+    async def describe(request: web.Request) -> web.Response:
+        try:
+            if (node := by_id.get(request.query.get("node", ""))) is None:
+                raise WeightloomError("That is not a Weightloom node with a file input. Reload the page.")
+            async with one_at_a_time:
+                return web.json_response(asdict(await asyncio.to_thread(_describe, node, request)))
+        except WeightloomError as error:
+            return web.json_response(asdict(Description(problems=[str(error)])), status=404)
+
+    @routes.get("/weightloom/loras")
+    async def loras(request: web.Request) -> web.Response:
+        return web.json_response(catalog.names_on("lora"))
+
+    @routes.get("/weightloom/preview")
+    async def preview(request: web.Request) -> web.StreamResponse:
+        if (picture := preview_of(request.query.get("name", ""))) is None:
+            raise web.HTTPNotFound
+        headers = {"Content-Type": PICTURE_TYPES[picture.path.suffix], "X-Content-Type-Options": "nosniff"}
+        return web.FileResponse(picture.path, headers=headers)
+
+    @routes.get("/weightloom/workflow")
+    async def workflow(request: web.Request) -> web.Response:
+        return web.json_response(workflow_of(request.query.get("prompt_id", "")))

@@ -1,0 +1,174 @@
+"""The LoRAs node in the real frontend, worked with the mouse and the keyboard."""
+
+import json
+import shutil
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+from random_models import main_layers, random_lora, random_model, write
+from support.browser import build, edit, load, press, prompt_of, run, screenshot
+from workflows import lora_rows
+
+DEEP = {"depth": 12}
+INK, PAPER, CAT = (f"Browser é/{name}.safetensors" for name in ("styles/ink", "styles/paper", "cat & <b>"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _library(base):
+    loras = base / "models/loras"
+    write(base / "models/diffusion_models/Browser é/deep.safetensors", random_model("anima", **DEEP))
+    write(loras / INK, random_lora(main_layers("anima", **DEEP)), metadata={"trigger": "ink wash"})
+    write(loras / PAPER, random_lora(main_layers("anima", **DEEP), seed=2))
+    write(loras / CAT, random_lora(main_layers("z_image")), metadata={"trigger": "<img src=x onerror=injected=1>"})
+    (loras / PAPER).with_suffix(".civitai.info").write_text('{"trainedWords": ["rough paper"]}')
+    Image.radial_gradient("L").save((loras / INK).with_suffix(".preview.png"))
+    yield
+    for folder in base.glob("models/*/Browser é"):
+        shutil.rmtree(folder)
+
+
+def wired(page, loras="[]"):
+    convert = {
+        "file_name": "diffusion_models/Browser é/deep.safetensors",
+        "filename_prefix": "rows",
+        "lora_stack": (0, 0),
+    }
+    build(page, ("WeightloomLoras", [200, 200], {"loras": loras}), ("WeightloomConvert", [800, 200], convert))
+    return page.locator(".weightloom-row")
+
+
+def state(page):
+    (text,) = (n["inputs"]["loras"] for n in prompt_of(page)["output"].values() if "loras" in n["inputs"])
+    return [row | {"name": row["name"].replace("\\", "/")} for row in json.loads(text)]
+
+
+def drag(page, start, end):
+    page.mouse.move(*start)
+    page.mouse.down()
+    page.mouse.move(*end, steps=4)
+    page.mouse.up()
+
+
+def point(locator, across=0.5, down=0.5):
+    box = locator.bounding_box()
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def test_rows_are_added_changed_reordered_and_undone(page):
+    rows, picker = wired(page), page.locator(".weightloom-picker")
+    page.get_by_label("Add a LoRA").click()
+    picker.get_by_text("Browser é/").click()
+    picker.get_by_text("styles/").click()
+    expect(picker.locator("button span")).to_have_text(["‹ Browser é/styles", "ink", "paper"])  # noqa: RUF001
+    screenshot(page, "Picker")
+    picker.get_by_text("ink").click()
+    for words in ("PAP styles", "cat &"):
+        page.get_by_label("Add a LoRA").click()
+        page.keyboard.type(words)
+        expect(picker.locator("button")).to_have_count(1)
+        page.keyboard.press("Enter")
+    facts = ["Anima · fits · ink wash", "Anima · fits · rough paper", "Z-Image · will not load · <img src=x"]
+    expect(rows.locator(".weightloom-facts")).to_contain_text(facts)
+    expect(rows.locator(".weightloom-problem")).to_contain_text("is a LoRA for Z-Image")
+    expect(rows.first.locator(".weightloom-picture img")).to_have_js_property("naturalWidth", 256)
+    assert (page.locator(".weightloom-picture img").count(), page.evaluate("window.injected")) == (1, None)
+    screenshot(page, "Rows")
+
+    rows.last.get_by_role("switch").click()
+    expect(rows.locator(".weightloom-problem")).to_have_count(0)
+    x, y = point(rows.first.get_by_label("Strength", exact=True))
+    drag(page, (x, y), (x - 30, y))
+    rows.nth(1).get_by_label("Strength", exact=True).click()
+    page.keyboard.type("-0,25\n")
+    drag(page, point(rows.first.locator(".weightloom-grip")), point(rows.last, down=0.9))
+    ink, paper, cat = (
+        {"name": name, "on": name != CAT, "strength": strength}
+        for name, strength in ((INK, 0.7), (PAPER, -0.25), (CAT, 1))
+    )
+    assert state(page) == [paper, cat, ink]
+    rows.nth(1).get_by_label("Remove").click()
+    assert state(page) == [paper, ink]
+    run(page)
+    expect(page.locator(".weightloom-report", has_text="2 of 2 LoRAs on")).to_contain_text("rough paper, ink wash")
+    expect(page.locator(".weightloom-report", has_text="verified")).to_contain_text("ink.safetensors at 0.7")
+
+    for key, names in (("z", "paper cat ink"), ("z", "ink paper cat"), ("y", "paper cat ink")):
+        press(page, f"Control+{key}")
+        expect(rows.locator(".weightloom-name")).to_contain_text(names.split())
+    assert state(page) == [paper, cat, ink]
+
+
+def test_an_open_row_has_clip_strength_words_and_bars_that_write_the_text(page):
+    row = wired(page, lora_rows(INK, block_weights="llm_adapter=0, 11=0.5"))
+    row.get_by_label("More settings").click()
+    bars, text = row.locator(".weightloom-block-bars"), row.get_by_label("Block weights")
+    expect(bars.locator(".weightloom-column")).to_have_count(12)
+    page.wait_for_timeout(300)  # for the node to grow
+    drag(page, point(bars, 0.5 / 12, 0.99), point(bars, 3.5 / 12, 0.99))
+    expect(text).to_have_value("llm_adapter=0, 0-3=0, 11=0.5")
+    for label, typed in (("CLIP strength", "0.4"), ("Trigger words", "my words")):
+        row.get_by_label(label).fill(typed)
+        page.keyboard.press("Enter")
+    row.locator("select").select_option("40")
+    settings = {"block_weights": "llm_adapter=0, 0-3=0, 11=0.5", "strength_clip": 0.4, "trigger_words": "my words"}
+    assert state(page) == [{"name": INK, **settings, "depth": 40}]
+    row.locator("select").select_option("auto")
+    expect(row.locator(".weightloom-fits")).to_be_visible()
+    screenshot(page, "Open row")
+    text.fill("0-20=0.5")
+    page.keyboard.press("Enter")
+    expect(row.locator(".weightloom-problem")).to_contain_text("this model has blocks 0-11")
+
+
+def test_rows_are_copied_saved_and_reloaded(page):
+    rows = wired(page, lora_rows(INK, PAPER, strength=0.5))
+    expect(rows).to_have_count(2)
+    page.evaluate(
+        """() => {
+            app.canvas.copyToClipboard([app.graph.getNodeById(1)]);
+            app.canvas.pasteFromClipboard({ position: [200, 600] });
+        }"""
+    )
+    expect(rows).to_have_count(4)
+    rows.last.get_by_role("switch").click()
+    before = prompt_of(page)
+    texts = [json.loads(node["inputs"]["loras"]) for node in before["output"].values() if "loras" in node["inputs"]]
+    assert sorted([row.get("on", True) for row in text] for text in texts) == [[True, False], [True, True]]
+    load(page, before["workflow"])
+    expect(page.locator(".weightloom-row-off")).to_have_count(1)
+    expect(rows).to_have_count(4)
+    assert prompt_of(page)["output"] == before["output"]
+
+
+def test_text_that_is_no_list_is_kept_and_can_be_corrected(page):
+    rows = wired(page, '[{"name": "anima.safetensors"')
+    editor = page.locator(".weightloom-rows textarea")
+    expect(editor).to_have_value('[{"name": "anima.safetensors"')
+    editor.fill(lora_rows(INK))
+    editor.blur()
+    expect(rows).to_have_count(1)
+
+
+def test_inside_a_subgraph(page):
+    rows = wired(page, lora_rows(INK, PAPER))
+    expect(rows).to_have_count(2)
+    page.evaluate(
+        """() => {
+            const { subgraph, node } = app.graph.convertToSubgraph(new Set([app.graph.getNodeById(1)]));
+            app.canvas.openSubgraph(subgraph, node);
+        }"""
+    )
+    expect(rows.locator(".weightloom-fits:visible")).to_have_count(2)  # the model is outside
+    page.wait_for_timeout(500)
+    rows.last.get_by_role("switch").click()
+    assert [row.get("on", True) for row in state(page)] == [True, False]
+    run(page)
+    expect(page.get_by_text("1 of 2 LoRAs on")).to_be_visible()
+    screenshot(page, "Subgraph")
+    rows.last.get_by_role("switch").click()
+    page.evaluate("app.canvas.setGraph(app.rootGraph)")
+    expect(page.locator(".weightloom-report", has_text="verified")).to_contain_text("Out of date")
+    edit(page, 2, filename_prefix="rows_again")
+    run(page)
+    expect(page.locator(".weightloom-report", has_text="rows_again")).to_contain_text("paper.safetensors at 1")
