@@ -14,9 +14,6 @@ from support.quantised import FP8_SOURCES, in_kitchen_format
 import weightloom
 from weightloom import WeightloomError
 from weightloom.loaders.core.kernels import largest, widen
-from weightloom.loaders.core.weights import InMemory
-from weightloom.loaders.quant.codecs import FP8
-from weightloom.loaders.quant.rounding import Rounder
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -213,21 +210,6 @@ def test_fast_fp8_widening_equals_torch_for_every_value():
         widen(values, out := torch.empty(len(values), 1))
         torch.testing.assert_close(out, values.float(), equal_nan=True, atol=0, rtol=0)
     assert largest(every[128:255]) == 448
-
-
-class TooLargeForTheGpu(InMemory):
-    def filler(self, reading):
-        if reading.device.type != "cpu":
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return super().filler(reading)
-
-
-def test_out_of_gpu_memory_falls_back_to_the_cpu():
-    report = weightloom.Report()
-    found = Rounder("model", "meta", report).quantise(MLP, TooLargeForTheGpu(MODEL[MLP]), FP8, FP8.quant(0))
-    restored = found.data.read().float() * found.scales["weight_scale"].read()
-    assert relative_error(restored, MODEL[MLP]) < 0.028
-    assert "computed on the CPU" in report.notes[0]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
 import torch
+
+_PIECE_ELEMENTS = 1 << 18
+
+
+def pieces(rows: torch.Tensor) -> Sequence[torch.Tensor]:
+    """For work that makes many passes and temporaries, which a CPU does up to twice as fast on less at a time."""
+    return torch.split(rows, max(1, _PIECE_ELEMENTS // rows.shape[1])) if rows.device.type == "cpu" else [rows]
 
 
 def widen(rows: torch.Tensor, out: torch.Tensor) -> None:
@@ -45,6 +53,7 @@ def rotate(values: torch.Tensor, group: int) -> None:
     """Mix each group of columns in place. Doing it twice gives the values back."""
     # The matrix is a Kronecker product, so two small products do the work of one large one.
     inner = min(group, 16)
-    mixed = values.view(-1, inner) @ _hadamard(inner, values.device)
     shape = (-1, group // inner, inner)
-    torch.matmul(_hadamard(group // inner, values.device), mixed.view(shape), out=values.view(shape))
+    for piece in pieces(values.view(-1, group)):
+        mixed = piece.view(-1, inner) @ _hadamard(inner, values.device)
+        torch.matmul(_hadamard(group // inner, values.device), mixed.view(shape), out=piece.view(shape))

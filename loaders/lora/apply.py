@@ -14,7 +14,7 @@ from ..families.checkpoint import Checkpoint
 from ..recipe.lora import Lora
 from ..recipe.metadata import inherited, joined_triggers
 from ..recipe.tree import WithLoras
-from .maths import Apply, Factors, grown, grown_shape, prepare, read_factors
+from .maths import Apply, Factors, grown, grown_shape, prepare, read_factors, reads_whole_weight, rows_of
 from .names import Slot, Target
 from .plan import LoraPlan, plan_loras
 from .update import Update
@@ -51,6 +51,8 @@ class Adapted(Computed):
         self._steps = (*earlier, _Step(update, change, factors))
 
     def filler(self, reading: Reading) -> Fill:
+        if sum(reads_whole_weight(step.update) for step in self._steps) > 1:
+            return InMemory(self._in_turn(reading)).filler(reading)
         fill_base = reading.of(self.sources[0])
         prepared: list[tuple[_Step, Apply]] = []
 
@@ -69,6 +71,19 @@ class Adapted(Computed):
             factors = step.factors or read_factors(step.update)
             prepared.append((step, prepare(step.update, factors, before, reading.device)))
         return fill
+
+    def _in_turn(self, reading: Reading) -> torch.Tensor:
+        """On the whole weight, since chunk by chunk each such update would redo all those before it."""
+        whole = torch.empty((self.rows, self.columns), dtype=torch.float32, device=reading.device)
+        spans, fill_base = list(self.spans(reading.device)), reading.of(self.sources[0])
+        for start, stop in spans:
+            fill_base(whole[start:stop], start)
+        for step in self._steps:
+            factors = step.factors or read_factors(step.update)
+            apply = prepare(step.update, factors, rows_of(whole), reading.device)
+            for start, stop in spans:
+                self._apply(step, apply, whole[start:stop], start)
+        return whole
 
     def _apply(self, step: _Step, apply: Apply, out: torch.Tensor, start: int) -> None:
         slot = step.update.slot

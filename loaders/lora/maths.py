@@ -79,6 +79,20 @@ def _adder(kind: str, factors: Factors) -> Callable[[torch.Tensor, int, float], 
     return add
 
 
+def reads_whole_weight(update: Update) -> bool:
+    magnitude, height = update.tensors.get("magnitude"), update.slot.stop - update.slot.start
+    return update.kind in ROTATIONS or (magnitude is not None and is_by_column(magnitude.shape, height))
+
+
+def rows_of(matrix: torch.Tensor) -> Fill:
+    """Less any columns that another update has added."""
+
+    def fill(out: torch.Tensor, start: int) -> None:
+        out.copy_(matrix[start : start + len(out), : out.shape[1]])
+
+    return fill
+
+
 def prepare(update: Update, stored: Factors, before: Fill, device: torch.device) -> Apply:
     """`before` gives the whole weight as it is ahead of this update; a rotation or a DoRA by columns needs it."""
     slot = update.slot
@@ -140,9 +154,5 @@ def apply_to_whole(update: Update, factors: Factors, weight: torch.Tensor) -> to
     """Change a whole, contiguous float32 weight: in place, unless it has to grow."""
     weight = grown(weight, grown_shape(tuple(weight.shape), update))
     matrix = weight.view(len(weight) if weight.ndim else 1, -1)[:, : update.slot.columns]  # another may have grown it
-
-    def before(out: torch.Tensor, start: int) -> None:
-        out.copy_(matrix[start : start + len(out)])
-
-    prepare(update, factors, before, weight.device)(matrix[update.slot.start : update.slot.stop], 0)
+    prepare(update, factors, rows_of(matrix), weight.device)(matrix[update.slot.start : update.slot.stop], 0)
     return weight

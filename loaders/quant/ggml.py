@@ -75,6 +75,7 @@ class WritableGgml(Ggml, WritableCodec):
         return (weight.rows, round(weight.columns * self.bits / 8))
 
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
+        from ..core.kernels import pieces
         from .ggml_encoders import ENCODERS
 
         for values, peak in job.chunks():
@@ -83,9 +84,10 @@ class WritableGgml(Ggml, WritableCodec):
                     f"{job.rounder.source} overflows {self.label} in {job.name}, which reaches {peak:.3g}. "
                     "Lower the strength, or name that layer in keep_layers."
                 )
-            data, original, restored = ENCODERS[self.block_type](values)
-            job.measure_blocks(original, restored)
-            yield data.view(len(values), -1)
+            for piece in pieces(values):
+                data, original, restored = ENCODERS[self.block_type](piece)
+                job.measure_blocks(original, restored)
+                yield data.view(len(piece), -1)
 
 
 WRITABLE_GGML = (

@@ -27,7 +27,10 @@ class Encoding:
 
 
 def _e4m3(scales: torch.Tensor) -> torch.Tensor:
-    return scales.clamp(2.0**-9, E4M3_MAX).to(torch.float8_e4m3fn).float()
+    """The nearest FP8 values. Adding a large power of two rounds off the other bits, faster than a cast and back."""
+    rounded = scales.clamp(2.0**-9, E4M3_MAX)
+    power = _power_below(rounded).clamp_min_(2.0**-6)
+    return rounded.add_(power, alpha=2**20).sub_(power, alpha=2**20)
 
 
 def _power_below(values: torch.Tensor) -> torch.Tensor:
@@ -46,30 +49,35 @@ def mxfp8(values: torch.Tensor) -> Encoding:
     return Encoding(data.view(values.shape), exponents, blocks[:some], data[:some].float() * scale[:some])
 
 
-def _e2m1(magnitudes: torch.Tensor) -> torch.Tensor:
-    """The nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Adding a large power of two leaves one bit after the point."""
-    rounded = magnitudes.clamp_max(6)
-    power = _power_below(rounded).clamp_min_(1)
-    return rounded.add_(power, alpha=2**22).sub_(power, alpha=2**22)
+def _e2m1(magnitudes: torch.Tensor, out: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
+    """The nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, in the same way."""
+    torch.bitwise_and(magnitudes.view(torch.int32), _EXPONENT, out=power.view(torch.int32))
+    torch.add(magnitudes, power.clamp_min_(1), alpha=2**22, out=out)
+    return out.sub_(power, alpha=2**22).clamp_max_(6)
 
 
 def nvfp4(values: torch.Tensor, overall: float) -> Encoding:
-    magnitudes = as_columns(values, 16).abs_().div_(overall)
-    peaks = magnitudes.amax(dim=0)
+    columns = as_columns(values, 16)
+    magnitudes = columns.abs()
+    peaks = magnitudes.amax(dim=0).div_(overall)
+    scaled, levels, spare = (torch.empty_like(magnitudes) for _ in range(3))
+
+    def levels_at(scale: torch.Tensor) -> torch.Tensor:
+        return _e2m1(torch.mul(magnitudes, (scale * overall).reciprocal_(), out=scaled), levels, spare)
 
     def error_of(scale: torch.Tensor) -> torch.Tensor:
-        scaled = magnitudes * scale.reciprocal()
-        return squares(scaled.sub_(_e2m1(scaled))).mul_(scale.square())
+        return squares(levels_at(scale).sub_(scaled)).mul_(scale.square())
 
-    scale = best_of((_e4m3(peaks / divisor) for divisor in NVFP4_DIVISORS), error_of)
-    levels = _e2m1(magnitudes / scale)
+    scale = best_of(_e4m3(peaks / peaks.new_tensor(NVFP4_DIVISORS)[:, None]), error_of)
+    levels_at(scale)
     # Twice the level up to 2, then 5, 6 and 7.
-    codes = torch.minimum(levels * 2, levels + 2).clamp_max_(7).to(torch.uint8)
-    codes = as_rows(codes, len(values)) | torch.signbit(values).view(torch.uint8) << 3
-    pairs = codes.view(torch.int16)  # the even column is in the low byte, and goes into the high nibble
-    data = (pairs << 4 | pairs >> 8).to(torch.uint8)
+    codes = torch.clamp_max(levels, 2, out=spare).add_(levels).clamp_max_(7).int()
+    codes.sub_(columns.view(torch.int32) >> 31, alpha=8)  # the sign
+    # Packed before they are turned back into rows, which is slow. An even column is a high nibble.
+    pairs = torch.add(codes[1::2], codes[0::2], alpha=16)
+    data = as_rows(torch.add(pairs[0::2], pairs[1::2], alpha=256).to(torch.int16), len(values)).view(torch.uint8)
     block_scales = scale.to(torch.float8_e4m3fn).view(torch.uint8).view(len(values), -1)
-    return Encoding(data, block_scales, magnitudes.mul_(overall), levels.mul_(scale * overall))
+    return Encoding(data, block_scales, magnitudes, levels.mul_(scale * overall))
 
 
 def codebook(device: torch.device) -> torch.Tensor:

@@ -135,10 +135,12 @@ class Nvfp4(_Packed):
         return {SCALE: (self._scale_shape(weight.shape), "F8_E4M3"), OVERALL_SCALE: ((), "F32")}
 
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
+        from ..core.kernels import pieces
         from .host_encoders import E4M3_MAX, NVFP4_DIVISORS, nvfp4
         from .search import TINY
 
         whole, peak = job.whole()
         overall = float(scales[OVERALL_SCALE].fill_(max(peak / (E4M3_MAX * min(NVFP4_DIVISORS)), TINY)))
-        encodings = (nvfp4(whole[start:stop], overall) for start, stop in job.weight.spans(whole.device))
+        spans = job.weight.spans(whole.device)
+        encodings = (nvfp4(piece, overall) for start, stop in spans for piece in pieces(whole[start:stop]))
         return self._data_of(job, encodings, scales[SCALE])

@@ -102,7 +102,7 @@ class _Grouped(_Rotated, WritableCodec):
         start = 0
         if CODEBOOK in scales:
             scales[CODEBOOK].copy_(codebook(job.rounder.device))
-        for values, _ in job.chunks():
+        for values in job.pieces():
             encoding, rows = (w4a8 if CODEBOOK in scales else w6a8)(values), slice(start, start + len(values))
             scales[GROUP_SCALE][rows], start = encoding.block_scales, rows.stop
             assert encoding.row_scales is not None

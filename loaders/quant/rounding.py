@@ -10,7 +10,7 @@ import torch
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.kernels import largest, rotate, widen
+from ..core.kernels import largest, pieces, rotate, widen
 from ..core.meter import Meter
 from ..core.report import Report
 from ..core.weights import Plain, Quant, Stored, Weight, fill_for
@@ -34,7 +34,7 @@ class Rounder:
 
     def quantise(self, name: str, weight: Weight, codec: WritableCodec, quant: Quant) -> Encoded:
         data = _EncodedData(Rounding(self, name, weight, quant.rotation), codec)
-        return Encoded(data, weight.shape, {suffix: _ScaleOf(data, suffix) for suffix in data.scales}, quant)
+        return Encoded(data, weight.shape, {suffix: _ScaleOf(data, suffix) for suffix in data.layouts}, quant)
 
     def checked(self, name: str, stored: Stored) -> Stored:
         """The same bytes, refusing NaN and infinity as they pass. Whatever we rounded does that already."""
@@ -65,12 +65,16 @@ class Rounder:
         """Give the buffer back, for a job that outlives its work."""
         self._buffer = None
 
-    def run(self, chunks: Callable[[], Iterator[torch.Tensor]]) -> Iterator[torch.Tensor]:
-        """Yield a weight's chunks on the CPU, carrying on there if the GPU runs out of memory."""
+    def run(self, chunks: Callable[[], Iterator[torch.Tensor]], *, resumable: bool = True) -> Iterator[torch.Tensor]:
+        """Yield a weight's chunks on the CPU, and go on there if the GPU runs out of memory.
+
+        It goes on from the row that it had reached if that is `resumable`, and otherwise starts the weight again.
+        """
         done = 0
         try:
-            for chunk in chunks():
-                yield chunk.cpu()
+            made = (chunk.cpu() for chunk in chunks())
+            for chunk in made if resumable or self.device.type == "cpu" else list(made):
+                yield chunk
                 done += len(chunk)
         except RuntimeError as error:
             if self.device.type == "cpu" or "out of memory" not in str(error).lower():
@@ -107,6 +111,9 @@ class Rounding:
             if self.rotation:
                 rotate(values, self.rotation)
             yield values, peak
+
+    def pieces(self) -> Iterator[torch.Tensor]:
+        return (piece for values, _ in self.chunks() for piece in pieces(values))
 
     def whole(self) -> tuple[torch.Tensor, float]:
         """For a format whose scale depends on every value."""
@@ -155,26 +162,40 @@ class _EncodedData(Stored):
     def __init__(self, job: Rounding, codec: WritableCodec) -> None:
         self._job, self._codec = job, codec
         self.shape, self.dtype, self.sources = codec.data_shape(job.weight), codec.dtype, [job.weight]
-        # Made now: small tensors that outlive the chunks around them would fragment the heap, block after block.
-        self.scales = {
-            suffix: torch.empty(shape, dtype=dtypes.to_torch(dtype), device="cpu")
-            for suffix, (shape, dtype) in codec.scales_of(job.weight).items()
+        self.layouts = {
+            suffix: (shape, dtypes.to_torch(dtype)) for suffix, (shape, dtype) in codec.scales_of(job.weight).items()
         }
-        self.has_scales = False
+        # Made now: small tensors that outlive the chunks around them would fragment the heap, block after block.
+        self._small = {
+            suffix: torch.empty(shape, dtype=dtype, device="cpu")
+            for suffix, (shape, dtype) in self.layouts.items()
+            if math.prod(shape) <= job.weight.rows
+        }
+        self._unread: dict[str, torch.Tensor] = {}
 
     def chunks(self) -> Iterator[torch.Tensor]:
-        yield from self._job.rounder.run(lambda: self._codec.encode(self._job, self.scales))
-        self.has_scales = True
+        scales = {
+            suffix: self._small[suffix] if suffix in self._small else torch.empty(shape, dtype=dtype, device="cpu")
+            for suffix, (shape, dtype) in self.layouts.items()
+        }
+        # Another device may choose other scales, so it must not carry on from rows that were made for these.
+        yield from self._job.rounder.run(lambda: self._codec.encode(self._job, scales), resumable=not scales)
+        self._unread = scales
+
+    def take_scale(self, suffix: str) -> torch.Tensor:
+        """Those with one for each block are let go, since together they would grow with the model."""
+        for _ in () if suffix in self._unread else self.chunks():
+            pass
+        return self._unread[suffix] if suffix in self._small else self._unread.pop(suffix)
 
 
 class _ScaleOf(Stored):
     """A by-product of the data, so it costs nothing when it is read afterwards."""
 
     def __init__(self, data: _EncodedData, suffix: str) -> None:
-        self._data, self._scale = data, data.scales[suffix]
-        self.shape, self.dtype = tuple(self._scale.shape), dtypes.from_torch(self._scale.dtype)
+        self._data, self._suffix = data, suffix
+        self.shape, dtype = data.layouts[suffix]
+        self.dtype = dtypes.from_torch(dtype)
 
     def chunks(self) -> Iterator[torch.Tensor]:
-        for _ in () if self._data.has_scales else self._data.chunks():
-            pass
-        yield self._scale.reshape(self.rows, self.columns)
+        yield self._data.take_scale(self._suffix).reshape(self.rows, self.columns)
