@@ -12,7 +12,7 @@ import pytest
 import torch
 from comfy_server import PromptError
 from random_models import main_layers, random_lora, write
-from support.files import hub_repository
+from support.files import hub_repository, metadata_of
 from support.prompts import SAVE, loader, node
 from workflows import lora_rows
 
@@ -115,6 +115,29 @@ def test_block_weights_and_a_strength_of_zero_are_reported(host):
         assert phrase in host.report["text"]
     (chart,) = host.report["charts"]
     assert (chart["blocks"], [change > 0 for change in chart["change"]]) == (["0", "1"], [False, True])
+
+
+def test_a_new_strength_reads_only_that_lora_again_and_a_changed_file_is_noticed(host, monkeypatch):
+    from weightloom.loaders.host import prepared
+
+    model, name = host.model("anima.safetensors"), host.put("loras", "changing", ANIMA)
+    read, read_factors = [], prepared.read_factors
+    monkeypatch.setattr(prepared, "read_factors", lambda update: read.append(update.source) or read_factors(update))
+
+    def applied(strength, to=model):
+        read.clear()
+        stack = host.stack("anima_small.safetensors", strength, lora_stack=host.stack(name))
+        return host.ours("ApplyLoras", model=to, lora_stack=stack)[0], host.report, set(read)
+
+    applied(1)
+    again, report, files = applied(2)
+    fresh, fresh_report, _ = applied(2, host.model("anima.safetensors"))
+    assert (files, report) == ({"anima_small.safetensors"}, fresh_report)
+    assert torch.equal(host.sample(again), host.sample(fresh))
+    twice = host.save(model=applied(2, again)[0])[0]
+    assert len(json.loads(metadata_of(twice)["weightloom.recipe"])["model"]["loras"]) == 4
+    host.put("loras", "changing", random_lora(main_layers("anima"), rank=2))
+    assert applied(2)[2] == {"changing.safetensors"}
 
 
 def test_bars_keep_what_they_cannot_draw_on_its_side_of_the_ranges():

@@ -41,6 +41,11 @@ class Report:
         if one_line(text) not in self.warnings:
             self.warnings.append(one_line(text))
 
+    def take_over(self, other: Report) -> None:
+        """Add another's notes and warnings."""
+        self.notes += [text for text in other.notes if text not in self.notes]
+        self.warnings += [text for text in other.warnings if text not in self.warnings]
+
     def as_dict(self) -> dict[str, Any]:
         lines = {"warnings": list(map(one_line, self.warnings)), "notes": list(map(one_line, self.notes))}
         return asdict(self) | lines | {"summary": one_line(self.summary)}

@@ -6,28 +6,23 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-import torch
-
 from ..core.meter import Meter
 from ..core.report import Report
-from ..core.weights import Described, Weight, fill_for
+from ..core.weights import Described
 from ..core.wording import counted, some
 from ..families.generic import generic_family
-from ..lora.apply import Adapted
-from ..lora.maths import grown_shape, read_factors
+from ..lora.maths import grown_shape
 from ..lora.names import Target
-from ..lora.plan import LoraPlan, plan_loras
 from ..quant.ggml import is_ggml
-from ..quant.quantised import Quantised
 from ..recipe.lora import Lora
 from ..sinks.fidelity import report_fidelity
 from .beside import can_keep_beside, keep_beside
 from .live import Live, outline
 from .lora_names import host_spellings
 from .patches import LoraChange, LoraChanges, add_patches
+from .prepared import prepare_for
 
 ON_QUANTISED = ("keep_beside", "merge")
-_MEASURED_ROWS = 256
 
 
 def apply_in_graph(
@@ -48,8 +43,10 @@ def apply_in_graph(
         if live.elsewhere and kind == "text_encoder":  # several encoders: only the host knows which is which
             live = live.unidentified()
         target = target_in_graph(patcher, live, frozenset(taken))
-        plans = plan_loras(loras, target, report, with_other=clip is not None)
-        _add(patcher, live, plans, on_quantised, (readers or {}).get(kind, ()), report)
+        plans, changes = prepare_for(
+            patcher.model, live, loras, target, report, with_other=clip is not None, taken=frozenset(taken)
+        )
+        _add(patcher, live, changes, on_quantised, (readers or {}).get(kind, ()), report)
         report_fidelity(report, target.family, [plan.effect for plan in plans], Meter())
         applied |= {plan.effect.name for plan in plans}
         taken |= {module for plan in plans for module in plan.modules}
@@ -67,17 +64,14 @@ def target_in_graph(patcher: Any, live: Live[Described], taken: Collection[str])
 def _add(
     patcher: Any,
     live: Live[Described],
-    plans: Sequence[LoraPlan],
+    every_change: Sequence[LoraChange],
     on_quantised: str,
     readers: Sequence[str],
     report: Report,
 ) -> None:
     by_name: dict[str, list[LoraChange]] = {}
-    for plan in plans:
-        for update in plan.updates:
-            change = LoraChange(plan, update, read_factors(update))
-            _measure(live.weights[update.slot.weight], change)
-            by_name.setdefault(update.slot.weight, []).append(change)
+    for change in every_change:
+        by_name.setdefault(change.update.slot.weight, []).append(change)
     may_keep = on_quantised == "keep_beside" and not readers
     beside, merged, rounded = {}, {}, 0
     for name, changes in by_name.items():
@@ -107,12 +101,3 @@ def _add(
             remedy = "Choose keep_beside, or give the stack to the loader, for an accurate result."
         layers = counted(rounded, "quantised layer")
         report.warn(f"The LoRAs were merged into {layers}, and so rounded a second time. {remedy}")
-
-
-def _measure(weight: Described, change: LoraChange) -> None:
-    """The size of the change, from a few rows: merging every one would make each new strength slow."""
-    if not isinstance(weight, Weight) or (isinstance(weight, Quantised) and weight.codec.scaling(weight) == "block"):
-        return  # there is no cheap way to a few rows of those
-    slot = change.update.slot
-    rows = torch.empty(min(_MEASURED_ROWS, slot.stop - slot.start), slot.columns, dtype=torch.float32)
-    fill_for(Adapted(weight, change.update, change.plan.effect.change, change.factors), rows.device)(rows, slot.start)

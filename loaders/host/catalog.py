@@ -101,20 +101,20 @@ def fingerprint(shelf_name: str, name: str) -> str:
     """Changes when any file that this name loads does, so that the node runs again."""
     try:
         path = resolve(shelf_name, name)
-        files = _behind_a_lora(path) if shelf_name == "lora" else _behind_a_model(path)
+        files = files_of_lora(path) if shelf_name == "lora" else _files_of_model(path)
     except WeightloomError as error:
         return str(error)
     return hashlib.sha256(ascii(files).encode()).hexdigest()
 
 
-def _behind_a_lora(path: Path) -> list[SourceFile]:
+def files_of_lora(path: Path) -> list[SourceFile]:
     """Without a look for shards, which would list a folder of thousands on every run."""
     files = files_behind(path) if path.is_dir() else [SourceFile.at(path)]
     config = beside(path, CONFIG_FILE)
     return [*files, *([SourceFile.at(config)] if config else [])]
 
 
-def _behind_a_model(path: Path) -> list[SourceFile]:
+def _files_of_model(path: Path) -> list[SourceFile]:
     files = files_behind(path)
     siblings = [beside(path, *ADAPTER_FOLDERS), beside(path, *TOKENIZER_FILES), beside(path, CONFIG_FILE)]
     for sibling in filter(None, [*siblings, beside(path, "config.json")]):

@@ -62,21 +62,22 @@ def open_lora(lora: Lora) -> Tensors:
 def plan_loras(
     loras: Sequence[Lora], target: Target, report: Report, *, alone: bool = False, with_other: bool = False
 ) -> list[LoraPlan]:
-    """For those that change anything here.
+    """For those that change anything here."""
+    labelled = zip(loras, telling_apart(loras), strict=True)
+    plans = (plan_lora(lora, label, target, report, alone=alone, with_other=with_other) for lora, label in labelled)
+    return [plan for plan in plans if plan]
+
+
+def plan_lora(
+    lora: Lora, label: str | None, target: Target, report: Report, *, alone: bool = False, with_other: bool = False
+) -> LoraPlan | None:
+    """`label` is what to call it, if not by its file's name.
 
     A file may hold modules for both a model and its text encoder. `alone` says that the other one
     is nowhere in this job, and `with_other` that this same report covers it.
     """
-    plans = []
-    for lora, label in zip(loras, telling_apart(loras), strict=True):
-        tensors = open_lora(lora)
-        plans.append(_plan(lora, replace(tensors, name=label or tensors.name), target, report, alone, with_other))
-    return [plan for plan in plans if plan]
-
-
-def _plan(
-    lora: Lora, tensors: Tensors, target: Target, report: Report, alone: bool, with_other: bool
-) -> LoraPlan | None:
+    tensors = open_lora(lora)
+    tensors = replace(tensors, name=label or tensors.name)
     strength = lora.strength_for(text=target.text)
     source = tensors.name
     file = read_lora(tensors)
