@@ -6,10 +6,11 @@ import asyncio
 import json
 import os
 import shutil
+import statistics
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
@@ -46,6 +47,7 @@ def start_host():
     from comfy.cli_args import args
 
     args.cpu, args.base_directory = True, str(BASE)
+    import server  # noqa: F401 - a running ComfyUI has it, and our nodes look at its queue
     import torch
 
     import nodes
@@ -71,8 +73,10 @@ def copy(name: str) -> None:
 
 def stock_convert(weight_dtype: str) -> None:
     nodes = start_host()
+    from comfy.cli_args import args
     from comfy_extras.nodes_model_merging import ModelSave
 
+    args.bf16_unet = weight_dtype == "default"  # on a CPU it would otherwise hold and save float32
     (model,) = nodes.UNETLoader().load_unet("anima.safetensors", weight_dtype)
     (model,) = nodes.LoraLoaderModelOnly().load_lora_model_only(model, "anima_0.safetensors", 1.0)
     assert len(model.patches) == 280
@@ -105,7 +109,7 @@ def encoders() -> None:
     import_pack()
     from weightloom.loaders.quant.ggml_encoders import q4_k
 
-    chunks = (torch.randn(16384, 2048) / 50).split(512)
+    chunks = (torch.randn(16384, 2048) / 50).split(128)
     start = time.perf_counter()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda chunk: ggml_encoded(chunk, "q4_k"), chunks))
@@ -150,19 +154,83 @@ def load(precision: str) -> None:
     RESULT["result"] = sum(tensor.nbytes for tensor in model.model.state_dict().values())
 
 
-def whole_graph() -> None:
-    """Load with a LoRA as FP8, run the denoiser once, save."""
-    run = our_nodes()
-    import comfy.model_management
+def card_host(*, dynamic: bool):
+    """The real host, computing in bf16 as on a card; with `dynamic`, under the tests' stand-in for one."""
+    if dynamic:
+        sys.path.insert(0, str(ROOT / "tests/support"))
+        import dynamic_vram as rig
+    import_pack()
     import torch
+    from card_states import computing_in, dynamic_vram
+    from in_process import Host
 
+    host, settings = Host(BASE), ExitStack()
+    import server  # noqa: F401 - as above
+
+    if dynamic:
+        rig.install()
+    for setting in (torch.inference_mode(), computing_in("bf16"), dynamic_vram(dynamic)):
+        settings.enter_context(setting)
+    return host, settings
+
+
+def dynamic_load(who: str) -> None:
+    """The host only maps the file here. Both then read it at the first step."""
+    host, settings = card_host(dynamic=True)
+    with settings, measured():
+        model = host.stock_model("anima.safetensors") if who == "stock" else host.model("anima.safetensors")
+    assert model.is_dynamic()
+
+
+def strengths(patcher: str, precision: str) -> None:
+    """The last of five LoRAs gets a new strength, which is stock's best case: only that node runs again."""
+    host, settings = card_host(dynamic=patcher == "dynamic")
+    import step_cost
+
+    import nodes
+
+    step_cost.write_models(BASE / "models", 4)
+    *others, last = (f"wide_{seed}.safetensors" for seed in range(step_cost.LORAS))
+    with settings:
+        base = four = host.model("wide.safetensors", precision)
+        stack, node = None, nodes.LoraLoaderModelOnly()  # which keeps its file, as it does in a workflow
+        for name in others:
+            stack = host.stack(name, 0.7, lora_stack=stack)
+            four = host.stock("LoraLoaderModelOnly", model=four, lora_name=name, strength_model=0.7)
+        ways = {
+            "result": lambda strength: node.load_lora_model_only(four, last, strength),
+            "part_seconds": lambda strength: host.ours(
+                "ApplyLoras", model=base, lora_stack=host.stack(last, strength, lora_stack=stack)
+            ),
+        }
+        for key, way in ways.items():
+            seconds = []
+            for strength in (0.1, 0.2, 0.3, 0.4):
+                start = time.perf_counter()
+                host.sample(model := way(strength)[0], steps=1, size=32)
+                seconds.append(time.perf_counter() - start)
+            RESULT[key] = statistics.median(seconds[1:])
+            host.management.unload_all_models()
+            del model
+
+
+def doras(count: str) -> None:
+    """On one block of the real width."""
+    weightloom = import_pack()
+    import torch
+    from random_models import BY_NAME, main_layers, random_lora, random_model, write
+
+    sizes = {**BY_NAME["anima"].published[0], "depth": 1, "adapter_depth": 1}
+    layers = main_layers("anima", **sizes)
+    lora = {}
+    for name, shape in layers.items():
+        module = name.removesuffix("weight")
+        lora |= {module + key.partition(".")[2]: tensor for key, tensor in random_lora({"": shape}, rank=32).items()}
+        lora[module + "dora_scale"] = torch.ones(1, shape[1])
+    model = write(BASE / "output/block.safetensors", random_model("anima", **sizes))
+    loras = [(write(BASE / "output/dora.safetensors", lora), 0.5)] * int(count)
     with measured():
-        stack = run("LoraStack", lora_name="anima_0.safetensors", strength_model=1.0, strength_clip=1.0)
-        model = run("AnimaLoader", model_name="anima.safetensors", precision="fp8_scaled", lora_stack=stack)
-        comfy.model_management.load_models_gpu([model])
-        inputs = {"c_crossattn": torch.randn(1, 8, 1024), "t5xxl_ids": torch.tensor([[5, 1]])}
-        assert model.model.apply_model(torch.randn(1, 16, 1, 8, 8), torch.tensor([0.5]), **inputs).isfinite().all()
-        run("SaveModel", model=model, filename_prefix="graph", precision="keep", layout="native")
+        weightloom.convert(model, BASE / "output/out.safetensors", loras=loras, device="cpu")
 
 
 def merge_and_save() -> None:
@@ -216,4 +284,4 @@ def register() -> None:
 
 if __name__ == "__main__":
     globals()[sys.argv[2]](*sys.argv[3:])
-    print("\n" + json.dumps(RESULT))
+    print("\n" + json.dumps(RESULT, sort_keys=True))

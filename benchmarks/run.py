@@ -4,152 +4,17 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import shutil
-import statistics
 import subprocess
 import sys
-import tempfile
-import threading
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
+from bench import GB, HERE, Bench, target
 from environment import ROOT, cache, enter, run
 
-HERE = Path(__file__).resolve().parent
-GB = 1e9
-PEER_PACKAGES = ("convert-to-quant", "prodigy-plus-schedule-free", "mergekit", "immutables", "sd-mecha", "fuzzywuzzy")
-PEER_SECONDS = 250
-
-
-@dataclass
-class Measurement:
-    seconds: float
-    peak: float
-    """Resident bytes."""
-    part_seconds: float = 0
-    rise: float = 0
-    result: float = 0
-
-
-def _wait(process: subprocess.Popen[bytes]) -> int:
-    """Returns the process's peak resident memory."""
-    if hasattr(os, "wait4"):
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    import psutil
-
-    peak = 0
-    while process.poll() is None:
-        try:  # on Windows a virtual environment's python.exe starts the real one
-            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-            peak = max(peak, *(member.memory_info().peak_wset for member in family))
-        except psutil.Error:
-            continue
-        time.sleep(0.02)
-    return peak
-
-
-class Bench:
-    def __init__(self, folder: Path, repeats: int, device: str) -> None:
-        self.folder, self.repeats, self.device = folder, repeats, device
-        self.out = folder / "output/out.safetensors"
-
-    def model(self, name: str) -> Path:
-        path = self.folder / "models/diffusion_models" / f"{name}.safetensors"
-        if not path.exists():
-            run(sys.executable, HERE / "inputs.py", self.folder / "models", name)
-        return path
-
-    def peers(self) -> Path:
-        if not (self.folder / "peer").exists():
-            run(
-                sys.executable,
-                "-m",
-                "pip",
-                "install",
-                "-q",
-                "--no-deps",
-                "--target",
-                self.folder / "peer",
-                *PEER_PACKAGES,
-            )
-        return self.folder / "peer"
-
-    def once(self, command: list[object], source: Path | None, remembered: bool, limit: float | None) -> Measurement:
-        for name in ("output", *([] if remembered else ["cache"])):
-            shutil.rmtree(self.folder / name, ignore_errors=True)
-        self.out.parent.mkdir(parents=True)
-        if source:  # every route starts with its source in the system's cache
-            with source.open("rb") as file:
-                while file.read(1 << 24):
-                    pass
-        if hasattr(os, "sync"):
-            os.sync()
-        environment = os.environ | {"WEIGHTLOOM_CACHE": str(self.folder / "cache")}
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # users do not compile every module at every start
-        with tempfile.TemporaryFile() as log:
-            start = time.perf_counter()
-            process = subprocess.Popen(
-                [sys.executable, *map(str, command)], stdout=log, stderr=log, env=environment, cwd=self.folder
-            )
-            timer = threading.Timer(limit or 3600, process.kill)
-            timer.start()
-            peak = _wait(process)
-            seconds = time.perf_counter() - start
-            timer.cancel()
-            log.seek(0)
-            output = log.read().decode(errors="replace")
-        if process.returncode and not (limit and seconds >= limit):
-            raise SystemExit(f"{command} failed:\n{output[-3000:]}")
-        last = [line for line in output.splitlines() if line.startswith('{"part_seconds"')]
-        return Measurement(seconds, peak, **(json.loads(last[-1]) if last else {}))
-
-    def compare(
-        self, commands: dict[str, list[object]], source: Path | None = None, limit: float | None = None
-    ) -> list[Measurement]:
-        """Medians. The commands take turns, so that a slow minute of the machine slows them all."""
-        rounds = [
-            [self.once(command, source, "again" in label, limit) for label, command in commands.items()]
-            for _ in range(1 if limit else self.repeats)
-        ]
-        medians = []
-        for label, runs in zip(commands, zip(*rounds, strict=True), strict=True):
-            found = Measurement(*map(statistics.median, zip(*(vars(one).values() for one in runs), strict=True)))
-            spread = f"{min(one.seconds for one in runs):.2f}-{max(one.seconds for one in runs):.2f}"
-            part = f"; the part: {found.part_seconds:.2f} s, +{found.rise / GB:.2f} GB" if found.part_seconds else ""
-            print(f"  {label}: {found.seconds:.2f} s ({spread}), peak {found.peak / GB:.2f} GB{part}", flush=True)
-            medians.append(found)
-        return medians
-
-    def job(self, *arguments: str) -> list[object]:
-        return [HERE / "jobs.py", self.folder, *arguments]
-
-    def convert(self, name: str, precision: str, loras: int = 1, *options: str) -> list[object]:
-        files = [f"--lora={self.folder / 'models/loras' / f'{name}_{number}.safetensors'}" for number in range(loras)]
-        return [
-            ROOT,
-            "convert",
-            self.model(name),
-            "-o",
-            self.out.with_suffix(".gguf") if precision.startswith("q") else self.out,
-            *files,
-            "--precision",
-            precision,
-            "--device",
-            self.device,
-            *options,
-        ]
-
-
-def target(label: str, value: float, *, at_most: float | None = None, at_least: float | None = None) -> None:
-    met = value <= at_most if at_most is not None else value >= (at_least or 0)
-    bound = f"at most {at_most}" if at_most is not None else f"at least {at_least}"
-    print(f"{'met   ' if met else 'MISSED'} {label}: {value:.3g} ({bound})", flush=True)
+PEER_SECONDS = 600
 
 
 def convert(bench: Bench) -> None:
@@ -158,16 +23,18 @@ def convert(bench: Bench) -> None:
         "flushed copy": bench.job("copy", anima.name),
         "fp8_scaled": bench.convert("anima", "fp8_scaled"),
         "fp8_scaled again, hashes remembered": bench.convert("anima", "fp8_scaled"),
-        "int8": bench.convert("anima", "int8"),
-        "int8 with convrot": bench.convert("anima", "int8", 1, "--convrot"),
+        "int8_convrot": bench.convert("anima", "int8_convrot"),
+        "nvfp4": bench.convert("anima", "nvfp4"),
         "bf16": bench.convert("anima", "bf16"),
         "stock bf16": bench.job("stock_convert", "default"),
         "stock fp8": bench.job("stock_convert", "fp8_e4m3fn"),
     }
-    copy, fp8, _, _, _, bf16, stock_bf16, stock_fp8 = bench.compare(commands, anima)
-    target("fp8_scaled, times stock's speed", stock_fp8.seconds / fp8.seconds, at_least=8)
+    copy, fp8, _, int8, nvfp4, bf16, stock_bf16, stock_fp8 = bench.compare(commands, anima)
+    target("fp8_scaled, times stock's speed", stock_fp8.seconds / fp8.seconds, at_least=10)
     target("fp8_scaled, times the copy's time", fp8.seconds / copy.seconds, at_most=1.25)
     target("fp8_scaled, peak GB", fp8.peak / GB, at_most=1.0)
+    target("int8_convrot, times FP8's time", int8.seconds / fp8.seconds, at_most=1.2)
+    target("nvfp4, times FP8's time", nvfp4.seconds / fp8.seconds, at_most=4)
     target("bf16, times stock's speed", stock_bf16.seconds / bf16.seconds, at_least=2)
     target("bf16, peak GB", bf16.peak / GB, at_most=1.0)
     z_image = bench.model("z_image")
@@ -178,12 +45,10 @@ def convert(bench: Bench) -> None:
 
 
 def formats(bench: Bench) -> None:
-    names = ("fp8_scaled", "int8_convrot", "mxfp8", "nvfp4", "w6a8", "w4a8", "q8_0", "q6_k", "q5_k", "q4_k")
+    names = ("fp8_scaled", "int8", "mxfp8", "w6a8", "w4a8", "q8_0", "q6_k", "q5_k", "q4_k")
     commands = {name: bench.convert("anima", name) for name in names}
     found = dict(zip(names, bench.compare(commands, bench.model("anima"), limit=1800), strict=True))
     target("the largest peak, GB", max(one.peak for one in found.values()) / GB, at_most=1.2)
-    for name, most in (("int8_convrot", 1.2), ("nvfp4", 4)):
-        target(f"{name}, times FP8's time", found[name].seconds / found["fp8_scaled"].seconds, at_most=most)
     if sys.platform == "linux":
         (encoders,) = bench.compare({"ggml's Q4_K encoder, then ours": bench.job("encoders")})
         target("q4_k, times ggml's speed", encoders.part_seconds / encoders.result, at_least=1)
@@ -250,11 +115,16 @@ def load(bench: Bench) -> None:
         "keep": bench.job("load", "keep"),
         "fp8_scaled": bench.job("load", "fp8_scaled"),
     }
-    commands["load with a LoRA as FP8, one step, save"] = bench.job("whole_graph")
-    stock, keep, fp8, _ = bench.compare(commands, bench.model("anima"))
-    target("keep, times stock's time", keep.part_seconds / stock.part_seconds, at_most=1.05)
+    stock, keep, fp8 = bench.compare(commands, bench.model("anima"))
+    target("keep, times stock's time", keep.part_seconds / stock.part_seconds, at_most=1)
     target("keep, times stock's peak", keep.peak / stock.peak, at_most=1.05)
     target(f"fp8_scaled, GB above the model's {fp8.result / GB:.2f}", (fp8.rise - fp8.result) / GB, at_most=1.0)
+    commands = {f"dynamic VRAM, {who}": bench.job("dynamic_load", who) for who in ("stock", "keep")}
+    stock, keep = bench.compare(commands, bench.model("anima"))
+    target("keep under dynamic VRAM, times stock's time", keep.part_seconds / stock.part_seconds, at_most=1)
+
+
+def modules(bench: Bench) -> None:
     commands = {
         f"load_into, Z-Image, {precision}": bench.job("load_into", precision) for precision in ("keep", "fp8_scaled")
     }
@@ -271,6 +141,29 @@ def steps(bench: Bench) -> None:
             print(f"  {compute}, {label}: {value:.3f} s a step")
         ratio = seconds["fp8_scaled, Apply LoRAs"] / seconds["fp8_scaled, no LoRA"]
         target(f"{compute}, an FP8 step with five LoRAs against one with none", ratio, at_most=1.15)
+
+
+def strengths(bench: Bench) -> None:
+    for patcher in ("plain", "dynamic"):
+        for precision in ("keep", "fp8_scaled"):
+            (found,) = bench.compare(
+                {f"{patcher}, {precision}": bench.job("strengths", patcher, precision)}, limit=1800
+            )
+            print(f"  a new strength and one step: {found.part_seconds:.2f} s, stock {found.result:.2f} s")
+            target(f"{patcher}, {precision}, times stock's time", found.part_seconds / found.result, at_most=1)
+
+
+def doras(bench: Bench) -> None:
+    few, many = bench.compare({f"{count} DoRAs": bench.job("doras", str(count)) for count in (5, 20)})
+    target("20 DoRAs by column, times 5's time", many.part_seconds / few.part_seconds, at_most=4)
+
+
+def library(bench: Bench) -> None:
+    from library import measure
+
+    for (label, (stock, ours)), most in zip(measure().items(), (3, 1.3), strict=True):
+        print(f"  {label}: {ours:.3f} s, stock {stock:.3f} s")
+        target(f"{label}, times stock's time", ours / stock, at_most=most)
 
 
 def start(bench: Bench) -> None:
@@ -290,11 +183,12 @@ def peer(bench: Bench) -> None:
     packages = bench.peers()
     code = f"import sys; sys.path.insert(0, {str(packages)!r}); from convert_to_quant.cli.main import main; main()"
     command = ["-c", code, "-i", bench.model("anima"), "-o", bench.out, "--comfy_quant", "--simple"]
-    bench.compare(
-        {f"convert-to-quant --simple, no LoRA, stopped at {PEER_SECONDS} s": command},
-        bench.model("anima"),
-        PEER_SECONDS,
-    )
+    ours = bench.convert("anima", "fp8_scaled", 0)
+    commands = {
+        "convert-to-quant --simple --low-memory, no LoRA": [*command, "--low-memory"],
+        "the same job here": ours,
+    }
+    bench.compare(commands, bench.model("anima"), PEER_SECONDS)
 
 
 def fidelity(bench: Bench) -> None:
@@ -302,7 +196,11 @@ def fidelity(bench: Bench) -> None:
 
 
 PARTS = {
-    part.__name__: part for part in (convert, formats, merge, ties, lora, load, steps, start, depth, peer, fidelity)
+    part.__name__: part
+    for part in (
+        *(convert, peer, formats, depth, doras, merge, ties, lora),
+        *(load, modules, steps, strengths, library, start, fidelity),
+    )
 }
 
 

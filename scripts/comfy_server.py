@@ -44,10 +44,10 @@ class Server:
         except urllib.error.HTTPError as error:
             raise PromptError(error.read().decode()) from None
 
-    def wait(self, prompt_id: str) -> dict[str, Any]:
+    def wait(self, prompt_id: str, pause: float = 0.05) -> dict[str, Any]:
         """Each node's UI output."""
         while not (history := self.request(f"/history/{prompt_id}")):
-            time.sleep(0.05)
+            time.sleep(pause)
         for event, details in history[prompt_id]["status"]["messages"]:
             if event in ("execution_error", "execution_interrupted"):
                 raise PromptError(details.get("exception_message", "interrupted"))

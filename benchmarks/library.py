@@ -1,0 +1,83 @@
+"""What a large library costs: one ComfyUI with the pack and one without, on the same folders, asked in turn."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from comfy_server import Server, serve
+from environment import copy_pack
+from random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
+
+LORAS, FOLDERS, REPOSITORIES, CHAINED, ROUNDS = 5000, 25, 300, 20, 21
+
+
+def _name(number: int) -> str:
+    """Half of them lie loose in one folder."""
+    return os.path.join(f"folder_{number % FOLDERS}" if number % 2 else "", f"lora_{number}.safetensors")
+
+
+def _fill(folder: Path) -> None:
+    write(folder / "models/diffusion_models/anima.safetensors", random_model("anima", **STOCK_ANIMA), "net.")
+    lora = write(folder / "lora", random_lora(dict(list(main_layers("anima", **STOCK_ANIMA).items())[:4])))
+    paths = [folder / "models/loras" / _name(number) for number in range(LORAS)]
+    for repository in (folder / f"hub/models--someone--model{number}" for number in range(REPOSITORIES)):
+        (repository / "refs").mkdir(parents=True)
+        (repository / "refs/main").write_text("a" * 40)
+        paths.append(repository / "snapshots" / ("a" * 40) / "adapter_model.safetensors")
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(lora, path)
+
+
+def _prompt(*, ours: bool) -> dict[str, object]:
+    nodes = {"base": ("UNETLoader", {"unet_name": "anima.safetensors", "weight_dtype": "default"})}
+    for number in range(CHAINED):
+        inputs, last = {"lora_name": _name(number), "strength_model": 0.5}, [list(nodes)[-1], 0]
+        if ours:
+            nodes[str(number)] = (
+                "WeightloomLoraStack",
+                inputs | {"strength_clip": 0} | ({"lora_stack": last} if number else {}),
+            )
+        else:
+            nodes[str(number)] = ("LoraLoaderModelOnly", inputs | {"model": last})
+    if ours:
+        nodes["apply"] = ("WeightloomApplyLoras", {"model": ["base", 0], "lora_stack": [list(nodes)[-1], 0]})
+    nodes["end"] = ("PreviewAny", {"source": [list(nodes)[-1], 0]})
+    return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
+
+
+def _run(server: Server, prompt: dict[str, object]) -> None:
+    server.wait(server.queue(prompt), pause=0.005)
+
+
+def measure() -> dict[str, tuple[float, float]]:
+    """Median seconds, stock's and ours."""
+    with tempfile.TemporaryDirectory() as temporary:
+        _fill(folder := Path(temporary))
+        copy_pack(folder / "ours/custom_nodes/weightloom")
+        os.environ["HF_HUB_CACHE"] = str(folder / "hub")
+        (paths := folder / "paths.yaml").write_text(
+            f"all:\n  base_path: '{folder / 'models'}'\n  loras: loras\n  diffusion_models: diffusion_models\n", "utf-8"
+        )
+        options = ["--extra-model-paths-config", str(paths)]
+        with serve(folder / "stock", options=options) as stock, serve(folder / "ours", options=options) as ours:
+            jobs = {
+                f"a cached run of {CHAINED} LoRAs": lambda server: _run(server, _prompt(ours=server is ours)),
+                "/object_info": lambda server: server.request("/object_info"),
+            }
+            found = {}
+            for label, job in jobs.items():
+                seconds: tuple[list[float], list[float]] = ([], [])
+                for _ in range(1 + ROUNDS):
+                    for server, times in zip((stock, ours), seconds, strict=True):
+                        start = time.perf_counter()
+                        job(server)
+                        times.append(time.perf_counter() - start)
+                found[label] = statistics.median(seconds[0][1:]), statistics.median(seconds[1][1:])
+            assert len(ours.request("/weightloom/loras")) == LORAS + REPOSITORIES
+    return found
