@@ -198,8 +198,21 @@ def fidelity(bench: Bench) -> None:
 PARTS = {
     part.__name__: part
     for part in (
-        *(convert, peer, formats, depth, doras, merge, ties, lora),
-        *(load, modules, steps, strengths, library, start, fidelity),
+        convert,
+        peer,
+        formats,
+        depth,
+        doras,
+        merge,
+        ties,
+        lora,
+        load,
+        modules,
+        steps,
+        strengths,
+        library,
+        start,
+        fidelity,
     )
 }
 

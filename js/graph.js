@@ -48,14 +48,22 @@ function follow(graph, linkId, path, hops) {
   const origin = graph.getNodeById(link.origin_id);
   if (!origin || origin.mode === MUTED) return null;
   if (origin.mode === BYPASSED) {
-    const through = [origin.inputs[slot], ...origin.inputs].find((input) => input?.type === origin.outputs[slot].type);
+    const through = [origin.inputs[slot], ...origin.inputs].find((input) => input?.type === origin.outputs[slot]?.type);
     return follow(graph, through?.link, path, hops + 1);
   }
   if (origin.isSubgraphNode?.()) {
     return follow(origin.subgraph, origin.subgraph.outputs[slot]?.linkIds[0], [...path, origin], hops + 1);
   }
-  if (origin.isVirtualNode) return follow(graph, origin.getInputLink(slot)?.id, path, hops + 1);
+  if (origin.isVirtualNode) return follow(graph, farEndOf(origin, graph)?.inputs[slot]?.link, path, hops + 1);
   return { id: executionId(origin, path), slot };
+}
+
+/** A reroute itself, or a Get node's Set node. Asking a Get node would make it show an alert when it has none. */
+function farEndOf(virtual, graph) {
+  if (virtual.inputs?.length) return virtual;
+  const nameOf = (node) => node.widgets?.[0]?.value;
+  const isSetter = (node) => node.isVirtualNode && !node.isSubgraphNode?.() && node.inputs?.length;
+  return nameOf(virtual) ? graph.nodes.find((node) => isSetter(node) && nameOf(node) === nameOf(virtual)) : null;
 }
 
 /** The entries reached from these, themselves included. */

@@ -61,6 +61,7 @@ app.registerExtension({
     return warnOfOldHost();
   },
   refreshComboInNodes: askAgain,
+  afterConfigureGraph: updateSoon,
   nodeCreated(node) {
     if (!isOurs(node)) return;
     fillInPrefix(node);

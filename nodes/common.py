@@ -132,13 +132,15 @@ def is_chosen(value: object) -> bool:
 
 
 def precision_input(*, saves: bool = False) -> Any:
-    about = "keep changes nothing. int8_convrot is half the size of bf16, and the best of the 8-bit ones."
+    about = "Leave it on keep unless you need a smaller model. int8_convrot is half the size of bf16, and loses little."
     about += " Those that start with q make a GGUF file, for small cards." * saves
     return io.Combo.Input("precision", options=list(PRECISIONS if saves else RUNNABLE), default="keep", tooltip=about)
 
 
 def lora_stack_input() -> Any:
-    return LoraStack.Input("lora_stack", optional=True, tooltip="LoRAs to merge in float32, before any rounding.")
+    return LoraStack.Input(
+        "lora_stack", optional=True, tooltip="LoRAs to bake in, from the LoRAs node or another pack."
+    )
 
 
 def adapter_input(*, advanced: bool = False) -> Any:
@@ -148,12 +150,12 @@ def adapter_input(*, advanced: bool = False) -> Any:
         default=FROM_THE_MODEL,
         advanced=advanced,
         optional=True,
-        tooltip="Take Anima's LLM adapter from this file instead. Any complete Anima file will do.",
+        tooltip="Only for an Anima that lacks its LLM adapter: choose a complete Anima file to take that from.",
     )
 
 
 def allow_unmatched_input() -> Any:
-    tooltip = "Go on, with a warning, when some modules of a LoRA have no place in the model."
+    tooltip = "Use a LoRA even if some of its layers have no place in the model. You get a warning."
     return io.Boolean.Input("allow_unmatched", default=False, optional=True, advanced=True, tooltip=tooltip)
 
 
@@ -164,20 +166,20 @@ def quantising_inputs() -> list[Any]:
             default="",
             optional=True,
             advanced=True,
-            tooltip="More layers to leave unquantised: blocks, ranges or parts of names, such as 0, 26-27, cross_attn.",
+            tooltip="Parts to leave at full quality when the rest is made smaller, such as 0, 26-27, cross_attn.",
         ),
         io.Boolean.Input(
             "convrot",
             default=False,
             optional=True,
             advanced=True,
-            tooltip="Turns int8 into int8_convrot, which has less error.",
+            tooltip="Makes int8 the same as int8_convrot, which is more accurate.",
         ),
     ]
 
 
 def fast_fp8_input() -> Any:
-    tooltip = "With fp8_scaled, use the FP8 units of an RTX 40 or later. Faster there, but less accurate."
+    tooltip = "With fp8_scaled, lets an RTX 40 or later use its FP8 hardware. That is less accurate."
     return io.Boolean.Input("fast_fp8", default=False, optional=True, advanced=True, tooltip=tooltip)
 
 

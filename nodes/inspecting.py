@@ -15,7 +15,7 @@ from .common import Node
 class WeightloomInspect(Node):
     ID = "WeightloomInspect"
     TITLE = "Inspect Model File"
-    ABOUT = "Say what a model or LoRA is, what goes with it and what is wrong with it, from its header alone."
+    ABOUT = "Find out what a model or LoRA file is, what goes with it, and why it will not load."
     ALIASES = ("inspect", "model info", "lora info", "metadata", "what is this file", "trigger words")
     OUTPUTS = (io.String,)
     FILES = {"file_name": "anything"}

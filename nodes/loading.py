@@ -32,7 +32,7 @@ from .common import (
     quantising_inputs,
 )
 
-_ANY_SHARD = "One entry stands for a whole set of shards."
+_ANY_SHARD = "If it came in several parts, choose the first."
 
 
 class _Loader(Node):
@@ -50,7 +50,7 @@ def _merging_inputs() -> list[Any]:
 class WeightloomZImageLoader(_Loader):
     ID = "WeightloomZImageLoader"
     TITLE = "Load Z-Image"
-    ABOUT = "Load Z-Image in any layout, merge LoRAs into it and round the result once."
+    ABOUT = "Load Z-Image. It can bake LoRAs in, and make the model smaller for a small card."
     ALIASES = ("z-image", "zimage", "z image turbo", "unet loader", "load diffusion model", "fp8")
     OUTPUTS = (io.Model,)
     FILES = {"model_name": "model"}
@@ -77,7 +77,7 @@ class WeightloomZImageLoader(_Loader):
 class WeightloomAnimaLoader(_Loader):
     ID = "WeightloomAnimaLoader"
     TITLE = "Load Anima"
-    ABOUT = "Load Anima at any depth and in any layout, merge LoRAs into it and round the result once."
+    ABOUT = "Load Anima, or a deeper version of it. It can bake LoRAs in, and make the model smaller for a small card."
     ALIASES = ("anima", "cosmos", "unet loader", "load diffusion model", "fp8")
     OUTPUTS = (io.Model,)
     FILES = {"model_name": "model", "llm_adapter_name": "adapter"}
@@ -135,7 +135,7 @@ class _EncoderLoader(_Loader):
 class WeightloomQwen3Loader(_EncoderLoader):
     ID = "WeightloomQwen3Loader"
     TITLE = "Load Qwen3"
-    ABOUT = "Load Qwen3-0.6B for Anima or Qwen3-4B for Z-Image. The file shows which it is."
+    ABOUT = "Load Qwen3-0.6B for Anima or Qwen3-4B for Z-Image. The node tells you which one your file is."
     ALIASES = ("qwen", "qwen3", "text encoder", "clip loader", "load clip")
     LOADS = (QWEN3,)
 
@@ -147,7 +147,7 @@ class WeightloomQwen3Loader(_EncoderLoader):
 class WeightloomT5Loader(_EncoderLoader):
     ID = "WeightloomT5Loader"
     TITLE = "Load T5"
-    ABOUT = "Load the T5-XXL or umt5-XXL encoder, in transformers', ComfyUI's or Wan's layout."
+    ABOUT = "Load the T5-XXL or umt5-XXL text encoder, for Wan and some other models. Anima does not need it."
     ALIASES = ("t5", "umt5", "t5xxl", "text encoder", "clip loader", "load clip")
     LOADS = (T5, UMT5)
 
@@ -166,7 +166,7 @@ class WeightloomT5Loader(_EncoderLoader):
 class WeightloomVAELoader(_Loader):
     ID = "WeightloomVAELoader"
     TITLE = "Load VAE"
-    ABOUT = "Load the Qwen-Image, Wan 2.1, Wan 2.2 or Flux VAE, in any layout."
+    ABOUT = "Load the Qwen-Image VAE for Anima, the Flux VAE for Z-Image, or a Wan VAE."
     ALIASES = ("vae", "wan vae", "qwen image vae", "flux vae", "vae loader")
     OUTPUTS = (io.Vae,)
     FILES = {"vae_name": "vae"}

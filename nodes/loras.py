@@ -37,7 +37,7 @@ def _earlier_stack() -> Any:
 class WeightloomLoraStack(Node):
     ID = "WeightloomLoraStack"
     TITLE = "LoRA Stack"
-    ABOUT = "Add a LoRA to a stack. Chain these, and give the last to a loader, to Apply LoRAs or to Convert."
+    ABOUT = "Add one LoRA to a stack. For several, the LoRAs node takes less room."
     ALIASES = ("lora", "load lora", "lora loader", "lycoris", "lokr", "loha", "dora", "block weights")
     OUTPUTS = (LoraStack,)
     FILES = {"lora_name": "lora"}
@@ -45,7 +45,11 @@ class WeightloomLoraStack(Node):
     @classmethod
     def inputs(cls) -> list[Any]:
         return [
-            cls.file_input("lora_name", "A LoRA, LoHa, LoKr, DoRA or diff, from any trainer.", first="None"),
+            cls.file_input(
+                "lora_name",
+                "Your LoRA. LoHa, LoKr, DoRA and the other kinds that ComfyUI knows work too.",
+                first="None",
+            ),
             _strength("strength_model", "diffusion model"),
             _strength("strength_clip", "text encoder"),
             _earlier_stack(),
@@ -53,7 +57,7 @@ class WeightloomLoraStack(Node):
                 "block_weights",
                 default="",
                 optional=True,
-                tooltip="Multipliers by block of the model, such as 0-9=0.5, 20-27=0, llm_adapter=0.",
+                tooltip="Weaken or boost some blocks: 0-9=0.5, 27=0 halves the first ten, and turns off block 27.",
             ),
             io.Combo.Input(
                 "depth",
@@ -61,7 +65,7 @@ class WeightloomLoraStack(Node):
                 default="auto",
                 optional=True,
                 advanced=True,
-                tooltip="How many blocks the Anima that it was trained on had. auto goes by its highest block.",
+                tooltip="How many blocks the Anima that it was trained on had. Change it only if auto is wrong.",
             ),
             allow_unmatched_input(),
         ]
@@ -139,7 +143,7 @@ class WeightloomLoras(Node):
 class WeightloomApplyLoras(Node):
     ID = "WeightloomApplyLoras"
     TITLE = "Apply LoRAs"
-    ABOUT = "Apply a stack to any MODEL and CLIP. Changing a strength reloads nothing."
+    ABOUT = "Put LoRAs on a model and its text encoder. Changing a strength does not load the model again."
     ALIASES = ("lora", "apply lora stack", "lora loader", "bypass lora")
     OUTPUTS = (io.Model, io.Clip)
     HIDDEN = (io.Hidden.unique_id,)
@@ -147,15 +151,15 @@ class WeightloomApplyLoras(Node):
     @classmethod
     def inputs(cls) -> list[Any]:
         return [
-            io.Model.Input("model", tooltip="From any loader."),
-            LoraStack.Input("lora_stack", tooltip="The LoRAs to apply, in order."),
+            io.Model.Input("model", tooltip="From a Weightloom loader, or a stock one."),
+            LoraStack.Input("lora_stack", tooltip="From the LoRAs node, or from another pack."),
             io.Clip.Input("clip", optional=True, tooltip="For LoRAs that change the text encoder too."),
             io.Combo.Input(
                 "on_quantised",
                 options=list(ON_QUANTISED),
                 default=ON_QUANTISED[0],
                 optional=True,
-                tooltip="For FP8 and int8 layers. keep_beside is accurate. merge samples faster, but rounds again.",
+                tooltip="For FP8 and smaller models. keep_beside is accurate. merge is faster, but can lose detail.",
             ),
             allow_unmatched_input(),
         ]

@@ -17,7 +17,7 @@ from .common import Node
 class WeightloomMerge(Node):
     ID = "WeightloomMerge"
     TITLE = "Merge Models"
-    ABOUT = "Merge models of one kind, from any loader, in float32, whatever their precisions, layouts and depths."
+    ABOUT = "Mix two models of the same kind, such as two fine-tunes of Anima."
     ALIASES = ("merge", "model merge", "blend", "add difference", "block merge", "mix")
     OUTPUTS = (io.Model,)
 
@@ -29,15 +29,22 @@ class WeightloomMerge(Node):
             io.Combo.Input(
                 "method",
                 options=list(BY_RATIO),
-                tooltip="blend is a + ratio * (b - a). add_difference is a + ratio * (b - c).",
+                tooltip="blend mixes a and b. add_difference adds to a what b has learnt since c.",
             ),
-            io.Float.Input("ratio", default=0.5, min=-10.0, max=10.0, step=0.01, tooltip="0 gives model_a unchanged."),
+            io.Float.Input(
+                "ratio",
+                default=0.5,
+                min=-10.0,
+                max=10.0,
+                step=0.01,
+                tooltip="How much of model_b. 0 gives model_a unchanged.",
+            ),
             io.Model.Input("model_c", optional=True, tooltip="For add_difference: the model that b was trained from."),
             io.String.Input(
                 "block_ratios",
                 default="",
                 optional=True,
-                tooltip="Ratios that replace the main one, such as 0-9=0.2, llm_adapter=0, embedders=0.",
+                tooltip="Other ratios for some parts of the model, such as 0-9=0.2, llm_adapter=0, embedders=0.",
             ),
         ]
 

@@ -33,7 +33,7 @@ class _ModelWriter(Writer):
             io.Combo.Input(
                 "layout",
                 options=list(LAYOUTS),
-                tooltip="native is one file, as published. diffusers is a folder that from_pretrained loads.",
+                tooltip="native is one file, for ComfyUI. diffusers is a folder, for Python programs.",
             ),
         ]
 
@@ -46,7 +46,7 @@ class _ModelWriter(Writer):
                 default="",
                 optional=True,
                 advanced=True,
-                tooltip="What goes before every tensor's name. Empty is as published, and none is no prefix.",
+                tooltip="Leave it empty unless another program wants a prefix on tensor names. none is no prefix.",
             ),
             *quantising_inputs(),
         ]
@@ -87,7 +87,7 @@ class _LiveWriter(_ModelWriter):
 class WeightloomSaveModel(_LiveWriter):
     ID = "WeightloomSaveModel"
     TITLE = "Save Model"
-    ABOUT = "Save a diffusion model with its LoRAs and merges baked in, rounded once and verified."
+    ABOUT = "Save the model that you built, with its LoRAs and merges baked in."
     ALIASES = ("save model", "export", "gguf", "quantize", "quantise", "fp8", "bake lora")
     SAVES = ("model", io.Model, "model", "diffusion_models")
 
@@ -95,7 +95,7 @@ class WeightloomSaveModel(_LiveWriter):
 class WeightloomSaveTextEncoder(_LiveWriter):
     ID = "WeightloomSaveTextEncoder"
     TITLE = "Save Text Encoder"
-    ABOUT = "Save a Qwen3 or T5 encoder with its LoRAs baked in, in a form that the stock loader reads back."
+    ABOUT = "Save a Qwen3 or T5 text encoder, with its LoRAs baked in."
     ALIASES = ("save clip", "export text encoder", "save qwen", "save t5")
     SAVES = ("clip", io.Clip, "text_encoder", "clip")
 
@@ -137,7 +137,7 @@ class WeightloomSaveCheckpoint(_ModelWriter):
 class WeightloomConvert(_ModelWriter):
     ID = "WeightloomConvert"
     TITLE = "Convert Model File"
-    ABOUT = "Merge LoRAs into a file and change its precision or layout, without loading it as a model."
+    ABOUT = "Make a smaller copy of a model file, or bake LoRAs into one, without loading it."
     ALIASES = ("convert", "quantize", "quantise", "fp8", "int8", "diffusers", "bake lora")
     FILES = {"file_name": "any_model", "llm_adapter_name": "adapter"}
 

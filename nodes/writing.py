@@ -49,7 +49,7 @@ class Writer(Node):
 
     @classmethod
     def workflow_input(cls) -> Any:
-        tooltip = "Store this workflow, prompts included, in the file's metadata."
+        tooltip = "Store this workflow in the file. Turn it off to keep your prompts private."
         return io.Boolean.Input("embed_workflow", default=True, optional=True, tooltip=tooltip)
 
     @classmethod

@@ -22,7 +22,9 @@ def main() -> None:
         "weightloom",
         cwd=ROOT / ".typecheck",
     )
-    run(sys.executable, "-m", "pytest", *sys.argv[1:], cwd=ROOT)
+    # Two processes, each taking whole files, since the tests of one file share their servers and models.
+    in_parallel = ("-n", "2", "--dist", "loadfile", "--no-loadscope-reorder")
+    run(sys.executable, "-m", "pytest", *in_parallel, *sys.argv[1:], cwd=ROOT)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from environment import ROOT, copy_pack, import_pack
+from environment import copy_pack, import_pack
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
@@ -27,27 +25,8 @@ def pytest_unconfigure():
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "card_check" in item.fixturenames)
-
-
-@pytest.fixture(scope="session")
-def card_check():
-    """The card table, in a process of its own since the stand-in changes the host for good."""
-    command = [sys.executable, ROOT / "scripts/card_check.py", "--stand-in", "--blocks", "0"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    with (
-        (SCRATCH / "card.log").open("wb") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
-    ):
-        yield process, SCRATCH / "card.log"
-        process.kill()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _start_the_card_check_first(request):
-    """It takes minutes, so it runs beside the other tests, and its own test comes last."""
-    if any("card_check" in item.fixturenames for item in request.session.items):
-        request.getfixturevalue("card_check")
+    """The card table takes minutes, so one process starts on it at once."""
+    items.sort(key=lambda item: item.path.name != "test_dynamic_vram.py")
 
 
 @pytest.fixture(autouse=True)

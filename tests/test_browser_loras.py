@@ -150,6 +150,31 @@ def test_text_that_is_no_list_is_kept_and_can_be_corrected(page):
     expect(rows).to_have_count(1)
 
 
+def test_the_model_is_found_past_reroutes_and_other_packs_set_and_get_nodes(page):
+    page.evaluate(
+        """() => ["Set", "Get"].forEach((kind) => LiteGraph.registerNodeType(kind, class extends LGraphNode {
+            isVirtualNode = true;
+            constructor() {
+                super(kind);
+                this.addWidget("text", "name", "", () => {});
+                kind === "Set" ? this.addInput("value", "*") : this.addOutput("value", "*");
+            }
+            getInputLink() { window.asked = true; }  // the usual ones show an alert if they have no Set node
+        }))"""
+    )
+    build(
+        page,
+        ("WeightloomAnimaLoader", [100, 600], {"model_name": "z_image.safetensors"}),
+        ("Set", [600, 600], {"name": "base", "value": (0, 0)}),
+        ("Get", [600, 450], {"name": "base"}),
+        ("WeightloomLoras", [100, 200], {"loras": lora_rows(INK, CAT)}),
+        ("Reroute", [600, 200], {"": (3, 0)}),
+        ("WeightloomApplyLoras", [900, 200], {"model": (2, 0), "lora_stack": (4, 0)}),
+    )
+    expect(page.locator(".weightloom-facts")).to_contain_text(["Anima · will not load", "Z-Image · fits"])
+    assert not page.evaluate("window.asked")
+
+
 def test_inside_a_subgraph(page):
     rows = wired(page, lora_rows(INK, PAPER))
     expect(rows).to_have_count(2)

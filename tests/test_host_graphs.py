@@ -133,7 +133,7 @@ def test_stock_model_and_clip_get_what_the_stock_lora_loader_gives(host):
     assert relative_error(host.encode(ours[1])[0], host.encode(stock[1])[0]) < 1e-3
     assert relative_error(host.encode(ours[1])[0], host.encode(clip)[0]) > 0.01
     host.ours("ApplyLoras", model=model, lora_stack=foreign_stack)
-    assert (host.report["warnings"], "14 text-encoder modules" in host.report["text"]) == ([], True)
+    assert (host.report["warnings"], "14 text-encoder layers" in host.report["text"]) == ([], True)
 
 
 @pytest.mark.parametrize("with_clip", [True, False])
@@ -152,7 +152,7 @@ def test_one_stack_can_feed_both_loaders(host):
         precision="keep",
         lora_stack=host.stack("anima_small.safetensors"),
     )
-    assert "20 modules for the diffusion model, not applied here" in host.report["text"]
+    assert "20 layers for the diffusion model, not applied here" in host.report["text"]
     with pytest.raises(WeightloomError, match="is a LoRA for Z-Image"):
         host.ours(
             "Qwen3Loader",

@@ -18,6 +18,7 @@ LAYERS = [
     "export",
     "sinks",
     "jobs",
+    "arguments",
     "cli",
     "host",
     "nodes",

@@ -206,8 +206,9 @@ def test_the_report_says_how_it_was_read(apply):
     lora = random_lora(main_layers("anima")) | random_lora(main_layers("qwen3"), "lora_te")
     apply(lora, metadata={"modelspec.trigger_phrase": "loomy style"})
     text = str(apply.report)
-    assert "LoRA, rank 4, native names under lora_unet, alpha from its .alpha tensors; 20 of 34 modules applied" in text
-    assert "14 text-encoder modules, not applied here" in text
+    assert "(LoRA, rank 4, native names under lora_unet, alpha from its .alpha tensors.)" in text
+    assert "20 of 34 layers applied" in text
+    assert "14 text-encoder layers, not applied here" in text
     assert "Trigger words of lora.safetensors: loomy style" in text
     assert "Change from lora.safetensors, by block: 0: " in text
     assert apply.report.warnings == []
@@ -319,7 +320,7 @@ W1 = "lora_unet_layers_0_feed_forward_w1"
         (GOOD | {f"{W1}.lora_mid.weight": torch.ones(4, 5)}, "mid tensor that does not go with"),
         (GOOD | {f"{W1}.lora_E": torch.ones(4, 1)}, f"does not know: {W1}.lora_E. Turn on allow_unmatched"),
         (GOOD | {f"{W1}.diff_b": torch.ones(682)}, "no place .* the bias of"),
-        (GOOD | random_lora({"layers.9.attention.out": (256, 256)}), "1 module with no place .*layers_9_attention_out"),
+        (GOOD | random_lora({"layers.9.attention.out": (256, 256)}), "1 layer with no place .*layers_9_attention_out"),
         (MODELS["anima"], "is a whole Anima model, not a LoRA"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

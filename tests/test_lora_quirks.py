@@ -130,7 +130,7 @@ def test_a_config_that_has_its_own_file_beside_it_leaves_the_neighbours_alone(ap
 def test_a_module_of_a_part_that_the_model_lacks_is_unmatched(module, apply):
     with pytest.raises(WeightloomError, match=r"lora.safetensors matches nothing"):
         apply(pair(module))
-    with pytest.raises(WeightloomError, match="1 module with no place"):
+    with pytest.raises(WeightloomError, match="1 layer with no place"):
         apply(pair(module) | pair(f"diffusion_model.{Q}"))
     assert_change(apply(pair(module) | pair(f"diffusion_model.{Q}"), allow_unmatched=True), PRODUCT)
 

@@ -109,8 +109,8 @@ def test_block_weights_and_a_strength_of_zero_are_reported(host):
     apply(host, host.stack("anima_small.safetensors", block_weights="0=0", lora_stack=nothing))
     for phrase in (
         "anima.safetensors has strength 0",
-        "20 of 20 modules",
-        "block weights 0=0, which set 10 modules to 0",
+        "20 of 20 layers",
+        "block weights 0=0, which set 10 layers to 0",
     ):
         assert phrase in host.report["text"]
     (chart,) = host.report["charts"]

@@ -12,6 +12,7 @@ import pytest
 import torch
 from comfy_server import PromptError, serve
 from environment import ROOT
+from help_pages import with_inputs
 from random_models import random_model, write
 from support.files import metadata_of, read, relative_error
 from support.prompts import SAVE, loader, node, samples, sampling, saved_name, stack
@@ -210,9 +211,7 @@ def test_no_schema_change_breaks_a_saved_workflow(server):
             assert current == old
         assert (info["category"], bool(info["search_aliases"])) == ("weightloom", True)
         page = (ROOT / f"js/docs/{kind}.md").read_text("utf-8")
-        for name, (_, options) in (info["input"]["required"] | info["input"].get("optional", {})).items():
-            assert options["tooltip"]
-            assert f"`{name}`" in page, f"the help page of {kind} does not mention {name}"
+        assert page == with_inputs(page, info), "run scripts/help_pages.py"
 
 
 def test_the_demo_leaves_a_picture_and_an_fp8_model(tmp_path):

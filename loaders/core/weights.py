@@ -1,6 +1,6 @@
 """Tensors whose shape and type are known before any of them is read. There are two interfaces.
 
-A `Weight` has values, which come in float32 a few rows at a time. Something `Stored` has bytes, which come in order.
+A `Weight` has values, which come in float32, chunk by chunk. Something `Stored` has bytes, which come in order.
 `Plain` is both, `Computed` only the first, and a rounded result only the second. Each is seen as rows (its first axis)
 by columns (the rest). torch is imported only when data is touched.
 """

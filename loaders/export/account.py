@@ -32,7 +32,7 @@ def give_account(results: Sequence[Fitted], compared: int, size: LoraSize, repor
         Chart("Share of the change that was kept", list(blocks), list(map(kept_share, blocks.values())))
     )
     error = math.sqrt(max(0, 1 - share))
-    report.note(f"It keeps {share:.1%} of the change, by sum of squares; the relative error is {error:.1%}.")
+    report.note(f"It keeps {share:.1%} of the change (by sum of squares). The relative error is {error:.1%}.")
     if "-" in ranks_of(results):
         report.note("Ranks by block: " + ", ".join(f"{name}: {ranks_of(inside)}" for name, inside in blocks.items()))
     if unchanged := compared - len(results):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ..core.errors import WeightloomError
+from ..core.kernels import after_failure
 from ..core.report import Progress, Report
 from ..core.weights import Weight, fill_for
 from ..core.wording import size_text, some
@@ -98,10 +99,7 @@ class Fitter:
         try:
             return self._fit(change, rank)
         except RuntimeError as error:
-            if self.device.type == "cpu" or "out of memory" not in str(error).lower():
-                raise
-        self.report.note(f"{self.device} ran out of memory, so the rest was computed on the CPU.")
-        self.device, self._buffer = torch.device("cpu"), torch.empty(0)
+            self.device, self._buffer = after_failure(error, self.device, self.report), torch.empty(0)
         return self._fit(change, rank)
 
     def _fit(self, change: Change, rank: int) -> Fitted:

@@ -1,6 +1,6 @@
 """Files on disk and the tensors in them.
 
-A file is opened for each read and never mapped: nothing stays resident, Windows can replace or
+Here a file is opened for each read, and not mapped: nothing stays resident, Windows can replace or
 delete it at any time, and a change since the header was read is noticed.
 """
 

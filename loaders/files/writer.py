@@ -1,4 +1,4 @@
-"""Write a file of tensors in constant memory, and prove that the disk holds what was meant.
+"""Write a file of tensors as they come, and prove that the disk holds what was meant.
 
 The caller's thread computes. A second thread hashes and writes, a third flushes what has been
 written and reads it back, and a fourth asks the system for the source data that comes next.

@@ -88,7 +88,9 @@ def _add(
     keep_beside(patcher, beside)
     add_patches(patcher, merged)
     if beside:
-        report.note(f"The LoRAs are kept beside {counted(len(beside), 'quantised layer')}, not rounded again.")
+        report.note(
+            f"The LoRAs are kept beside {counted(len(beside), 'quantised layer')}, so none of their detail is lost."
+        )
     if rounded:
         if may_keep:
             remedy = "They are norms or biases that were cast to FP8; a Weightloom loader's fp8_scaled spares those."

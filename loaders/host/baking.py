@@ -137,11 +137,10 @@ def _refuse_other_weights(patcher: Any, live: Live[Weight]) -> None:
             f"{live.label} has scheduled LoRA hooks, which a file cannot hold. Use a plain LoRA node."
         )
     for name, replacement in others_objects(patcher).items():
-        is_module = isinstance(replacement, torch.nn.Module) and not hasattr(
-            replacement, "_orig_mod"
-        )  # not just compiled
+        is_module = isinstance(replacement, torch.nn.Module)
+        is_only_compiled = hasattr(replacement, "_orig_mod")
         has_weights = isinstance(replacement, torch.Tensor) or (
-            is_module and any(True for _ in replacement.parameters())
+            is_module and not is_only_compiled and any(True for _ in replacement.parameters())
         )
         if has_weights and f"{name}.".startswith(live.prefix):
             raise WeightloomError(

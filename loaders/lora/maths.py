@@ -27,7 +27,7 @@ def read_factors(update: Update) -> dict[str, torch.Tensor]:
     if not all(math.isfinite(largest(factor)) for factor in factors.values()):
         raise WeightloomError(
             f"{update.source} has NaN or infinity in {some([update.module])}. "
-            "That happens when training diverges; use an earlier save of it."
+            "Those are broken numbers, from training that went wrong. Use an earlier save of it."
         )
     if update.kind in ROTATIONS:
         factors["oft_blocks"] = rotations_from(factors["oft_blocks"], update.scale)

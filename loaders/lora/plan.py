@@ -119,12 +119,12 @@ def plan_lora(
     kinds, rank = describe_modules(mine)
     applied = len({update.module for update in updates}) + len(zeroed)
     report.note(
-        f"{source} at {strength:g}: {kinds}, {rank}, {_dialect(places)}, {' and '.join(origins)}; "
-        f"{applied} of {counted(len(modules), 'module')} applied to {target.name}."
+        f"{source} at {strength:g}: {applied} of {counted(len(modules), 'layer')} applied to {target.name}. "
+        f"({kinds}, {rank}, {_dialect(places)}, {' and '.join(origins)}.)"
     )
     if multipliers:
         typed = some([" ".join(lora.block_weights.split())])
-        off = f", which set {counted(len(zeroed), 'module')} to 0" if zeroed else ""
+        off = f", which set {counted(len(zeroed), 'layer')} to 0" if zeroed else ""
         report.note(f"{source} has the block weights {typed}{off}.")
     if len(mine) < len(modules) and not with_other:
         say = report.warn if is_all_in_one(target.family) else report.note  # whose encoders seem to be included
@@ -148,8 +148,9 @@ def _spelling_hint(target: Target) -> str:
 
 def _other_part(source: str, count: int, target: Target) -> str:
     if target.text:
-        return f"{source} has {counted(count, 'module')} for the diffusion model, not applied here."
-    return f"{source} has {counted(count, 'text-encoder module')}, not applied here. Give it to the CLIP as well."
+        return f"{source} has {counted(count, 'layer')} for the diffusion model, not applied here."
+    layers = counted(count, "text-encoder layer")
+    return f"{source} has {layers}, not applied here. To use them, give the same LoRAs to the text encoder too."
 
 
 def _for_another_model(tensors: Tensors, target: Target, detail: str = "") -> WeightloomError:
@@ -157,7 +158,7 @@ def _for_another_model(tensors: Tensors, target: Target, detail: str = "") -> We
     if model and model in target.family.label:
         model = f"another size of {model}"
     what = f"is a LoRA for {model}, and matches nothing" if model else "matches nothing"
-    example = detail or f"its modules have names such as {some(list(tensors.weights)[:1])}"
+    example = detail or f"its layers have names such as {some(list(tensors.weights)[:1])}"
     wanted = "a LoRA made for that model" if target.family.is_generic else with_article(target.family.label) + " LoRA"
     return WeightloomError(
         f"{tensors.name} {what} in {target.label}: {example}. Choose {wanted}.{_spelling_hint(target)}"
@@ -210,7 +211,7 @@ def _unmatched(
 ) -> list[str]:
     names = [module.name for module in modules if module.name not in places]
     if junk := [name for name in names if is_stray(name) or is_stray(f"{name}.weight")]:
-        report.note(f"Dropped from {source}, as it is from models: {some(junk, 2)}.")
+        report.note(f"Left out of {source}, since the model never uses it: {some(junk, 2)}.")
     names = [name for name in names if name not in junk]
     if target.only_a_part and (part := target.family.part):
         names = [name for name in names if not any(folder in name for folder in part.folders)]
@@ -224,15 +225,13 @@ def _unmatched(
 def _report_left_out(
     source: str, file: LoraFile, unmatched: list[str], lora: Lora, target: Target, report: Report
 ) -> None:
-    remedy = "Turn on allow_unmatched (--allow-unmatched) to apply the rest."
+    remedy = "To use the rest of it anyway, turn on allow_unmatched (--allow-unmatched)."
     if file.unknown:
         if not lora.allow_unmatched:
             raise unknown_type(source, file.unknown, remedy)
         report.warn(str(unknown_type(source, file.unknown, "Their layers were left out.")))
     if unmatched:
-        message = (
-            f"{source} has {counted(len(unmatched), 'module')} with no place in {target.label}: {some(unmatched)}."
-        )
+        message = f"{source} has {counted(len(unmatched), 'layer')} with no place in {target.label}: {some(unmatched)}."
         if not lora.allow_unmatched:
             raise WeightloomError(f"{message}{_spelling_hint(target)} {remedy}")
         report.warn(f"{message} They were left out.")

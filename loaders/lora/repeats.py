@@ -42,7 +42,7 @@ def without_repeats(updates: Sequence[Update], report: Report) -> list[Update]:
         names = list(dict.fromkeys(update.module for update in repeats))
         report.note(
             f"{repeats[0].source} holds some layers twice, fused and split or under two names. They agree, so each was "
-            f"applied once, leaving out {counted(len(names), 'module')}: {some(names, 2)}."
+            f"applied once, leaving out {counted(len(names), 'layer')}: {some(names, 2)}."
         )
     dropped = set(map(id, repeats))
     return [update for update in updates if id(update) not in dropped]

@@ -80,7 +80,7 @@ class Scaling:
 
     def of(self, module: Module) -> Scale:
         if module.kind in ("diff", "set_weight"):
-            return Scale(1.0, "no alpha needed")
+            return Scale(1.0, "a type that has no alpha, so scale 1")
         alpha, rank = _alpha_of(module), module.rank
         if module.kind == "LoKr" and rank is None and alpha is not None:
             return self._of_full_lokr(alpha)

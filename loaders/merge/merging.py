@@ -32,14 +32,8 @@ class Mixed(Computed):
         ratio: float,
     ) -> None:
         super().__init__(models[0][0].shape, [*(weight for weight, _ in models), *filter(None, [base])])
-        self._name, self._method, self._step, self._models, self._base, self._ratio = (
-            name,
-            method,
-            step,
-            models,
-            base,
-            ratio,
-        )
+        self._name, self._method, self._step = name, method, step
+        self._models, self._base, self._ratio = models, base, ratio
         self.needs_whole = method.needs_whole
 
     def on_rows(self, start: int, stop: int) -> Mixed:

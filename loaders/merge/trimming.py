@@ -58,7 +58,7 @@ def _trim(sizes: Any, count: int) -> Trim:
             return Trim(0.0, 0)
         if 0 < wanted <= len(positions):
             near = sizes[positions]
-            smallest = numpy.partition(near, len(near) - wanted)[len(near) - wanted]
+            smallest = numpy.sort(near)[-wanted]  # partition is many times slower on the repeats that bf16 gives
             equal = positions[near == smallest]
             return Trim(float(smallest), int(equal[wanted - numpy.count_nonzero(near > smallest) - 1]) + 1)
     return Trim(0.0, 0)  # NaN, which the rounding will report

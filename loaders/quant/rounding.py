@@ -10,7 +10,7 @@ import torch
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.kernels import largest, pieces, rotate, widen
+from ..core.kernels import after_failure, largest, pieces, rotate, widen
 from ..core.meter import Meter
 from ..core.report import Report
 from ..core.weights import Plain, Quant, Stored, Weight, fill_for
@@ -77,12 +77,9 @@ class Rounder:
                 yield chunk
                 done += len(chunk)
         except RuntimeError as error:
-            if self.device.type == "cpu" or "out of memory" not in str(error).lower():
-                raise
+            self.device = after_failure(error, self.device, self.report)
         else:
             return
-        self.report.note(f"{self.device} ran out of memory, so the rest was computed on the CPU.")
-        self.device = torch.device("cpu")
         for chunk in chunks():
             if done < len(chunk):
                 yield chunk[done:]

@@ -41,5 +41,6 @@ def report_fidelity(report: Report, family: Family, loras: Sequence[LoraEffect],
         if error > change:
             report.warn(
                 f"The rounding noise ({error:.2%}) is larger than the change from {lora.name} ({change:.2%}). "
-                "A finer precision (int8, then bf16) keeps more of it, and so does Apply LoRAs after the loader."
+                "The LoRA may be hard to see. Choose a finer precision, such as int8_convrot or bf16, "
+                "or use Apply LoRAs after the loader."
             )

@@ -81,7 +81,9 @@ def save_new_lora(
             lambda hash_of, draft: lora_to_json(recipe, plan.family.name, hash_of, draft=draft),
             hashes,
             progress_of(_FITTING_SHARE, 1),
-            *(0, card, original),
+            total=0,  # known once the ranks are
+            card=card,
+            original=original,
         )
         fitter = Fitter(recipe.size, torch.device(device), report, progress_of(0, _FITTING_SHARE))
         results = fitter.fit(plan.changes, len(json.dumps(job.metadata(final=False))) + _PROOF_BYTES)

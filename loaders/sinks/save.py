@@ -110,7 +110,11 @@ def save(
     job = FileJob(
         lambda: {**_inherited_from(checkpoint, companions), **options.metadata},
         lambda hash_of, draft: to_json(recipe, hash_of, draft=draft),
-        *(hashes, progress, size, options.card, options.original),
+        hashes,
+        progress,
+        size,
+        options.card,
+        options.original,
     )
     with staged(output.path, size) as result:
         if folder:
