@@ -108,7 +108,8 @@ class WeightloomMergeMany(Node):
         ]
 
     @classmethod
-    def validate_inputs(cls, weights: object = None, block_ratios: object = None) -> bool | str:
+    def validate_inputs(cls, weights: object = None, block_ratios: object = None, models: object = None) -> bool | str:
+        """The host always passes a growing input."""
         return cls.check(weights=weights, block_ratios=block_ratios)
 
     @classmethod

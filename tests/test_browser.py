@@ -110,7 +110,10 @@ def test_search_finds_a_node_and_choosing_a_file_describes_it(page):
     page.keyboard.type("Load Anima")
     page.get_by_text("Load Anima (Weightloom)").first.wait_for()
     page.keyboard.press("Enter")
-    page.mouse.click(700, 300)
+    page.wait_for_function("app.canvas.state.ghostNodeId != null")  # it follows the pointer until it is put down
+    page.mouse.move(720, 320, steps=3)
+    page.mouse.click(720, 320, delay=50)
+    page.wait_for_function("app.canvas.state.ghostNodeId == null")
     panel = page.locator(".weightloom-file")
     expect(panel).to_have_text("Anima · 2 blocks · bf16 · 2.7 MB")
     page.evaluate(

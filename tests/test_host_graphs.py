@@ -74,7 +74,10 @@ def test_loader_graph_and_convert_give_the_same_weights_and_removing_restores(ho
     assert_same(host.weights(on_load), expected)
     applied, _ = host.ours("ApplyLoras", model=base, lora_stack=stack)
     assert applied.model is base.model
-    assert [chart["blocks"] for chart in host.report["charts"]] == [["0", "1"], ["0", "1", "embedders"]]
+    assert [chart["blocks"] for chart in host.report["charts"]] == [
+        ["0", "1", "context_refiner", "noise_refiner"],
+        ["0", "1", "embedders"],
+    ]
     assert_same(host.weights(applied), expected, 1e-6)
     assert relative_error(host.denoise(applied, memory=100_000), host.denoise(on_load)) < 1e-5
     assert_same(read(host.save(model=applied)[0]), expected, 1e-6)

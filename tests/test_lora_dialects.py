@@ -318,7 +318,7 @@ W1 = "lora_unet_layers_0_feed_forward_w1"
         (GOOD | random_lora({"layers.0.attention.to_k": (256, 256)}), "fused and split .*layers_0_attention_to_k"),
         (GOOD | {f"{W1}.oft_blocks": torch.ones(2, 2)}, f"mixes adapter types in {W1}"),
         (GOOD | {f"{W1}.lora_mid.weight": torch.ones(4, 5)}, "mid tensor that does not go with"),
-        (GOOD | {f"{W1}.lora_E": torch.ones(4, 1)}, f"does not know: {W1}.lora_E. Turn on allow_unmatched"),
+        (GOOD | {f"{W1}.lora_E": torch.ones(4, 1)}, f"does not know: {W1}.lora_E. .* turn on allow_unmatched"),
         (GOOD | {f"{W1}.diff_b": torch.ones(682)}, "no place .* the bias of"),
         (GOOD | random_lora({"layers.9.attention.out": (256, 256)}), "1 layer with no place .*layers_9_attention_out"),
         (MODELS["anima"], "is a whole Anima model, not a LoRA"),

@@ -154,7 +154,7 @@ def test_an_all_in_one_z_image_has_the_hosts_names_and_a_repack_is_warned_of(hos
     assert (tmp_path / "again.safetensors").read_bytes() == (tmp_path / "all.safetensors").read_bytes()
     assert json.loads(metadata_of("all.safetensors")["weightloom.recipe"])["vae"]["source"] == "flux_vae.safetensors"
 
-    with pytest.raises(WeightloomError, match=r"is a Qwen3, width 2560, but Anima needs Qwen3-0\.6B"):
+    with pytest.raises(WeightloomError, match=r"is for Z-Image, but .* is Anima, which needs Qwen3-0\.6B"):
         weightloom.convert("a.safetensors", "o.safetensors", text_encoder=encoder, vae=vae)
     report = weightloom.repack([weightloom.Part(model, "transformer"), weightloom.Part(vae, "vae")], "o.safetensors")
     assert "Load Checkpoint will not find its Z-Image" in report.warnings[0]

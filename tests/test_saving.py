@@ -62,7 +62,7 @@ def test_metadata_and_recipe(source, out, tmp_path):
 
     def entry(path, licence):
         files = [{"name": path.name, "sha256": sha256(path.read_bytes()), "bytes": path.stat().st_size}]
-        credit = {"modelspec.title": metadata_of(path)["modelspec.title"]}
+        credit = {"title": metadata_of(path)["modelspec.title"]}
         return {"source": path.name, "files": files, "licence": {"modelspec.license": licence}, "credit": credit}
 
     model = entry(source, "Model licence") | {"loras": [entry(lora, "LoRA licence") | {"strength": 0.5}]}
