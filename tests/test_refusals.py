@@ -93,7 +93,7 @@ def without(start):
         (ANIMA | {"blocks.99999999.mlp.layer1.weight": torch.ones(1)}, ("limit of 1,000 blocks",)),
         (ANIMA | {"transformer_blocks.0.attn1.to_q.weight": torch.ones(64, 64)}, ("twice", Q)),
         (ANIMA | {f"ema.{name}": t.clone() for name, t in ANIMA.items()}, ("2 Anima models", "ema.")),
-        (random_lora(main_layers("z_image")), ("is a Z-Image LoRA", "LoRA Stack")),
+        (random_lora(main_layers("z_image")), ("is a Z-Image LoRA", "the LoRAs node")),
     ],
 )
 def test_damaged_models(tensors, words, refused, tmp_path):

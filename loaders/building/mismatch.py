@@ -33,7 +33,7 @@ def wrong_kind(contents: Contents, families: Sequence[Family]) -> WeightloomErro
     if contents.is_lora:
         model = made_for(contents.sets[0].weights, contents.sets[0].metadata)
         lora = with_article(f"{model} LoRA") if model else "a LoRA"
-        return WeightloomError(f"{contents.name} is {lora}, not {wanted}; use LoRA Stack (or --lora) for it.")
+        return WeightloomError(f"{contents.name} is {lora}, not {wanted}; use the LoRAs node (or --lora) for it.")
     if not contents.found:
         refuse_unreadable(contents.opened[0].weights)
         return WeightloomError(

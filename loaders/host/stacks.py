@@ -31,7 +31,7 @@ def loras_in(stack: Stack | None, report: Report, *, allow_unmatched: bool = Fal
                 raise TypeError
         except (TypeError, ValueError, LookupError):
             raise WeightloomError(
-                f"The LoRA stack holds {str(entry)[:80]}, which is not a name and two strengths. Use LoRA Stack."
+                f"The LoRA stack holds {str(entry)[:80]}, which is not a name and two strengths. Use the LoRAs node."
             ) from None
         if name in (None, "", "None"):  # how other packs mark an empty slot
             continue
