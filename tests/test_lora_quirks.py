@@ -82,6 +82,19 @@ def test_what_a_header_says_of_a_plain_lora(lora, metadata, scale, apply):
     assert_change(apply(lora, metadata), scale * PRODUCT)
 
 
+@pytest.mark.parametrize(
+    ("lora", "source"),
+    [
+        (pair(Q, ("lora_down", "lora_up")), "its header"),
+        (pair(Q), "its rank"),
+        (pair(Q) | {f"{Q}.alpha": torch.tensor(2)}, ".alpha tensors"),
+    ],
+)
+def test_inspect_names_the_alpha_that_is_used(lora, source, tmp_path):
+    path = write(tmp_path / "lora.safetensors", lora, metadata=header(4, 1))
+    assert weightloom.inspect(path).lora["alpha_from"] == source
+
+
 PEFT = f"base_model.model.{Q}"
 CONFIG = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj"]}
 

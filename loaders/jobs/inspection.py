@@ -25,6 +25,7 @@ from ..lora.file import describe_modules, read_lora, unknown_type
 from ..lora.guess import made_for
 from ..lora.names import is_text_module
 from ..lora.peft import read_config
+from ..lora.scaling import Scaling
 from ..recipe.as_text import recipe_lines
 from ..recipe.metadata import RECIPE_FIELD, read_recipe, trigger_words
 from ..recipe.tree import FromFile
@@ -156,14 +157,13 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         if file.unknown:
             result.problems.append(str(unknown_type(tensors.name, file.unknown)))
         kinds, rank = describe_modules(modules)
-        has_alpha = any("alpha" in module.tensors for module in modules)
         result.lora = {
             "for": model,
             "type": kinds,
             "rank": rank.removeprefix("rank "),
             "modules": len(modules),
             "text_encoder_modules": sum(is_text_module(module.name) for module in modules),
-            "alpha_from": ".alpha tensors" if has_alpha else config.origin if config else "its rank",
+            "alpha_from": Scaling(tensors, modules, config).alpha_source(),
             "trigger_words": trigger_words(tensors.metadata),
         }
         summarise(whole, f"{model or ''} {kinds}".strip(), rank)

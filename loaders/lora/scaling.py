@@ -93,6 +93,14 @@ class Scaling:
             return self._without_alpha(module)
         return self._with_alpha(module, alpha or rank, rank)  # trainers read an alpha of 0 as the rank
 
+    def alpha_source(self) -> str:
+        """For the whole file, without reading a tensor."""
+        if any("alpha" in module.tensors for module in self._modules):
+            return ".alpha tensors"
+        if self._config:
+            return self._config.origin
+        return "its header" if any(self.of(module).origin == _FROM_HEADER for module in self._modules) else "its rank"
+
     def _with_alpha(self, module: Module, alpha: float, rank: int) -> Scale:
         """LyCORIS folds rs_lora into the alpha that it stores, except for GLoRA. Others store the alpha as set."""
         training = self._training
