@@ -7,7 +7,7 @@ import json
 import pytest
 import torch
 from PIL import Image
-from random_models import main_layers, random_lora, random_model, write
+from random_models import BY_NAME, main_layers, random_lora, random_model, write
 from shared_models import QWEN3_4B
 from support.files import metadata_of, read
 
@@ -134,6 +134,19 @@ def test_the_stock_checkpoint_loader_opens_and_samples_an_all_in_one_anima(preci
     latent = torch.randn(1, 16, 1, 2, 2)
     assert torch.equal(vae.decode(latent), parts["vae"].decode(latent))
     assert "Load Checkpoint" not in str(weightloom.inspect(path).warnings)
+
+
+def test_a_save_says_when_the_stock_loaders_would_build_another_depth(host, tmp_path):
+    import comfy.model_detection
+
+    tensors = random_model("anima", width=2048, depth=1, vocabulary=8)
+    assert comfy.model_detection.detect_unet_config(tensors, "")["num_blocks"] == 28
+    model, folder = write(tmp_path / "pruned.safetensors", tensors), host.base / "models"
+    parts = {"text_encoder": folder / "text_encoders/qwen3.safetensors", "vae": folder / "vae/wan.safetensors"}
+    said = "every Anima to have 28 blocks. This one has 1,"
+    assert said in str(weightloom.convert(model, "all.safetensors", **parts).warnings)
+    assert said in str(weightloom.convert(model, "alone.safetensors").notes)
+    assert BY_NAME["anima"].stock_trouble(BY_NAME["anima"].published[0]) is None
 
 
 def test_an_all_in_one_z_image_has_the_hosts_names_and_a_repack_is_warned_of(host, tmp_path):

@@ -33,6 +33,15 @@ def _block_map(source: int, target: int) -> dict[int, int] | None:
     return dict(enumerate(places)) if source < target else {place: index for index, place in enumerate(places)}
 
 
+def _stock_trouble(sizes: Sizes) -> str | None:
+    if sizes["width"] != 2048 or sizes["depth"] == DEPTHS[0]:
+        return None
+    return (
+        f"Before ComfyUI 0.33.1, the stock loaders take every Anima to have {DEPTHS[0]} blocks. This one has "
+        f"{sizes['depth']}, so they will not run it properly. Use Load Anima, or a newer ComfyUI."
+    )
+
+
 def _measure_adapter(ruler: Ruler, prefix: str = "") -> Sizes:
     block = f"{prefix}blocks.*"
     return {
@@ -225,6 +234,7 @@ ANIMA = Family(
     quantisable=r"blocks\.\d+\.(\w+_attn\.\w+_proj|mlp\.layer\d)\.weight",
     goes_with=lambda sizes: {"text_encoder": "Qwen3-0.6B", "vae": "Qwen-Image VAE (Wan 2.1 layout)"},
     all_in_one=AllInOne("cond_stage_model.qwen3_06b.transformer.model.", "first_stage_model.", "wan2.1_vae"),
+    stock_trouble=_stock_trouble,
     gguf_architecture="cosmos",
     at_four_bits="Anima is a small model, and four bits damage it far more than they do Z-Image. Prefer 6 or 8 bits.",
     config_names=("CosmosTransformer",),

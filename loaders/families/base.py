@@ -201,6 +201,8 @@ class Family:
     idle: Callable[[Checkpoint], str | None] = lambda checkpoint: None
     """The start of the names that a file holds but its model never uses."""
     all_in_one: AllInOne | None = None
+    stock_trouble: Callable[[Sizes], str | None] = lambda sizes: None
+    """What the stock loaders get wrong about a model of these sizes."""
     gguf_architecture: str = ""
     gguf_layout: Layout = NATIVE
     at_four_bits: str = ""

@@ -129,6 +129,9 @@ def save(
     with_others = f" · with its text encoder and VAE, {size_text(size)}" * bool(companions)
     report.summary = f"Saved {path.name} · {model.summary()}{with_others} · verified"
     report.note(f"Read back from the disk and compared: {checked}.")
+    if not folder and (trouble := family.stock_trouble(checkpoint.sizes)):
+        # An all-in-one file is made for the stock loader alone.
+        (report.warn if companions else report.note)(trouble)
     for stored in (model, *others):
         _say_what_is_unusual(stored.source, report, in_config=bool(folder))
         stored.note_needs(report)
