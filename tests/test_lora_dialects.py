@@ -6,7 +6,7 @@ import pytest
 import torch
 from random_models import main_layers, random_lora, random_model, write
 from support.files import assert_same, with_kohya_lora
-from support.merging import merged
+from support.merging import OLD_IN_40, merged
 
 from weightloom import Lora, WeightloomError, inspect
 
@@ -221,8 +221,6 @@ def test_inspect_knows_loras(tmp_path):
     assert found.lora["trigger_words"].startswith("loomy, rare")
 
 
-NEW_IN_40 = (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36)
-OLD_IN_40 = [block for block in range(40) if block not in NEW_IN_40]
 OLD_IN_52 = [block for block in range(52) if block % 4 != 3 or block > 47]
 
 

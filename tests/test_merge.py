@@ -4,14 +4,13 @@ import pytest
 from random_models import main_layers, random_model, write
 from support import oracles
 from support.files import assert_same, metadata_of, read
+from support.merging import OLD_IN_40
 from support.quantised import FP8_SOURCES
 
 import weightloom
 from weightloom import WeightloomError
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
-
-OLD_IN_40 = [block for block in range(40) if block not in (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36)]
 
 
 @pytest.fixture

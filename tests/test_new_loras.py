@@ -10,7 +10,7 @@ from foreign_models import block_weights, foreign_tensors
 from random_models import main_layers, random_lora, random_model, write
 from support import oracles
 from support.files import assert_same, metadata_of, read, relative_error, with_kohya_lora
-from support.merging import merged
+from support.merging import OLD_IN_40, merged
 
 import weightloom
 from weightloom import Lora, WeightloomError
@@ -245,9 +245,8 @@ def test_extraction_across_layouts_and_precisions_with_diffs(host, file, out):
 @pytest.mark.parametrize("depths", [(28, 40), (40, 28)])
 def test_extraction_lands_on_the_bases_blocks(depths, file, out):
     deep = random_model("anima", depth=40, vocabulary=16)
-    old = [block for block in range(40) if block not in (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36)]
     shallow = {name: tensor for name, tensor in deep.items() if not name.startswith("blocks.")}
-    for new, block in enumerate(old):
+    for new, block in enumerate(OLD_IN_40):
         shallow |= {n.replace(str(block), str(new), 1): t for n, t in deep.items() if n.startswith(f"blocks.{block}.")}
     models, changed = {28: shallow, 40: deep}, {28: "blocks.2.mlp.layer1", 40: "blocks.3.mlp.layer1"}
     tuned = models[depths[0]] | {f"{changed[depths[0]]}.weight": noise(256, 64)}

@@ -3,6 +3,9 @@ from random_models import write
 import weightloom
 from support.files import read
 
+OLD_IN_40 = [block for block in range(40) if block not in (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36)]
+"""Where each block of the 28-block Anima lies in the 40-block one."""
+
 
 def merged(folder, model, *loras):
     """The model with these LoRAs in float32, by way of a saved file, and the report."""
