@@ -185,7 +185,8 @@ def peer(bench: Bench) -> None:
     command = ["-c", code, "-i", bench.model("anima"), "-o", bench.out, "--comfy_quant", "--simple"]
     ours = bench.convert("anima", "fp8_scaled", 0)
     commands = {
-        "convert-to-quant --simple --low-memory, no LoRA": [*command, "--low-memory"],
+        "convert-to-quant --simple, no LoRA": command,
+        "with --low-memory": [*command, "--low-memory"],
         "the same job here": ours,
     }
     bench.compare(commands, bench.model("anima"), PEER_SECONDS)
