@@ -20,6 +20,8 @@ HOME = cache() / "windows"
 PYTHON = HOME / "python"
 _PROGRAMS = {"wine": "wine wine64", "x86_64-w64-mingw32-ld": "binutils-mingw-w64-x86-64"}
 _NOT_NEEDED = ("mlx", "mypy", "ruff", "playwright")
+# numpy needs Microsoft's C runtime, and with Wine's C++ one some of torch's errors corrupt the heap.
+_MICROSOFTS = "ucrtbase,msvcp140,msvcp140_atomic_wait,vcruntime140,vcruntime140_1"
 
 
 def as_windows(path: Path) -> str:
@@ -30,7 +32,7 @@ def _wine_environment() -> dict[str, str]:
     return os.environ | {
         "WINEPREFIX": str(HOME / "prefix"),
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "mscoree,mshtml=;winedbg.exe=;ucrtbase=n,b",  # numpy needs Microsoft's C runtime
+        "WINEDLLOVERRIDES": f"mscoree,mshtml=;winedbg.exe=;{_MICROSOFTS}=n,b",
         "WINEPATH": f"{as_windows(PYTHON)};{as_windows(PYTHON / 'Library/bin')}",
         "KMP_AFFINITY": "disabled",  # Wine 8 has no NUMA calls
         "COMFYUI_PATH": as_windows(comfyui_path()),
