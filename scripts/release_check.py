@@ -23,8 +23,18 @@ from workflows import as_prompt, example, lora_rows
 _FILE_TESTS = [
     f"tests/test_{name}.py"
     for name in (
-        *("cli", "gguf", "new_loras", "odd_input", "recipes", "refusals"),
-        *("releasing", "repack", "saving", "sources", "users_files", "verify"),
+        "cli",
+        "gguf",
+        "new_loras",
+        "odd_input",
+        "recipes",
+        "refusals",
+        "releasing",
+        "repack",
+        "saving",
+        "sources",
+        "users_files",
+        "verify",
     )
 ]
 _TORCH = "import torch; print(torch.__version__, torch.__file__)"
