@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -20,8 +20,8 @@ class Handed:
     """What a loader gave the host, by weight."""
 
     dtypes: dict[str, str] = field(default_factory=dict)
-    checksums: dict[str, str] = field(default_factory=dict)
-    """Of the quantised ones, whose rounding would hide a small edit from any comparison with the source."""
+    checksums: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Of each quantised weight's tensors. Rounding would hide a small edit from a comparison with the source."""
 
 
 def is_read_only(tensor: torch.Tensor) -> bool:
@@ -29,10 +29,9 @@ def is_read_only(tensor: torch.Tensor) -> bool:
     return hasattr(tensor.untyped_storage(), "_comfy_tensor_file_slice")
 
 
-def checksum(tensors: Iterable[torch.Tensor]) -> str:
+def checksum(tensor: torch.Tensor) -> str:
     digest = tensor_digest()
-    for tensor in tensors:
-        digest.update(bytes_of(tensor))
+    digest.update(bytes_of(tensor))
     return digest.hexdigest()
 
 

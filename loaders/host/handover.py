@@ -19,6 +19,7 @@ from ..families.checkpoint import Checkpoint
 from ..families.sizing import size_at
 from ..files.stored import FileWeight, SourceFile
 from ..quant.codecs import CODECS
+from ..quant.markers import SIDE_TENSORS
 from ..quant.policy import Capabilities
 from ..quant.precision import Precision
 from ..quant.quantised import Encoded, Runner
@@ -93,7 +94,9 @@ def state_dict(
         handed.dtypes[name] = weight.dtype
         if weight.quant:
             data, *scales, _marker = parts.values()
-            handed.checksums[name] = checksum(scales if is_read_only(data) else [data, *scales])
+            handed.checksums[name] = dict(zip(weight.scales, map(checksum, scales), strict=True))
+            if not is_read_only(data):
+                handed.checksums[name]["weight"] = checksum(data)
         done += weight.numel
         progress(done, total)
     model.policy.rounder.release()
@@ -138,7 +141,11 @@ def check_fits(module: torch.nn.Module, checkpoint: Checkpoint, absent: tuple[st
 
     Names that start with one of `absent` are not compared.
     """
-    built = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    built = {}
+    for name, parameter in module.named_parameters():
+        # A loaded layer has tensors such as input_scale as parameters. We count them as part of its weight.
+        if name.rpartition(".")[2] not in SIDE_TENSORS:
+            built[name] = tuple(parameter.shape)
     for name, layer in module.named_modules():
         # The host's lazy and quantised linear layers have no weight until they are loaded.
         if hasattr(layer, "in_features") and hasattr(layer, "out_features"):

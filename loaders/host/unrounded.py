@@ -79,19 +79,20 @@ def _with_edits(source: Checkpoint, held: Checkpoint, handed: Handed, report: Re
     return replace(source, weights=weights, recipe=Opaque(EDITED, source.recipe, edited))
 
 
-def _quantised_was_edited(original: Weight, held: Weight, handed_as: str, handed_checksum: str | None) -> bool:
+def _quantised_was_edited(original: Weight, held: Weight, handed_as: str, handed: dict[str, str] | None) -> bool:
     """These are judged at once, since an edit changes which form the weight is saved in."""
     if isinstance(held, Plain):
         return isinstance(original, Quantised) and differs(original, held, handed_as, held.rows)
     assert isinstance(held, Quantised), "a live model holds nothing else"
 
-    def checksum_of(weight: Quantised) -> str:
-        data, *scales = weight.numbers()
-        return checksum(part.read() for part in (scales if is_still_mapped(held.data) else [data, *scales]))
+    def checksums_of(weight: Quantised) -> dict[str, str]:
+        tensors = weight.scales if is_still_mapped(held.data) else {"weight": weight.data, **weight.scales}
+        return {suffix: checksum(tensor.read()) for suffix, tensor in tensors.items()}
 
-    if handed_checksum is None and isinstance(original, Quantised):  # a stock loader hands over the file's bytes
-        handed_checksum = checksum_of(original)
-    return handed_checksum != checksum_of(held)
+    if handed is None:  # a stock loader hands over the file's bytes
+        handed = checksums_of(original) if isinstance(original, Quantised) else {}
+    # Only what the host has kept: it drops a tensor that the format has no use for, such as int8's input_scale.
+    return not checksums_of(held).items() <= handed.items()
 
 
 def _is_from(source: Checkpoint, held: Checkpoint) -> bool:

@@ -172,10 +172,6 @@ class Quantised(Weight):
     def encoded(self) -> Encoded:
         return Encoded(self.data, self.shape, self.scales, self.quant)
 
-    def numbers(self) -> list[Plain]:
-        """Its data, then its scales."""
-        return [self.data, *(scale for _, scale in sorted(self.scales.items()))]
-
     def with_parts(self, data: Plain, scale: Plain | None = None) -> Quantised:
         scales = self.scales if scale is None else {**self.scales, SCALE: scale}
         return Quantised(self.codec, data, scales, self.quant, self.origin)
