@@ -2,6 +2,7 @@
 
 import ast
 import errno
+import hashlib
 import json
 import os
 import re
@@ -142,6 +143,33 @@ def test_an_input_that_was_named_but_not_used_is_never_the_output(how, source, t
     with pytest.raises(WeightloomError, match="one of this job's inputs"):
         weightloom.convert(source, lora, force=True, **options)
     assert lora.read_bytes() == before
+
+
+def _named_in_a_recipe(path, **fields):
+    files = [{"name": path.name, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}]
+    return {"source": path.name, "files": files, **fields}
+
+
+@pytest.mark.parametrize("role", ["model's LoRA", "merged model's LoRA", "LoRA in a stack", "unused base"])
+def test_whatever_a_recipe_names_is_never_the_output(role, source, tmp_path):
+    used, idle = (random_lora(main_layers("anima"), seed=seed) for seed in (1, 2))
+    other = write(tmp_path / "other.safetensors", random_model("anima", seed=5) if role == "unused base" else idle)
+    model, at_zero = _named_in_a_recipe(source), _named_in_a_recipe(other, strength=0)
+    stack = [_named_in_a_recipe(write(tmp_path / "used.safetensors", used), strength=1)]
+    saved = {"family": "anima", "precision": "keep", "layout": "native"}
+    recipe = {
+        "model's LoRA": saved | {"model": model | {"loras": [at_zero]}},
+        "merged model's LoRA": saved
+        | {"model": {"merge": "blend", "ratio": 0.5, "a": model, "b": model | {"loras": [at_zero]}}},
+        "LoRA in a stack": {"family": "anima", "rank": 0, "stack": [*stack, at_zero]},
+        "unused base": {"family": "anima", "rank": 0, "stack": stack, "model": _named_in_a_recipe(other)},
+    }[role]
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe))
+    before = other.read_bytes()
+    with pytest.raises(WeightloomError, match="one of this job's inputs"):
+        weightloom.rebuild(tmp_path / "recipe.json", other, force=True)
+    assert other.read_bytes() == before
+    weightloom.rebuild(tmp_path / "recipe.json", tmp_path / "elsewhere.safetensors")
 
 
 def held_for(attempts, monkeypatch):

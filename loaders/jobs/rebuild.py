@@ -39,6 +39,7 @@ class _Finder:
         self.missing: dict[str, str] = {}
         self.wanted: dict[str, str] = {}
         self.beside: dict[str, str] = {}
+        self.found: list[Path] = []
 
     def hash_of(self, file: SourceFile) -> str:
         return self._hashes.result(file, lambda: self._progress(0, 1))
@@ -52,6 +53,7 @@ class _Finder:
         candidates.sort(key=lambda file: (file.path.name != first["name"], file.size))
         for file in candidates:
             if self.hash_of(file) == first["sha256"]:
+                self.found.append(file.path)
                 return file.path
         self.missing[first["sha256"]] = source
         return Path(source)
@@ -65,6 +67,10 @@ class _Finder:
                 f"The folders that were searched lack {counted(len(self.missing), 'source')} of this recipe: {listed}. "
                 "Download them, or add their folder with --search."
             )
+
+    def protected(self, output: Output) -> Output:
+        """The same output, which may not replace any source found so far, even one that the job will not read."""
+        return replace(output, named=[*output.named, *self.found])
 
     def refuse_others(self, read: Iterable[SourceFile]) -> None:
         """Opening a source finds its shards and its config by their names, so those have still to be checked."""
@@ -145,6 +151,7 @@ def rebuild(
             recipe = lora_from_json(fields, finder.locate)
             refuse_unrepeatable(recipe.models())
             finder.refuse_missing()
+            output = finder.protected(output)
             report = write_lora(recipe, output, checked_device(device), progress, _card_in(fields) | card, original)
         else:
             saved = from_json(fields, finder.locate)
@@ -152,7 +159,7 @@ def rebuild(
             finder.refuse_missing()
             options = SaveOptions(saved.precision, saved.layout, saved.prefix, checked_device(device))
             options = replace(options, card=_card_in(fields) | card, original=original)
-            _save(saved, output, options, report, hashes, progress)
+            _save(saved, finder.protected(output), options, report, hashes, progress)
     if header and precision is None and output.path.is_file():
         _compare(header, output.path, path.name, report)
     return report
