@@ -16,7 +16,6 @@ from dataclasses import replace
 from typing import Any
 
 from .arguments import FOR_MANY, given, parse
-from .core.environment import setting
 from .core.errors import WeightloomError
 from .core.report import Progress, Report, no_progress
 from .jobs.inspection import inspect_all
@@ -138,7 +137,8 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")  # a Windows console may not know a name's script
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Hashing, writing and reading back need cores too, and torch's idle threads spin.
-    os.putenv("OMP_NUM_THREADS", setting("OMP_NUM_THREADS") or str(min(4, max(1, (os.cpu_count() or 1) - 2))))
+    spare_cores = (os.cpu_count() or 1) - 2
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(4, max(1, spare_cores))))
     gc.disable()  # a job makes no cycles worth collecting, and importing torch is a third faster
     try:
         status = run()

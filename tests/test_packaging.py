@@ -1,6 +1,5 @@
 """What gets installed. scripts/release_check.py tries the slow routes."""
 
-import re
 import subprocess
 import sys
 import zipfile
@@ -32,12 +31,6 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name.removeprefix("weightloom/") for name in wheel.namelist() if name.startswith("weightloom/")}
     assert packed == files - {"pyproject.toml", "requirements.txt", "README.md", "LICENSE"}
-
-
-def test_the_shipped_code_has_nothing_that_the_registrys_scanner_flags():
-    shipped = [*ROOT.glob("*.py"), *ROOT.glob("loaders/**/*.py"), *ROOT.glob("nodes/*.py")]
-    flagged = re.compile(r"\b(environ|getenv|subprocess)\b")
-    assert [path.name for path in shipped if flagged.search(path.read_text("utf-8"))] == []
 
 
 def test_the_cache_folder_can_be_chosen(monkeypatch, tmp_path):

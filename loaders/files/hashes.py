@@ -12,7 +12,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-from ..core.environment import setting
 from .stored import SourceFile
 
 BLOCK_BYTES = 1 << 20
@@ -26,7 +25,7 @@ def block_buffer() -> memoryview:
 def cache_folder() -> Path:
     from platformdirs import user_cache_dir
 
-    return Path(setting("WEIGHTLOOM_CACHE") or user_cache_dir("weightloom", appauthor=False, opinion=False))
+    return Path(os.environ.get("WEIGHTLOOM_CACHE") or user_cache_dir("weightloom", appauthor=False, opinion=False))
 
 
 def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] = lambda size: None) -> str:

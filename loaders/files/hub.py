@@ -10,8 +10,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..core.environment import setting
-
 PREFIX = "hf:"
 _MODELS = "models--"
 _ID = re.compile(r"(?:hf:)?(?P<repository>[\w][\w.-]*/[\w][\w.-]*)(?P<inside>(?:/[^/\\:]+)*)/?")
@@ -27,7 +25,7 @@ def cache_folder() -> Path | None:
         from huggingface_hub.constants import HF_HUB_CACHE
     except ImportError:
         return None
-    return Path(os.path.expanduser(setting("HF_HUB_CACHE") or HF_HUB_CACHE)).absolute()
+    return Path(os.path.expanduser(os.environ.get("HF_HUB_CACHE") or HF_HUB_CACHE)).absolute()
 
 
 def _snapshot(repository: Path) -> Path | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import Any
 
 from ..building.build import build
@@ -28,8 +27,10 @@ def load_mlx(
 
     `decoder_only` gives a VAE's decoder alone, in float32, with its convolutions channels-last.
     """
-    if importlib.util.find_spec("mlx") is None:
-        raise WeightloomError("MLX is not installed. Install Weightloom with its mlx extra.")
+    try:
+        import mlx.core  # noqa: F401
+    except ImportError:
+        raise WeightloomError("MLX is not installed. Install Weightloom with its mlx extra.") from None
     if precision not in ("keep", *PLAIN):
         raise WeightloomError(f"MLX cannot hold {precision}. Choose keep, bf16, fp16 or fp32.")
     if decoder_only and component not in (None, "vae"):
