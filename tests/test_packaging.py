@@ -1,5 +1,6 @@
 """What gets installed. scripts/release_check.py tries the slow routes."""
 
+import importlib.metadata
 import subprocess
 import sys
 import zipfile
@@ -15,12 +16,28 @@ else:
     import tomli as tomllib
 
 
-def test_requirements_are_floors_the_same_in_both_places_and_never_torch():
+REQUIREMENTS = (ROOT / "requirements.txt").read_text("utf-8").split()
+
+
+def test_requirements_are_floors_and_pip_also_gets_any_torch():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
-    assert declared == (ROOT / "requirements.txt").read_text("utf-8").split()
-    for requirement in map(Requirement, declared):
-        assert not requirement.name.startswith("torch")
+    assert sorted(declared) == sorted([*REQUIREMENTS, "torch"])
+    for requirement in map(Requirement, REQUIREMENTS):
         assert {specifier.operator for specifier in requirement.specifier} == {">="}
+
+
+def test_nothing_that_the_requirements_bring_in_asks_for_torch():
+    """pip replaces a torch that is too old for any package that it installs."""
+    waiting, found = list(map(Requirement, REQUIREMENTS)), set()
+    while waiting:
+        package = waiting.pop()
+        if package.name not in found:
+            found.add(package.name)
+            for needed in map(Requirement, importlib.metadata.requires(package.name) or ()):
+                if not needed.marker or any(needed.marker.evaluate({"extra": x}) for x in ("", *package.extras)):
+                    waiting.append(needed)
+    assert "tokenizers" in found
+    assert [name for name in found if name.startswith("torch")] == []
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):

@@ -54,7 +54,6 @@ def load_text_encoder(
     device: torch.device | str = "cpu",
 ) -> TextEncoder:
     """Load Qwen3 from a pipeline or transformers folder, or from a file plus a `tokenizer` folder."""
-    from accelerate import init_empty_weights
     from transformers import Qwen2TokenizerFast, Qwen3Config, Qwen3Model, T5TokenizerFast
 
     path = locate(source)
@@ -67,7 +66,9 @@ def load_text_encoder(
     t5_folder = locate(t5_tokenizer) if t5_tokenizer else _folder_with(path, ("t5_tokenizer",), _T5_FILES)
     words = _tokenizer(Qwen2TokenizerFast, qwen_folder, _QWEN3_FILES)
     t5_words = _tokenizer(T5TokenizerFast, t5_folder, _T5_FILES) if t5_folder else None
-    with init_empty_weights():
-        model = Qwen3Model(Qwen3Config.from_dict(transformers_config(checkpoint.sizes) | own_settings(checkpoint)))
+    config = Qwen3Config.from_dict(transformers_config(checkpoint.sizes) | own_settings(checkpoint))
+    with torch.device("meta"):
+        model = Qwen3Model(config)
+    model.rotary_emb = type(model.rotary_emb)(config=config)  # its frequencies are in no file, so they must be real
     report = load_into(model, path, loras=loras, precision=precision, device=device)
     return TextEncoder(model, words, t5_words, report)
