@@ -10,7 +10,7 @@ import torch
 from environment import oracles_apart
 from foreign_models import FOREIGN, foreign_tensors
 from random_models import main_layers, random_lora, random_model, write
-from support.files import assert_same, metadata_of, read, relative_error
+from support.files import assert_same, marker, metadata_of, read, relative_error
 from support.quantised import in_kitchen_format
 
 import weightloom
@@ -61,32 +61,78 @@ sys.path.insert(0, sys.argv[1])
 import torch
 from comfy_kitchen.backends.eager.w4a8_int8 import dequantize_w4a8_int8_weight, quantize_w4a8_int8_weight
 weight, ours = torch.load(sys.argv[2])
-result = {}
-for bits, parts in ours.items():
-    theirs = quantize_w4a8_int8_weight(weight, bits=bits)
-    theirs = (*theirs[:3], theirs[4])
-    decoded = [dequantize_w4a8_int8_weight(*one, output_dtype=torch.float32) for one in (parts, theirs)]
-    result[bits] = (*decoded, theirs)
-torch.save(result, sys.argv[2])
+decoded = {bits: dequantize_w4a8_int8_weight(*parts, output_dtype=torch.float32) for bits, parts in ours.items()}
+theirs = {}
+for bits in (3, 4, 5, 6):
+    data, group_scales, row_scales, _, codebook = quantize_w4a8_int8_weight(weight, bits=bits)
+    parts = (data, group_scales, row_scales, codebook)
+    theirs[bits] = (parts, dequantize_w4a8_int8_weight(*parts, output_dtype=torch.float32))
+torch.save((decoded, theirs), sys.argv[2])
 """
+GROUPED = {3: "w3a8_int8", 4: "asym_w4a8_int8", 5: "w5a8_int8", 6: "w6a8_int8"}
+MLP_MARKER = MLP.replace("weight", "comfy_quant")
 
 
-def test_w4a8_and_w6a8_agree_with_a_newer_kitchen_both_ways(convert, tmp_path):
+def test_grouped_formats_agree_with_a_newer_kitchen_both_ways(convert, tmp_path):
     names = [MLP + suffix for suffix in ("", "_s_rel", "_s_channel", "_codebook")]
     saved = {bits: convert(MODEL, precision=f"w{bits}a8") for bits in (4, 6)}
     assert "their size does not fit it, so they are finer: int8" in str(convert.report.warnings)
-    torch.save(
-        (MODEL[MLP].float(), {bits: list(map(one.get, names)) for bits, one in saved.items()}), tmp_path / "x.pt"
-    )
-    subprocess.run([sys.executable, "-c", IN_THE_NEWER_KITCHEN, oracles_apart(), tmp_path / "x.pt"], check=True)
-    for bits, (ours, theirs, their_parts) in torch.load(tmp_path / "x.pt").items():
-        assert relative_error(ours, MODEL[MLP]) < 1.02 * relative_error(theirs, MODEL[MLP])
-        fields = json.loads(saved[bits][MLP.replace("weight", "comfy_quant")].numpy().tobytes())
-        assert fields == {"format": {4: "asym_w4a8_int8", 6: "w6a8_int8"}[bits], "convrot_groupsize": 256}
-        foreign = saved[bits] | {name: part for name, part in zip(names, their_parts, strict=True) if part is not None}
-        for tensors, values in ((saved[bits], ours), (foreign, theirs)):
-            assert torch.equal(convert(tensors)[MLP], tensors[MLP])
-            torch.testing.assert_close(convert(tensors, precision="fp32")[MLP], values, atol=1e-6, rtol=0)
+    exchange = tmp_path / "x.pt"
+    torch.save((MODEL[MLP].float(), {bits: list(map(one.get, names)) for bits, one in saved.items()}), exchange)
+    subprocess.run([sys.executable, "-c", IN_THE_NEWER_KITCHEN, oracles_apart(), exchange], check=True)
+    ours_decoded, theirs = torch.load(exchange)
+
+    def assert_kept_and_decoded(tensors, values):
+        kept = convert(tensors)
+        assert all(torch.equal(kept[n].view(torch.uint8), tensors[n].view(torch.uint8)) for n in names if n in tensors)
+        assert torch.equal(kept[MLP_MARKER], tensors[MLP_MARKER])
+        torch.testing.assert_close(convert(tensors, precision="fp32")[MLP], values, atol=1e-6, rtol=0)
+
+    for bits, (parts, values) in theirs.items():
+        described = {MLP_MARKER: marker(format=GROUPED[bits], convrot_groupsize=256)}
+        foreign = {name: part for name, part in zip(names, parts, strict=True) if part is not None}
+        assert_kept_and_decoded(MODEL | foreign | described, values)
+        if bits in saved:
+            assert torch.equal(saved[bits][MLP_MARKER], described[MLP_MARKER])
+            assert relative_error(ours_decoded[bits], MODEL[MLP]) < 1.02 * relative_error(values, MODEL[MLP])
+            assert_kept_and_decoded(saved[bits], ours_decoded[bits])
+
+
+@pytest.mark.parametrize("bits", [3, 5])
+def test_a_loader_takes_3_and_5_bits_only_where_the_host_has_them(bits, host):
+    import comfy.quant_ops
+
+    layer = {
+        MLP: torch.zeros(256, 256 * bits // 8, dtype=torch.int8),
+        f"{MLP}_s_rel": torch.ones(256, 16).to(torch.float8_e4m3fn),
+        f"{MLP}_s_channel": torch.ones(256),
+        MLP_MARKER: marker(format=GROUPED[bits], group_size=16, convrot_groupsize=256),
+    }
+    name = host.put("diffusion_models", "grouped", random_model("anima", width=256, depth=1) | layer)
+    if GROUPED[bits] in comfy.quant_ops.QUANT_ALGOS:
+        assert host.model(name) and f"w{bits}a8" in host.report["summary"]
+    else:
+        with pytest.raises(WeightloomError, match=f"would run as w{bits}a8, which needs a newer ComfyUI"):
+            host.model(name)
+    assert host.model(name, "int8_convrot") and "int8_convrot" in host.report["summary"]
+
+
+def test_w4a8_samples_as_its_values_do_where_the_host_has_it(host):
+    import comfy.quant_ops
+
+    source = host.put("diffusion_models", "z_image", random_model("z_image", mlp_width=512))
+    if GROUPED[4] not in comfy.quant_ops.QUANT_ALGOS:
+        with pytest.raises(WeightloomError, match=r"needs ComfyUI 0\.31 or later"):
+            host.model(source, "w4a8")
+        return
+    loaded = host.model(source, "w4a8")
+    path, saved = host.save(model=loaded)
+    assert "in place" not in host.report["text"]
+    assert torch.equal(host.sample(loaded), host.sample(host.ours("ZImageLoader", model_name=saved, precision="keep")))
+    unpacked = host.ours("ZImageLoader", model_name=saved, precision="fp32")
+    rounding = relative_error(host.sample(host.model(source)), host.sample(unpacked))
+    assert relative_error(host.sample(loaded), host.sample(unpacked)) < rounding / 4  # it rounds its inputs too
+    assert GROUPED[4].encode() in read(path)["layers.0.attention.qkv.comfy_quant"].numpy().tobytes()
 
 
 def test_a_loader_refuses_what_this_comfyui_cannot_run(host, convert):

@@ -5,13 +5,25 @@ from __future__ import annotations
 from ..core.weights import Quant
 from .ggml import WRITABLE_GGML
 from .kitchen import Mxfp8, Nvfp4
-from .nibbles import W4A4, W4A8, W6A8
+from .nibbles import W3A8, W4A4, W4A8, W5A8, W6A8
 from .quantised import Codec, WritableCodec
 from .scaled import Fp8, Int8, Scaled
 
 FP8 = Fp8()
 # The first to recognise a layer has it. The writable ones are offered as precisions in this order.
-CODECS: tuple[Codec, ...] = (Mxfp8(), Nvfp4(), W6A8(), W4A8(), W4A4(), FP8, Int8(), Scaled(), *WRITABLE_GGML)
+CODECS: tuple[Codec, ...] = (
+    Mxfp8(),
+    Nvfp4(),
+    W6A8(),
+    W5A8(),
+    W4A8(),
+    W3A8(),
+    W4A4(),
+    FP8,
+    Int8(),
+    Scaled(),
+    *WRITABLE_GGML,
+)
 WRITABLE = {codec.label: codec for codec in CODECS if isinstance(codec, WritableCodec)}
 
 

@@ -1,4 +1,7 @@
-"""Rotated integer formats of fewer than eight bits. Each starts a row with its columns' low four bits, in pairs."""
+"""Rotated integer formats of fewer than eight bits.
+
+A row is stored as one or two bit planes: first the low bits of every code, then the high bits.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,23 @@ GROUP_SCALE, ROW_SCALE, CODEBOOK = "weight_s_rel", "weight_s_channel", "weight_c
 GROUP = 16
 
 
-def _nibbles(packed: torch.Tensor) -> torch.Tensor:
-    """The even column is in the low half of a byte."""
+_PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
+"""The bits in each plane, by the bits in a code."""
+
+
+def _unpack_codes(packed: torch.Tensor, code_bits: int) -> torch.Tensor:
+    """Return one byte for each code of these rows. In each plane, a byte's first column is in its lowest bits."""
     import torch
 
-    return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1)
+    columns = packed.shape[1] * 8 // code_bits
+    planes = packed.split([columns * bits // 8 for bits in _PLANES[code_bits]], dim=1)
+    codes = packed.new_zeros(len(packed), columns)
+    shift = 0
+    for plane, bits in zip(planes, _PLANES[code_bits], strict=True):
+        fields = [(plane >> position) & (2**bits - 1) for position in range(0, 8, bits)]
+        codes |= torch.stack(fields, dim=-1).flatten(1) << shift
+        shift += bits
+    return codes
 
 
 class _Rotated(Codec):
@@ -58,17 +73,16 @@ class W4A4(_Rotated):
 
         def fill(out: torch.Tensor, start: int) -> None:
             stop = start + len(out)
-            codes = _nibbles(weight.data.raw(start, stop).view(torch.uint8).to(device))
+            codes = _unpack_codes(weight.data.raw(start, stop).view(torch.uint8).to(device), self.code_bits)
             out.copy_(codes.bitwise_xor_(8)).sub_(8).mul_(scale[start:stop])
 
         return fill
 
 
-class _Grouped(_Rotated, WritableCodec):
+class _Grouped(_Rotated):
     """A code stands for a level. That times its group's scale is rounded to int8, and multiplied by its row's scale."""
 
     side_tensors: tuple[str, ...] = (GROUP_SCALE, ROW_SCALE)
-    dtype, multiples, finer = "I8", (1, 256), "int8"
     options = {"group_size": (16, 4, 8, 32, 64, 128, 256)}
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
@@ -83,8 +97,28 @@ class _Grouped(_Rotated, WritableCodec):
             raise ValueError("its scales do not fit its shape")
         return scales
 
-    def _codes(self, packed: torch.Tensor) -> torch.Tensor:
-        return _nibbles(packed)
+    def decoder(self, weight: Quantised, device: torch.device) -> Fill:
+        import torch
+
+        levels = torch.arange(2.0**self.code_bits, device=device) - 2 ** (self.code_bits - 1)
+        if CODEBOOK in weight.scales:
+            levels = weight.scales[CODEBOOK].values(device).flatten()
+        by_row = weight.scales[ROW_SCALE].values(device).reshape(-1, 1)
+
+        def fill(out: torch.Tensor, start: int) -> None:
+            stop = start + len(out)
+            by_group = weight.scales[GROUP_SCALE].raw(start, stop).to(device)
+            by_group = (by_group.view(torch.float8_e4m3fn) if by_group.dtype == torch.uint8 else by_group).float()
+            codes = _unpack_codes(weight.data.raw(start, stop).view(torch.uint8).to(device), self.code_bits)
+            out.copy_(levels[codes.int()])
+            out.view(*by_group.shape, -1).mul_(by_group[..., None])
+            out.round_().clamp_(-127, 127).mul_(by_row[start:stop])
+
+        return fill
+
+
+class _WritableGrouped(_Grouped, WritableCodec):
+    dtype, multiples, finer = "I8", (1, 256), "int8"
 
     def quant(self, rotation: int) -> Quant:
         return Quant(self.formats[0], self.label, rotation, options=(("convrot_groupsize", rotation),))
@@ -110,41 +144,28 @@ class _Grouped(_Rotated, WritableCodec):
             job.measure_blocks(encoding.original, encoding.restored)
             yield encoding.data
 
-    def decoder(self, weight: Quantised, device: torch.device) -> Fill:
-        import torch
 
-        levels = torch.arange(2.0**self.code_bits, device=device) - 2 ** (self.code_bits - 1)
-        if CODEBOOK in weight.scales:
-            levels = weight.scales[CODEBOOK].values(device).flatten()
-        by_row = weight.scales[ROW_SCALE].values(device).reshape(-1, 1)
-
-        def fill(out: torch.Tensor, start: int) -> None:
-            stop = start + len(out)
-            by_group = weight.scales[GROUP_SCALE].raw(start, stop).to(device)
-            by_group = (by_group.view(torch.float8_e4m3fn) if by_group.dtype == torch.uint8 else by_group).float()
-            out.copy_(levels[self._codes(weight.data.raw(start, stop).view(torch.uint8).to(device)).int()])
-            out.view(*by_group.shape, -1).mul_(by_group[..., None])
-            out.round_().clamp_(-127, 127).mul_(by_row[start:stop])
-
-        return fill
+class W3A8(_Grouped):
+    label, formats, code_bits = "w3a8", ("w3a8_int8",), 3
+    needs = "a ComfyUI that has w3a8_int8"
+    typical_error = 0.15
+    optional_tensors = (CODEBOOK,)
 
 
-class W4A8(_Grouped):
+class W4A8(_WritableGrouped):
     label, formats, code_bits, bits, since = "w4a8", ("asym_w4a8_int8",), 4, 4.5, "0.31"
     needs = "ComfyUI 0.31 or later, and an RTX 30 or later to be fast"
     typical_error = 0.073
     optional_tensors = (CODEBOOK,)
 
 
-class W6A8(_Grouped):
+class W5A8(_Grouped):
+    label, formats, code_bits = "w5a8", ("w5a8_int8",), 5
+    needs = "a ComfyUI that has w5a8_int8"
+    typical_error = 0.04
+
+
+class W6A8(_WritableGrouped):
     label, formats, code_bits, bits, since = "w6a8", ("w6a8_int8",), 6, 6.5, "0.44"
     needs = "ComfyUI 0.44 or later, and an RTX 30 or later to be fast"
     typical_error = 0.021
-
-    def _codes(self, packed: torch.Tensor) -> torch.Tensor:
-        """The last third of a row has each code's top two bits, four to a byte."""
-        import torch
-
-        low, high = torch.split(packed, packed.shape[1] * 2 // 3, dim=1)
-        tops = torch.stack([(high >> shift) & 3 for shift in (0, 2, 4, 6)], dim=-1).flatten(1)
-        return _nibbles(low) | tops << 4

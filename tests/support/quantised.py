@@ -57,18 +57,19 @@ _KITCHEN = {
     "nvfp4": ("TensorCoreNVFP4Layout", {}),
     "convrot_w4a4": ("TensorCoreConvRotW4A4Layout", {}),
 }
+_NEWER_KITCHEN = {"asym_w4a8_int8": ("AsymW4A8Int8Layout", {})}
 
 
 def in_kitchen_format(model, layers, style):
     tensors, expected = dict(model), dict(model)
-    layout, options = _KITCHEN[style]
+    layout, options = (_KITCHEN | _NEWER_KITCHEN)[style]
     fields = (
         {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}
         if style == "convrot"
         else {"format": style} | ({"convrot_groupsize": 256} if style == "convrot_w4a4" else {})
     )
     for name in layers:
-        if "convrot" not in style or model[name].shape[1] % 256 == 0:
+        if style in ("int8_tensorwise", "mxfp8", "nvfp4") or model[name].shape[1] % 256 == 0:
             quantised = kitchen.QuantizedTensor.from_float(model[name].float(), layout, **options)
             for key, part in quantised.state_dict(name).items():
                 tensors[key] = part.view(torch.uint8) if part.dtype == torch.float8_e8m0fnu else part
