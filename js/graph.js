@@ -21,8 +21,8 @@ function entryOf(node, path) {
   const sent = (node.widgets ?? []).filter((widget) => widget.options?.serialize !== false);
   const values = Object.fromEntries(sent.map((widget) => [widget.name, widget.value]));
   const links = [];
-  for (const input of node.inputs ?? []) {
-    const source = follow(node.graph, input.link, path, 0);
+  for (const [slot, input] of (node.inputs ?? []).entries()) {
+    const source = follow(node.graph, linkInto(node, slot), path, 0);
     if (source?.id) {
       links.push({ name: input.name, type: input.type, ...source });
       delete values[input.name];
@@ -33,15 +33,20 @@ function entryOf(node, path) {
   return { id: executionId(node, path), node, path, off, values, links };
 }
 
+/** The link into one of a node's inputs. A subgraph node's own getInputLink gives a link inside it instead. */
+function linkInto(node, slot) {
+  return node?.inputs?.[slot] ? LiteGraph.LGraphNode.prototype.getInputLink.call(node, slot) : null;
+}
+
 /** Where a link's value comes from: {id, slot} of a node, {value} of a subgraph's own widget, or nothing. */
-function follow(graph, linkId, path, hops) {
-  const link = linkId == null ? null : graph.getLink(linkId);
+function follow(graph, link, path, hops) {
   if (!link || hops > MAX_HOPS) return null;
   const slot = link.origin_slot;
   if (link.originIsIoNode) {
     const outer = path.at(-1);
     const input = outer.inputs[slot];
-    if (input?.link != null) return follow(outer.graph, input.link, path.slice(0, -1), hops + 1);
+    const outerLink = linkInto(outer, slot);
+    if (outerLink) return follow(outer.graph, outerLink, path.slice(0, -1), hops + 1);
     const widget = input?.widget && outer.getWidgetFromSlot(input);
     return widget ? { value: widget.value } : null;
   }
@@ -49,12 +54,12 @@ function follow(graph, linkId, path, hops) {
   if (!origin || origin.mode === MUTED) return null;
   if (origin.mode === BYPASSED) {
     const through = [origin.inputs[slot], ...origin.inputs].find((input) => input?.type === origin.outputs[slot]?.type);
-    return follow(graph, through?.link, path, hops + 1);
+    return follow(graph, linkInto(origin, origin.inputs.indexOf(through)), path, hops + 1);
   }
   if (origin.isSubgraphNode?.()) {
-    return follow(origin.subgraph, origin.subgraph.outputs[slot]?.linkIds[0], [...path, origin], hops + 1);
+    return follow(origin.subgraph, origin.subgraph.outputs[slot]?.getLinks()[0], [...path, origin], hops + 1);
   }
-  if (origin.isVirtualNode) return follow(graph, farEndOf(origin, graph)?.inputs[slot]?.link, path, hops + 1);
+  if (origin.isVirtualNode) return follow(graph, linkInto(farEndOf(origin, graph), slot), path, hops + 1);
   return { id: executionId(origin, path), slot };
 }
 

@@ -98,4 +98,5 @@ def page(request, server):
         opened.label, errors = f"{renderer}-{palette}", []
         opened.on("pageerror", lambda error: errors.append(error.stack or ""))
         yield opened
+        assert opened.evaluate("[...window.deprecatedUses]") == []
         assert [error for error in errors if "weightloom" in error.lower()] == []

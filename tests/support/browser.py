@@ -10,6 +10,14 @@ from playwright.sync_api import expect, sync_playwright
 expect.set_options(timeout=20_000)
 _FLAGS = ("background-networking", "component-update", "sync", "quic", "gpu")
 _NAMES = ("chromium", "chromium-browser", "google-chrome", "msedge")
+# The frames above the caller are this handler, the frontend's warnDeprecated and the deprecated member.
+_NOTE_DEPRECATED_USES = """() => {
+    window.deprecatedUses = new Set();
+    LiteGraph.alwaysRepeatWarnings = true;
+    LiteGraph.onDeprecationWarning = [(message) => {
+        if (/weightloom/i.test(new Error().stack.split("\\n")[4])) window.deprecatedUses.add(message);
+    }];
+}"""
 
 
 @contextmanager
@@ -40,6 +48,7 @@ def open_comfyui(browser, server, *, vue=False, palette="dark", size=(1900, 1100
     )
     page.wait_for_selector("#splash-loader", state="hidden")
     page.set_default_timeout(20_000)
+    page.evaluate(_NOTE_DEPRECATED_USES)
     yield page
     context.close()
 
