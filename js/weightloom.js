@@ -39,6 +39,12 @@ async function warnOfOldHost() {
   app.extensionManager?.toast?.add({ severity: "error", summary: "Weightloom", detail });
 }
 
+/** For what is found while another node runs. It stays until it is closed, and is not shown twice at once. */
+function showWarning(detail) {
+  const isShown = [...document.querySelectorAll("[role=alert]")].some((toast) => toast.textContent.includes(detail));
+  if (!isShown) app.extensionManager?.toast?.add({ severity: "warn", summary: "Weightloom", detail });
+}
+
 /** %date:…% and %Node.widget%, which the host fills in for its own savers only. */
 function fillInPrefix(node) {
   const widget = node.widgets?.find(({ name }) => name === "filename_prefix");
@@ -57,6 +63,7 @@ app.registerExtension({
     watchRuns({ onChange: updateSoon, onSaved: () => (app.reloadNodeDefs ?? app.refreshComboInNodes).call(app) });
     api.addEventListener("graphChanged", () => hasPanels && updateSoon());
     api.addEventListener("execution_error", askAgain); // perhaps a file has gone
+    api.addEventListener("weightloom.warning", ({ detail }) => showWarning(detail.text));
     setInterval(() => hasPanels && updateSoon(), LOOK_EVERY_MS);
     return warnOfOldHost();
   },

@@ -1,7 +1,11 @@
 """LoRAs that are kept beside quantised layers, and what the host's other nodes make of them."""
 
+import gc
+from types import MethodType
+
 import pytest
 import torch
+from foreign_models import FOREIGN, block_weights, foreign_tensors
 from random_models import main_layers, random_lora, random_model
 from support.files import dequantised, read, relative_error, with_kohya_lora
 from support.prompts import loader, node, samples, sampling, stack
@@ -89,21 +93,77 @@ def test_a_new_strength_does_not_compile_again(kind, host):
     assert counts[0] == counts[-1] > 0
 
 
-def test_a_layer_that_a_fused_kernel_reads_directly_gets_its_lora(host):
+W2 = "layers.0.feed_forward.w2.weight"
+
+
+def through_a_fused_kernel(mlp, x):
+    """As the host's MiniMax and LTX do it, from code that the layer's parent only calls."""
     import comfy.ops
 
-    class Mlp(torch.nn.Module):  # as the host's MiniMax does it
-        def forward(self, x):
-            return comfy.ops.linear_input_act(self.w2, torch.cat([self.w1(x), self.w3(x)], dim=-1), "swiglu")
+    return comfy.ops.linear_input_act(mlp.w2, torch.cat([mlp.w1(x), mlp.w3(x)], dim=-1), "swiglu")
 
-    name = "layers.0.feed_forward.w2.weight"
-    lora, outputs = host.put("loras", "w2", random_lora({name: LAYERS[name]}, size=1)), []
-    for fused in (False, True):
-        base = host.model("z_image.safetensors", "int8")
-        if fused:
-            base.model.diffusion_model.layers[0].feed_forward.__class__ = Mlp
-        outputs.append(host.sample(apply(host, base, lora)))
-    assert relative_error(*outputs) < relative_error(host.sample(base), outputs[0]) / 4
+
+def from_the_bare_weight(mlp, x):
+    return (torch.nn.functional.silu(mlp.w1(x)) * mlp.w3(x)) @ mlp.w2.weight.dequantize().T
+
+
+def int8_model(host, mlp_forward=None):
+    model = host.model("z_image.safetensors", "int8")
+    if mlp_forward:
+        mlp = model.model.diffusion_model.layers[0].feed_forward
+        mlp.forward = MethodType(mlp_forward, mlp)
+    return model
+
+
+def test_a_layer_whose_forward_is_bypassed_gets_its_lora_and_only_while_it_is_applied(host, caplog):
+    lora = host.put("loras", "w2", random_lora({W2: LAYERS[W2]}, size=1))
+    base = int8_model(host, through_a_fused_kernel)
+    without = host.sample(base)  # so that the LoRA comes after a run
+    for strength in (1.0, -1.0):
+        expected = host.sample(apply(host, int8_model(host), lora, strength))
+        applied = apply(host, base, lora, strength)
+        assert relative_error(host.sample(applied), expected) < relative_error(without, expected) / 4
+    found = host.sample(applied)
+    apply(host, applied)  # a clone that is never loaded, and is collected while its original is sampled
+    assert torch.equal(host.sample(applied, on_step=lambda *step: gc.collect()), found)
+    assert torch.equal(host.sample(base), without)
+    assert "did nothing" not in caplog.text
+
+
+def test_a_lora_that_the_host_never_runs_is_reported(host, caplog):
+    lora = host.put("loras", "w2", random_lora({W2: LAYERS[W2], QKV: LAYERS[QKV]}))
+    host.sample(apply(host, int8_model(host, from_the_bare_weight), lora))
+    assert "w2.safetensors did nothing in 1 layer" in caplog.text
+    assert "layers.0.feed_forward.w2. If this workflow uses those layers, set on_quantised to merge" in caplog.text
+
+
+@pytest.mark.parametrize(("family", "layer"), [("ltxv", "ff.net.2.weight"), ("wan", "ffn.2.weight")])
+def test_the_int8_layers_that_newer_hosts_fuse_get_their_lora(family, layer, host):
+    tensors = foreign_tensors(family)
+    file = "diffusion_models/" + host.put("diffusion_models", family, tensors, "", FOREIGN[family].metadata or None)
+    layers = {name: shape for name, shape in block_weights(tensors).items() if name.endswith(layer)}
+    stack = host.stack(host.put("loras", "mlp", random_lora(layers, size=1)))
+    base = host.stock_model(host.save("Convert", file_name=file, precision="int8")[1])
+    baked = host.stock_model(host.save("Convert", file_name=file, lora_stack=stack)[1])
+    applied = host.ours("ApplyLoras", model=base, lora_stack=stack)[0]
+    without, expected, found = (host.sample(model, foreign=FOREIGN[family]) for model in (base, baked, applied))
+    assert relative_error(found, expected) < relative_error(without, expected) / 4
+
+
+def test_the_host_is_told_of_new_layers_and_not_of_a_new_strength(host):
+    """Newer hosts choose the layers to fuse, and all send the weights again, when patches_uuid changes."""
+    base = int8_model(host)
+    assert base.patches_uuid != apply(host, base).patches_uuid == apply(host, base, strength=0.5).patches_uuid
+
+
+def test_an_encoders_layers_have_a_weight_function_which_keeps_them_out_of_cuda_graphs(host):
+    clip = host.ours("Qwen3Loader", encoder_name="qwen3.safetensors", precision="int8")
+    inputs = {"model": host.model("anima.safetensors"), "clip": clip, "lora_stack": host.stack("anima.safetensors")}
+    applied = host.ours("ApplyLoras", **inputs)[1]
+    layer = clip.cond_stage_model.qwen3_06b.transformer.model.layers[0].mlp.up_proj
+    for loaded, functions in ((applied, 1), (applied, 1), (clip, 0)):
+        host.encode(loaded)
+        assert len(layer.weight_function) == functions
 
 
 def test_a_stock_saver_that_was_not_foreseen_stops(host):

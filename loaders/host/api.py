@@ -34,6 +34,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.model_detection:detect_unet_config": (),
     "comfy.model_detection:model_config_from_unet": ("metadata",),
     "comfy.model_management:archive_model_dtypes": (),
+    "comfy.model_management:free_memory": (),
     "comfy.model_management:get_torch_device": (),
     "comfy.model_management:minimum_inference_memory": (),
     "comfy.model_management:text_encoder_device": (),
@@ -46,6 +47,8 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.ops:manual_cast": (),
     "comfy.ops:pick_operations": ("model_config",),
     "comfy.patcher_extension:CallbacksMP": (),
+    "comfy.patcher_extension:PatcherInjection": (),
+    "comfy.patcher_extension:WrappersMP": (),
     "comfy.patcher_extension:copy_nested_dicts": (),
     "comfy.quant_ops:QUANT_ALGOS": (),
     "comfy.quant_ops:QuantizedTensor": (),
@@ -92,8 +95,9 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
 # What we use on the objects that those give us.
 MEMBERS: dict[str, tuple[str, ...]] = {
     "ModelPatcher": (
-        *("add_patches", "add_weight_wrapper", "attachments", "backup", "cached_patcher_init", "callbacks", "clone"),
-        *("add_callback_with_key", "add_object_patch", "additional_models", "force_cast_weights", "get_callbacks"),
+        *("add_patches", "attachments", "backup", "cached_patcher_init", "callbacks", "clone"),
+        *("add_callback_with_key", "add_object_patch", "additional_models", "force_cast_weights"),
+        *("add_wrapper_with_key", "patches_uuid", "set_injections"),
         *("get_free_memory", "get_model_object", "load_device", "object_patches_backup", "offload_device"),
         *("forced_hooks", "hook_backup", "hook_patches", "injections", "is_dynamic", "model"),
         *("model_options", "object_patches", "patches", "set_attachments", "weight_wrapper_patches", "wrappers"),

@@ -20,7 +20,7 @@ from ..lora.apply import Adapted, record
 from ..lora.plan import LoraPlan
 from ..recipe.tree import EDITED, PATCHED, Opaque
 from .api import host
-from .beside import kept_beside
+from .beside import CALLBACK_KEY, kept_beside
 from .deferred import is_waiting
 from .live import Live, read_live
 from .origin import ORIGIN
@@ -42,7 +42,8 @@ class _Patched(Computed):
         self._key, self._step = key, step
 
     def filler(self, reading: Reading) -> Fill:
-        result = self._step(self.sources[0].values(torch.device("cpu")))
+        # What lies under them is computed where it was for sampling, since TIES can differ between devices.
+        result = self._step(self.sources[0].values(reading.device).cpu())
         if tuple(result.shape) != self.shape:
             raise WeightloomError(f"A patch changes the shape of {self._key}, which cannot be saved. Remove its node.")
         return InMemory(result).filler(reading)
@@ -102,6 +103,8 @@ def _bypass_adapters(patcher: Any, label: str) -> dict[str, list[Any]]:
     """The stock bypass LoRA is not among the patches. It is reachable only through its injection's closure."""
     found: dict[str, list[Any]] = {}
     for name, injections in patcher.injections.items():
+        if name == CALLBACK_KEY:
+            continue
         refusal = WeightloomError(
             f"{label} has a change ({name}) that acts while the model runs and cannot be baked into its weights. "
             "Remove the node that adds it, or use an ordinary LoRA loader."

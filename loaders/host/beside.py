@@ -1,11 +1,16 @@
-"""LoRAs that stay beside a quantised layer and act at every step, so that nothing is rounded again.
+"""Runtime LoRAs: they stay beside a quantised layer and act at every step, so that nothing is rounded again.
 
-They are object patches on the layer's `forward`. The host's weight wrappers will not do: a layer with one loses
-its quantised kernel, small layers get none under dynamic VRAM, and a partial unload runs them before the patches.
+Each takes the place of its layer's `forward`. The host's fused kernels may go around that, but they apply the layer's
+weight functions, so while the model is loaded each LoRA is one of those too. Its own `forward` takes that function
+out for the call, because a layer with any weight function loses its quantised kernel.
+
+The host's weight wrappers will not do for this: small layers get none under dynamic VRAM, and a partial unload runs
+them before the patches.
 """
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MethodType
@@ -14,13 +19,18 @@ from typing import Any, NoReturn
 import torch
 
 from ..core.errors import WeightloomError
+from ..core.wording import counted, some
 from ..lora.maths import with_strength_as_data
 from .api import host
 from .patches import OURS, LoraChange, LoraChanges, layer_of
+from .runtime import warn_in_browser
 
 CALLBACK_KEY = "weightloom"
+"""What our callbacks, wrappers and injections are filed under in a patcher."""
 FORCE_FORWARD = "comfy_force_forward"
 """A newer host's switch that keeps its fused kernels from going around a layer's forward."""
+
+WeightFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,65 +58,23 @@ def _products(changes: Sequence[LoraChange], device: torch.device, dtype: torch.
     return products
 
 
-class _Beside:
-    """Its `forward` stands in for a layer's, and calls it.
+class _RuntimeLora:
+    """Any adapters on any layer, applied as the last of its weight functions.
 
-    A method and not a callable object, which torch.compile would know by its identity and so compile again.
+    The host is given its methods and not the object, which torch.compile would know by identity and compile again.
     """
 
     def __init__(self, layer: Any, changes: Sequence[LoraChange], inner: Callable[..., Any] | None) -> None:
-        self.layer, self.changes = layer, changes
+        self.layer = layer
+        self.changes = changes
         self.inner = inner
         """Another node's replacement for the same forward."""
-        self.release()
+        self.has_run = False
+        self._attached_by: int | None = None
+        self._function = LoraChanges(changes)
 
     def hold(self, device: torch.device, dtype: torch.dtype) -> None:
         """Keep the factors on the device. Strengths become data there, so a compiled model serves them all."""
-        raise NotImplementedError
-
-    def release(self) -> None:
-        raise NotImplementedError
-
-    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        raise NotImplementedError
-
-    def _forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        # By way of the class, since the layer's own attribute is ours.
-        output: torch.Tensor = (
-            self.inner(*args, **kwargs) if self.inner else type(self.layer).forward(self.layer, *args, **kwargs)
-        )
-        return output
-
-
-class _AddsToOutput(_Beside):
-    """Plain LoRAs on a linear layer, which runs as it would without them."""
-
-    _held: list[_Product] | None
-
-    def hold(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._held = _products(self.changes, device, dtype)
-
-    def release(self) -> None:
-        self._held = None
-
-    def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        products = self._held or _products(self.changes, input.device, input.dtype)
-        rows = input.reshape(-1, input.shape[-1])
-        narrowed = [rows @ product.down.to(rows).T for product in products]  # first: FP8 layers clamp their input
-        output = self._forward(input, *args, **kwargs)
-        output = output.clone() if output.requires_grad else output.contiguous()
-        flat = output.view(-1, output.shape[-1])
-        for product, hidden in zip(products, narrowed, strict=True):
-            flat[:, product.start : product.stop].addmm_(hidden.to(flat), product.up.to(flat).T)
-        return output
-
-
-class _ChangesWeight(_Beside):
-    """Any adapters on any layer, as the last of the functions that the host applies to its weight."""
-
-    _function: LoraChanges
-
-    def hold(self, device: torch.device, dtype: torch.dtype) -> None:
         held = []
         for change in self.changes:
             update, factors = with_strength_as_data(change.update, change.factors, device)
@@ -116,17 +84,69 @@ class _ChangesWeight(_Beside):
     def release(self) -> None:
         self._function = LoraChanges(self.changes)
 
+    def attach(self, patcher: Any) -> None:
+        """Join the layer's weight functions, if this is its forward now."""
+        if self._attached_by is None and _runtime_lora_in(self.layer.forward) is self:
+            self._attached_by = id(patcher)
+            self.layer.weight_function = [*self._other_functions(), self.change_weight]
+
+    def detach(self, patcher: Any) -> None:
+        """Undo `attach`. A clone that was never loaded is ejected too when it is collected, and must not do so."""
+        if self._attached_by == id(patcher):
+            self._attached_by = None
+            self.layer.weight_function = self._other_functions()
+
+    def change_weight(self, weight: torch.Tensor) -> torch.Tensor:
+        self.has_run = True
+        return self._function(weight)
+
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        functions = self.layer.weight_function
-        self.layer.weight_function = [*functions, self._function.__call__]
+        return self._run_layer([*self._other_functions(), self.change_weight], *args, **kwargs)
+
+    def _other_functions(self) -> list[WeightFunction]:
+        return [function for function in self.layer.weight_function if not _runtime_lora_in(function)]
+
+    def _run_layer(self, functions: list[WeightFunction], *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Call the layer's own forward, with these as its weight functions."""
+        usual_functions = self.layer.weight_function
+        self.layer.weight_function = functions
         try:
-            return self._forward(*args, **kwargs)
+            output: torch.Tensor
+            if self.inner:
+                output = self.inner(*args, **kwargs)
+            else:  # by way of the class, since the layer's own attribute is ours
+                output = type(self.layer).forward(self.layer, *args, **kwargs)
+            return output
         finally:
-            self.layer.weight_function = functions
+            self.layer.weight_function = usual_functions
+
+
+class _PlainRuntimeLora(_RuntimeLora):
+    """Plain LoRAs on a linear layer, as one small product that is added to its output."""
+
+    _held: list[_Product] | None = None
+
+    def hold(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._held = _products(self.changes, device, dtype)
+
+    def release(self) -> None:
+        self._held = None
+
+    def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self.has_run = True
+        products = self._held or _products(self.changes, input.device, input.dtype)
+        rows = input.reshape(-1, input.shape[-1])
+        narrowed = [rows @ product.down.to(rows).T for product in products]  # first: FP8 layers clamp their input
+        output = self._run_layer(self._other_functions(), input, *args, **kwargs)
+        output = output.clone() if output.requires_grad else output.contiguous()
+        flat = output.view(-1, output.shape[-1])
+        for product, hidden in zip(products, narrowed, strict=True):
+            flat[:, product.start : product.stop].addmm_(hidden.to(flat), product.up.to(flat).T)
+        return output
 
 
 def can_keep_beside(patcher: Any, key: str, shape: tuple[int, ...]) -> bool:
-    """Not norms, whose weights the host's attention reads without calling them."""
+    """Whether a weight can take a runtime LoRA. A norm's cannot: the host's attention reads it directly."""
     return key.endswith(".weight") and len(shape) > 1 and hasattr(layer_of(patcher, key), "weight_function")
 
 
@@ -134,80 +154,122 @@ def _forward_key(key: str) -> str:
     return key.removesuffix("weight") + "forward"
 
 
-def _is_bypassed(patcher: Any, key: str) -> bool:
-    """Whether a fused kernel takes this layer's weight and never calls its forward."""
-    parent_forward = type(layer_of(patcher, key.removesuffix(".weight"))).forward
-    fused = "linear_input_act" in getattr(getattr(parent_forward, "__code__", None), "co_names", ())
-    return fused and not hasattr(layer_of(patcher, key), FORCE_FORWARD)
-
-
 def keep_beside(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
+    """Add these changes to a patcher as runtime LoRAs, after any that its layers have already."""
+    if not by_key:
+        return
     for key, added in by_key.items():
-        if _is_bypassed(patcher, key):
-            patcher.add_weight_wrapper(key, added)
-            continue
-        layer, inner = layer_of(patcher, key), patcher.object_patches.get(_forward_key(key))
+        layer = layer_of(patcher, key)
+        inner = patcher.object_patches.get(_forward_key(key))
         changes = list(added.changes)
-        if earlier := _beside_in(inner):
-            changes, inner = [*earlier.changes, *changes], earlier.inner
+        earlier = _runtime_lora_in(inner)
+        if earlier:
+            changes = [*earlier.changes, *changes]
+            inner = earlier.inner
         is_plain = all(change.factors.keys() == {"down", "up"} for change in changes)
-        kind = _AddsToOutput if is_plain and hasattr(layer, "in_features") else _ChangesWeight
+        kind = _PlainRuntimeLora if is_plain and hasattr(layer, "in_features") else _RuntimeLora
         patcher.add_object_patch(_forward_key(key), kind(layer, changes, inner).forward)
         if hasattr(layer, FORCE_FORWARD):
             patcher.add_object_patch(key.removesuffix("weight") + FORCE_FORWARD, True)
-    if by_key:
-        _watch(patcher)
+    # A newer host chooses the layers to fuse again only when this id changes. It depends on the layers alone, so
+    # that a new strength does not send the model to the GPU again.
+    patcher.patches_uuid = uuid.uuid5(patcher.patches_uuid, " ".join(sorted(by_key)))
+    _register_with(patcher)
 
 
 def kept_beside(patcher: Any, key: str) -> LoraChanges | None:
-    beside = _beside_in(patcher.object_patches.get(_forward_key(key))) if key.endswith(".weight") else None
-    return LoraChanges(beside.changes) if beside else None
+    """The changes that a runtime LoRA makes to this weight, if it has one."""
+    if not key.endswith(".weight"):
+        return None
+    lora = _runtime_lora_in(patcher.object_patches.get(_forward_key(key)))
+    return LoraChanges(lora.changes) if lora else None
 
 
 def without_beside(object_patch: object) -> object:
     """What another node had put where this object patch is, if it is one of ours; otherwise the patch itself."""
-    beside = _beside_in(object_patch)
-    return beside.inner if beside else object_patch
+    lora = _runtime_lora_in(object_patch)
+    return lora.inner if lora else object_patch
 
 
-def _beside_in(object_patch: object) -> _Beside | None:
-    owner = object_patch.__self__ if isinstance(object_patch, MethodType) else None
-    return owner if isinstance(owner, _Beside) else None
+def _runtime_lora_in(function: object) -> _RuntimeLora | None:
+    """The runtime LoRA that this is a method of, if any."""
+    owner = function.__self__ if isinstance(function, MethodType) else None
+    return owner if isinstance(owner, _RuntimeLora) else None
 
 
-def _besides(patcher: Any) -> dict[str, _Beside]:
-    return {name: beside for name, value in patcher.object_patches.items() if (beside := _beside_in(value))}
+def _runtime_loras(patcher: Any) -> dict[str, _RuntimeLora]:
+    """A patcher's runtime LoRAs, by the name of their object patch."""
+    found = {}
+    for name, object_patch in patcher.object_patches.items():
+        lora = _runtime_lora_in(object_patch)
+        if lora:
+            found[name] = lora
+    return found
 
 
-def _watch(patcher: Any) -> None:
+def _register_with(patcher: Any) -> None:
+    """Have the host tell us when it loads, samples, clones or saves this model."""
+    if CALLBACK_KEY in patcher.injections:
+        return
+    patcher.set_injections(CALLBACK_KEY, [host("comfy.patcher_extension:PatcherInjection")(_attach, _detach)])
     events = host("comfy.patcher_extension:CallbacksMP")
-    for event, callback in ((events.ON_PRE_RUN, _hold), (events.ON_CLEANUP, _release), (events.ON_CLONE, _follow)):
-        if not patcher.get_callbacks(event, CALLBACK_KEY):
-            patcher.add_callback_with_key(event, CALLBACK_KEY, callback)
+    patcher.add_callback_with_key(events.ON_PRE_RUN, CALLBACK_KEY, _hold)
+    patcher.add_callback_with_key(events.ON_CLEANUP, CALLBACK_KEY, _release)
+    patcher.add_callback_with_key(events.ON_CLONE, CALLBACK_KEY, _follow_deep_clone)
+    sampling = host("comfy.patcher_extension:WrappersMP").OUTER_SAMPLE
+    patcher.add_wrapper_with_key(sampling, CALLBACK_KEY, _sample_and_check)
     if hasattr(patcher.model, "state_dict_for_saving"):
         patcher.add_object_patch("state_dict_for_saving", _refuse_stock_save)
 
 
+def _attach(patcher: Any) -> None:
+    for lora in _runtime_loras(patcher).values():
+        lora.attach(patcher)
+
+
+def _detach(patcher: Any) -> None:
+    for lora in _runtime_loras(patcher).values():
+        lora.detach(patcher)
+
+
 def _hold(patcher: Any) -> None:
-    """For one sampling run, if there is room. Otherwise each layer uploads its factors when it is called."""
-    besides, device = _besides(patcher).values(), patcher.load_device
-    size = sum(tensor.nbytes for beside in besides for tensor in LoraChanges(beside.changes).tensors())
+    """Put the factors on the GPU for one sampling run, if there is room. Otherwise each call uploads its own."""
+    loras, device = _runtime_loras(patcher).values(), patcher.load_device
+    size = sum(tensor.nbytes for lora in loras for tensor in LoraChanges(lora.changes).tensors())
     spare = patcher.get_free_memory(device) - host("comfy.model_management:minimum_inference_memory")()
     if size < spare and not patcher.model.model_lowvram:
-        for beside in besides:
-            beside.hold(device, patcher.model.get_dtype_inference())
+        for lora in loras:
+            lora.hold(device, patcher.model.get_dtype_inference())
 
 
 def _release(patcher: Any) -> None:
-    for beside in _besides(patcher).values():
-        beside.release()
+    for lora in _runtime_loras(patcher).values():
+        lora.release()
 
 
-def _follow(original: Any, clone: Any) -> None:
-    """A deep clone, as for compiling or for hooks, has layers of its own."""
+def _follow_deep_clone(original: Any, clone: Any) -> None:
+    """Move a clone's runtime LoRAs onto its layers, if it has its own, as for compiling or for hooks."""
     if clone.model is not original.model:
-        for name, beside in _besides(clone).items():
-            clone.add_object_patch(name, type(beside)(layer_of(clone, name), beside.changes, beside.inner).forward)
+        for name, lora in _runtime_loras(clone).items():
+            clone.add_object_patch(name, type(lora)(layer_of(clone, name), lora.changes, lora.inner).forward)
+
+
+def _sample_and_check(
+    sample: Any, noise: Any, latent: Any, sampler: Any, sigmas: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Sample, and then warn of any runtime LoRA that the host never ran."""
+    loras = _runtime_loras(sample.class_obj.model_patcher)
+    for lora in loras.values():
+        lora.has_run = False
+    result = sample(noise, latent, sampler, sigmas, *args, **kwargs)
+    skipped = {name.removesuffix(".forward"): lora for name, lora in loras.items() if not lora.has_run}
+    if skipped and len(sigmas) > 1:  # one noise level means no step
+        files = dict.fromkeys(change.update.source for lora in skipped.values() for change in lora.changes)
+        warn_in_browser(
+            f"{some(files)} did nothing in {counted(len(skipped), 'layer')} that ComfyUI did not run in the usual "
+            f"way: {some(skipped, 2)}. If this workflow uses those layers, set on_quantised to merge in Apply LoRAs."
+        )
+    return result
 
 
 def _refuse_stock_save(*args: object, **kwargs: object) -> NoReturn:

@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import logging
+from contextlib import suppress
+
 import torch
 
+from ..core.errors import WeightloomError
 from ..core.report import Progress
+from ..core.wording import one_line
 from .api import host
+
+_GPU_KINDS = ("cuda", "xpu")
 
 
 def compute_device() -> torch.device:
     """The host's GPU, if it is of a kind that can convert to FP8."""
     device: torch.device = host("comfy.model_management:get_torch_device")()
-    return device if device.type in ("cuda", "xpu") else torch.device("cpu")
+    return device if device.type in _GPU_KINDS else torch.device("cpu")
+
+
+def free_gpu_memory(size: int) -> None:
+    """Ask the host to unload models until so many bytes are free for a job's arithmetic."""
+    device = compute_device()
+    if size and device.type != "cpu":
+        host("comfy.model_management:free_memory")(size, device)
 
 
 def progress_bar() -> Progress:
@@ -26,3 +40,11 @@ def progress_bar() -> Progress:
             bar.update_absolute(step)
 
     return show
+
+
+def warn_in_browser(text: str) -> None:
+    """Warn from inside another pack's node, where we have no report. js/weightloom.js shows it."""
+    logging.getLogger("weightloom").warning(one_line(text))
+    with suppress(WeightloomError, AttributeError):  # no server
+        server = host("server:PromptServer").instance
+        server.send_sync("weightloom.warning", {"text": one_line(text)}, server.client_id)

@@ -39,7 +39,7 @@ def settings_of(patcher: Any) -> str:
     names = [*others_objects(patcher), *(name for name in options if name != "transformer_options")]
     for name, value in options.get("transformer_options", {}).items():
         names += list(value) if name.startswith("patches") and isinstance(value, dict) else [name]
-    for table in (patcher.wrappers, _without(patcher.callbacks, CALLBACK_KEY)):
+    for table in (_without(patcher.wrappers, CALLBACK_KEY), _without(patcher.callbacks, CALLBACK_KEY)):
         names += [event for event, by_key in table.items() if any(by_key.values())]
     names += ["conditioning hooks"] * bool(patcher.hook_patches)
     return some((str(name) for name in names if name != "manual_cast_dtype"), 8)  # every CLIP has that one
@@ -50,7 +50,7 @@ def carry_settings(source: Any, result: Any, report: Report) -> None:
     copied = host("comfy.patcher_extension:copy_nested_dicts")
     result.model_options = copied(source.model_options)
     result.callbacks = _without(source.callbacks, CALLBACK_KEY)
-    result.wrappers = _without(source.wrappers, _COMPILE_WRAPPER)
+    result.wrappers = _without(_without(source.wrappers, CALLBACK_KEY), _COMPILE_WRAPPER)
     result.hook_patches = copied(source.hook_patches)
     result.force_cast_weights = source.force_cast_weights
     result.attachments |= {key: value for key, value in source.attachments.items() if key != ORIGIN}
