@@ -8,22 +8,12 @@ from functools import cache
 
 import torch
 
-from .report import Report
-
 _PIECE_ELEMENTS = 1 << 18
 
 
 def pieces(rows: torch.Tensor) -> Sequence[torch.Tensor]:
     """For work that makes many passes and temporaries, which a CPU does up to twice as fast on less at a time."""
     return torch.split(rows, max(1, _PIECE_ELEMENTS // rows.shape[1])) if rows.device.type == "cpu" else [rows]
-
-
-def after_failure(error: RuntimeError, device: torch.device, report: Report) -> torch.device:
-    """The device to go on with when a GPU has run out of memory. Any other error is raised again."""
-    if device.type == "cpu" or "out of memory" not in str(error).lower():
-        raise error
-    report.note(f"{device} ran out of memory, so the rest was computed on the CPU.")
-    return torch.device("cpu")
 
 
 def widen(rows: torch.Tensor, out: torch.Tensor) -> None:

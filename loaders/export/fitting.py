@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from ..core.devices import cpu_after_failure
 from ..core.errors import WeightloomError
-from ..core.kernels import after_failure
 from ..core.report import Progress, Report
 from ..core.weights import Weight, fill_for
 from ..core.wording import size_text, some
@@ -99,7 +99,7 @@ class Fitter:
         try:
             return self._fit(change, rank)
         except RuntimeError as error:
-            self.device, self._buffer = after_failure(error, self.device, self.report), torch.empty(0)
+            self.device, self._buffer = cpu_after_failure(error, self.device, self.report), torch.empty(0)
         return self._fit(change, rank)
 
     def _fit(self, change: Change, rank: int) -> Fitted:

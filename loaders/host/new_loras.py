@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..core.devices import working_bytes
 from ..core.report import Report
 from ..export.making import NewLoraPlan, from_models, from_stack
 from ..families.checkpoint import Checkpoint
@@ -16,7 +17,7 @@ from ..sinks.lora_file import save_new_lora
 from .baking import bake
 from .lora_names import host_spellings
 from .prefixes import numbered_output
-from .runtime import compute_device, progress_bar
+from .runtime import compute_device, free_gpu_memory, progress_bar
 from .saving import note_place
 from .settings import settings_of
 
@@ -55,6 +56,8 @@ def save_from_graph(
     plan: NewLoraPlan, filename_prefix: str, metadata: Mapping[str, str], card: Mapping[str, str], report: Report
 ) -> Path:
     output = numbered_output(filename_prefix, "loras")
+    largest = max((change.values.numel for change in plan.changes), default=0)
+    free_gpu_memory(working_bytes(largest, whole=True))
     path = save_new_lora(plan, output, metadata, compute_device(), report, progress_bar(), card)
     note_place(path, report)
     return path

@@ -25,7 +25,7 @@ from .api import host
 from .baking import bake
 from .lora_names import spellings_for_file
 from .prefixes import numbered_output
-from .runtime import compute_device, progress_bar
+from .runtime import compute_device, free_gpu_memory, progress_bar
 from .settings import settings_of
 
 _FOLDERS = {"text_encoder": "clip", "vae": "vae", "control": "model_patches"}
@@ -71,10 +71,9 @@ def _save(
 ) -> Path:
     suffix = GGUF_SUFFIX if not companions and wants_gguf(checkpoint, options.precision) else SUFFIX
     output = numbered_output(filename_prefix, folder, suffix if options.layout == "native" else "")
+    options = replace(options, device=compute_device(), free_memory=free_gpu_memory)
     with SourceHashes() as hashes:
-        path = save(
-            checkpoint, output, replace(options, device=compute_device()), report, hashes, progress_bar(), companions
-        )
+        path = save(checkpoint, output, options, report, hashes, progress_bar(), companions)
     note_place(path, report)
     return path
 

@@ -62,9 +62,13 @@ def checked_device(device: str) -> str:
         return device
     import torch
 
+    from ..core.devices import is_out_of_memory
+
     try:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three for a missing backend
+        if is_out_of_memory(error):  # it is there, and the job will move to the CPU
+            return device
         raise WeightloomError(
             f"The device {device!r} is not available to torch. Use cpu, or check its name."
         ) from error

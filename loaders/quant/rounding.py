@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from ..core import dtypes
+from ..core.devices import cpu_after_failure, usable_device, working_bytes
 from ..core.errors import WeightloomError
-from ..core.kernels import after_failure, largest, pieces, rotate, widen
+from ..core.kernels import largest, pieces, rotate, widen
 from ..core.meter import Meter
 from ..core.report import Report
 from ..core.weights import Plain, Quant, Stored, Weight, fill_for
@@ -21,20 +22,27 @@ class Rounder:
     """What the weights of one job share: a device, a reused buffer and the measured error."""
 
     def __init__(self, source: str, device: torch.device | str, report: Report, *, masks: bool = False) -> None:
-        self.source, self.device, self.report = source, torch.device(device), report
+        self.source, self.device, self.report = source, usable_device(device, report), report
         self.masks = masks
         """Whether a tensor may be an attention mask, in which minus infinity is no damage."""
         self.noise = Meter()
+        self.working_bytes = 0
+        """The most memory that any weight so far will take on a GPU. It is 0 while all are only copied."""
         self._buffer: torch.Tensor | None = None
 
     def cast(self, name: str, weight: Weight, dtype: str) -> Stored:
         if isinstance(weight, Plain) and weight.dtype == dtype:
             return weight
+        self._plan_for(weight, whole=not isinstance(weight, Plain))
         return _Cast(Rounding(self, name, weight), dtype)
 
     def quantise(self, name: str, weight: Weight, codec: WritableCodec, quant: Quant) -> Encoded:
+        self._plan_for(weight, whole=True)
         data = _EncodedData(Rounding(self, name, weight, quant.rotation), codec)
         return Encoded(data, weight.shape, {suffix: _ScaleOf(data, suffix) for suffix in data.layouts}, quant)
+
+    def _plan_for(self, weight: Weight, *, whole: bool) -> None:
+        self.working_bytes = max(self.working_bytes, working_bytes(weight.numel, whole=whole))
 
     def checked(self, name: str, stored: Stored) -> Stored:
         """The same bytes, refusing NaN and infinity as they pass. Whatever we rounded does that already."""
@@ -77,7 +85,7 @@ class Rounder:
                 yield chunk
                 done += len(chunk)
         except RuntimeError as error:
-            self.device = after_failure(error, self.device, self.report)
+            self.device = cpu_after_failure(error, self.device, self.report)
         else:
             return
         for chunk in chunks():

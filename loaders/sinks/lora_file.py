@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ..core.devices import usable_device
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
 from ..core.weights import InMemory, Shape, Stored
@@ -85,7 +86,7 @@ def save_new_lora(
             card=card,
             original=original,
         )
-        fitter = Fitter(recipe.size, torch.device(device), report, progress_of(0, _FITTING_SHARE))
+        fitter = Fitter(recipe.size, usable_device(device, report), report, progress_of(0, _FITTING_SHARE))
         results = fitter.fit(plan.changes, len(json.dumps(job.metadata(final=False))) + _PROOF_BYTES)
         if not results:
             raise WeightloomError(plan.if_empty)

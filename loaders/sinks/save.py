@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
 from ..core.wording import size_text, some
 from ..families.all_in_one import prefixes_for
+from ..families.attention_config import without_attention_configs
 from ..families.checkpoint import Checkpoint
 from ..families.settings import listed, own_settings
 from ..files.container import GGUF_SUFFIX
@@ -52,6 +53,8 @@ class SaveOptions:
     shard_bytes: int = SHARD_BYTES
     card: Mapping[str, str] = field(default_factory=dict)
     original: Original | None = None
+    free_memory: Callable[[int], None] = lambda size: None
+    """Called before the work with the bytes that it needs on the device."""
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS:
@@ -86,7 +89,10 @@ def save(
     prefixes = prefixes_for(*everything) if companions else (usual_prefix if prefix is None else prefix,)
     # Renaming comes first where it may split weights, since rounding has to be the last step.
     layout = family.diffusers if options.layout == "diffusers" else family.saved_layout
-    renamed = replace(checkpoint, weights=layout.from_native(checkpoint.weights))
+    weights = checkpoint.weights
+    if options.layout == "diffusers":
+        weights = without_attention_configs(weights, checkpoint.name, "a diffusers folder", report)
+    renamed = replace(checkpoint, weights=layout.from_native(weights))
     folder = _folder_plan(checkpoint, renamed) if options.layout == "diffusers" else None
     components = folder.components if folder else []
     read = [file for one in everything for file in files_in(one.recipe)]
@@ -116,6 +122,7 @@ def save(
         options.card,
         options.original,
     )
+    options.free_memory(max(stored.policy.rounder.working_bytes for stored in (model, *others)))
     with staged(output.path, size) as result:
         if folder:
             folder.leave_tokenizers(output, tensors, report)
