@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
+from blake3 import blake3
 
 from ..core import dtypes
 from ..core.weights import Computed, Fill, Plain, Reading, Weight
-from ..files.proof import tensor_digest
 from ..files.stored import bytes_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -21,7 +22,11 @@ class Handed:
 
     dtypes: dict[str, str] = field(default_factory=dict)
     checksums: dict[str, dict[str, str]] = field(default_factory=dict)
-    """Of each quantised weight's tensors. Rounding would hide a small edit from a comparison with the source."""
+    """Of the tensors of each weight that was quantised or computed.
+
+    Comparing those with their source is not enough: rounding hides a small edit, and computing a weight again on
+    another device can give other values.
+    """
 
 
 def is_read_only(tensor: torch.Tensor) -> bool:
@@ -30,9 +35,7 @@ def is_read_only(tensor: torch.Tensor) -> bool:
 
 
 def checksum(tensor: torch.Tensor) -> str:
-    digest = tensor_digest()
-    digest.update(bytes_of(tensor))
-    return digest.hexdigest()
+    return blake3(bytes_of(tensor), max_threads=blake3.AUTO).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -82,19 +85,27 @@ class _PlainUnlessEdited(Plain):
 
 
 class _ComputedUnlessEdited(Computed):
-    def __init__(self, source: Weight, comparison: _Comparison) -> None:
+    def __init__(self, source: Weight, comparison: _Comparison, is_intact: Callable[[], bool]) -> None:
         super().__init__(source.shape, [source])
-        self._comparison = comparison
+        self._comparison, self._is_intact = comparison, cache(is_intact)
 
     def filler(self, reading: Reading) -> Fill:
-        return self._comparison.filler(reading.of(self.sources[0]), exact=False)
+        from_source = reading.of(self.sources[0])
+        return from_source if self._is_intact() else self._comparison.filler(from_source, exact=False)
 
 
-def unless_edited(source: Weight, held: Plain, handed_as: str, on_edit: Callable[[], None]) -> Weight:
+def unless_edited(
+    source: Weight,
+    held: Plain,
+    handed_as: str,
+    on_edit: Callable[[], None],
+    is_intact: Callable[[], bool] = lambda: False,
+) -> Weight:
+    """The source's values, except in rows that have been edited in memory. `is_intact` may know that none have."""
     comparison = _Comparison(held, dtypes.to_torch(handed_as), on_edit)
     if isinstance(source, Plain):
         return _PlainUnlessEdited(source, comparison)
-    return _ComputedUnlessEdited(source, comparison)
+    return _ComputedUnlessEdited(source, comparison, is_intact)
 
 
 def differs(source: Weight, held: Plain, handed_as: str, rows: int) -> bool:

@@ -13,8 +13,9 @@ import torch
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.weights import Described, Stored
+from ..core.weights import Computed, Described, Stored
 from ..core.wording import counted, size_text, some
+from ..families.attention_config import is_attention_config
 from ..families.checkpoint import Checkpoint
 from ..families.sizing import size_at
 from ..files.stored import FileWeight, SourceFile
@@ -28,7 +29,7 @@ from ..sinks.gguf_file import wants_gguf
 from ..sinks.stored_model import StoredModel, store
 from .api import host
 from .edits import Handed, checksum, is_read_only
-from .runtime import compute_device, progress_bar
+from .runtime import compute_device, free_gpu_memory, progress_bar
 
 _UNPACKED = ("int8_convrot", "fp8_scaled", "bf16")
 
@@ -86,6 +87,7 @@ def state_dict(
             return part.read_as(cast(name))
         return part.read()
 
+    free_gpu_memory(model.policy.rounder.working_bytes)
     progress, done, total = progress_bar(), 0, sum(weight.numel for weight in model.weights.values())
     tensors: dict[str, torch.Tensor] = {}
     for name, weight in model.weights.items():
@@ -97,6 +99,8 @@ def state_dict(
             handed.checksums[name] = dict(zip(weight.scales, map(checksum, scales), strict=True))
             if not is_read_only(data):
                 handed.checksums[name]["weight"] = checksum(data)
+        elif isinstance(model.source.weights[name], Computed):
+            handed.checksums[name] = {"weight": checksum(parts[prefix + name])}
         done += weight.numel
         progress(done, total)
     model.policy.rounder.release()
@@ -155,6 +159,7 @@ def check_fits(module: torch.nn.Module, checkpoint: Checkpoint, absent: tuple[st
     # An unknown model's buffers and markers are among its weights too.
     ours = {name: shape for name, shape in checkpoint.shapes.items() if checkpoint.family or name in built}
     names = (name for name in {**ours, **built} if not name.startswith((*absent, *checkpoint.rules.extras)))
+    names = (name for name in names if not is_attention_config(name))
     if different := [name for name in names if ours.get(name) != built.get(name)]:
         raise unbuildable(checkpoint, f"they differ at {some(different, 2)}")
 

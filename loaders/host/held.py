@@ -13,7 +13,7 @@ from ..files.gguf_reading import bytes_shape
 from ..quant.markers import attach_scales
 from ..quant.unreadable import refuse_unreadable
 from .api import host
-from .edits import is_read_only
+from .edits import checksum, is_read_only
 from .patches import layer_of
 
 
@@ -73,6 +73,11 @@ class _HeldByGguf(Plain):
 def is_still_mapped(weight: Described) -> bool:
     """Then nobody can have edited it. A quantised weight's scales are not in the map, so that says too little."""
     return isinstance(weight, _Held) and is_read_only(weight.tensor())
+
+
+def has_checksum(weight: Described, expected: str | None) -> bool:
+    """Whether the live tensor still has the checksum that was taken when the host was given it."""
+    return expected is not None and isinstance(weight, _Held) and checksum(weight.tensor().detach()) == expected
 
 
 def held_weights(patcher: Any, label: str) -> dict[str, Weight]:

@@ -13,6 +13,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Plain, Weight
 from ..core.wording import some
+from ..families.attention_config import is_attention_config
 from ..families.checkpoint import Checkpoint
 from ..families.generic import is_marker
 from ..families.identify import check
@@ -21,7 +22,7 @@ from ..quant.precision import Precision
 from ..quant.quantised import Quantised
 from ..recipe.tree import EDITED, IN_MEMORY, FromFile, Opaque
 from .edits import Handed, checksum, differs, unless_edited
-from .held import is_still_mapped
+from .held import has_checksum, is_still_mapped
 from .live import Live
 from .origin import ORIGIN, Origin
 
@@ -66,6 +67,8 @@ def _with_edits(source: Checkpoint, held: Checkpoint, handed: Handed, report: Re
 
     weights = dict(source.weights)
     for name, weight in held.weights.items():
+        if is_attention_config(name):  # the one in memory may be another clone's
+            continue
         original, handed_as = source.weights.get(name), handed.dtypes.get(name, weight.dtype)
         if original is None or not weight.is_float:
             weights[name] = weight
@@ -75,7 +78,8 @@ def _with_edits(source: Checkpoint, held: Checkpoint, handed: Handed, report: Re
             weights[name] = weight
             on_edit(name)
         elif isinstance(weight, Plain) and not (is_still_mapped(weight) or isinstance(original, Quantised)):
-            weights[name] = unless_edited(original, weight, handed_as, partial(on_edit, name))
+            is_intact = partial(has_checksum, weight, handed.checksums.get(name, {}).get("weight"))
+            weights[name] = unless_edited(original, weight, handed_as, partial(on_edit, name), is_intact)
     return replace(source, weights=weights, recipe=Opaque(EDITED, source.recipe, edited))
 
 
@@ -129,7 +133,10 @@ def _from_stock_loader(held: Checkpoint, patcher: Any, report: Report) -> Checkp
     if source is None or not _is_from(source, held):
         return held
     # The host renames some models' weights as it loads them, and passes over tensors that it has no use for.
-    used = {name: w for name, w in source.weights.items() if name in held or held.family or is_marker(name)}
+    used = {}
+    for name, weight in source.weights.items():
+        if name in held or held.family or is_marker(name) or is_attention_config(name):
+            used[name] = weight
     result = _with_edits(replace(source, weights=used), held, Handed(), report)
     if any(name not in source and len(shape) > 1 for name, shape in held.shapes.items()):
         result = replace(result, recipe=Opaque(IN_MEMORY))
