@@ -161,7 +161,7 @@ def rebuild(
             options = replace(options, card=_card_in(fields) | card, original=original)
             _save(saved, finder.protected(output), options, report, hashes, progress)
     if header and precision is None and output.path.is_file():
-        _compare(header, output.path, path.name, report)
+        _compare(header, output.path, path.name, device, report)
     return report
 
 
@@ -185,12 +185,13 @@ def _save(
     save(model, output, options, report, hashes, progress, companions)
 
 
-def _compare(header: Mapping[str, str], path: Path, name: str, report: Report) -> None:
+def _compare(header: Mapping[str, str], path: Path, name: str, device: str, report: Report) -> None:
     field = PROOF_FIELD if PROOF_FIELD in header else HASH_FIELD
     if header.get(field) == open_container(path).metadata[field]:
         report.note(f"Its tensors are exactly those that {name} was saved with.")
     else:
+        other_device = "cuda" if device == "cpu" else "cpu"
         report.warn(
-            f"Its tensors are not exactly those that {name} was saved with. Another device or version of Weightloom "
-            "rounds a few values differently."
+            f"Its tensors are not exactly those that {name} was saved with. A GPU, which the nodes use, rounds a few "
+            f"values differently from a CPU, and so may another version of Weightloom. Try --device {other_device}."
         )
