@@ -10,6 +10,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Described, Fill, Plain, Reading, Weight, uses
 from ..core.wording import counted, some
+from ..families.attention_config import is_attention_config, report_left_out
 from ..families.checkpoint import Checkpoint
 from ..families.generic import is_marker
 from ..files.stored import extents_of
@@ -83,6 +84,9 @@ def _warn_of_the_rest(tuned: Checkpoint, base: Checkpoint, others: list[str], re
             f"A LoRA cannot hold {counted(len(others), 'tensor')} of {tuned.name} that {base.name} lacks or has in "
             f"another shape: {some(others, 3)}."
         )
+    added_configs = [name for name in tuned if is_attention_config(name) and name not in base]
+    if added_configs:
+        report_left_out(tuned.name, len(added_configs), "a plain LoRA", report)
     if (more := tuned.sizes.get("depth", 0) - base.sizes.get("depth", 0)) > 0:
         report.warn(f"A LoRA cannot hold the {counted(more, 'block')} that {tuned.name} has and {base.name} does not.")
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
+from ..families.attention_config import report_left_out
 from ..families.base import Family
 from ..families.checkpoint import Checkpoint
 from ..lora.apply import target_of
@@ -67,6 +68,9 @@ def from_stack(
         found = plan_loras(loras, target, report, with_other=True)
         prefix = "" if base is None and target.family.is_generic else target.family.lora_prefix(target.shapes)
         changes += changes_of(found, target, base.weights if base else None, prefix)
+        for plan in found:
+            if plan.attention_configs:
+                report_left_out(plan.effect.name, len(plan.attention_configs), "a plain LoRA", report)
         plans |= {plan.asked: plan for plan in found}
         taken |= {module for plan in found for module in plan.modules}
         made_for += [(target.family, target.depth)] * bool(found)

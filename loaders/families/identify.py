@@ -14,15 +14,15 @@ from ..core.weights import Weight, reshaped
 from ..core.wording import counted, some
 from ..quant.unreadable import refuse_unreadable
 from . import FAMILIES
+from .attention_config import is_attention_config
 from .base import Family, Ruler, Sizes, template
 from .layout import NATIVE, NOT_AS_PUBLISHED
 from .relatives import relative_in
 
-# Buffers that tools save by accident. Z-Image's norm_final is junk that may hold NaN, and
-# comfy_attention.config is a newer ComfyUI's hint at an attention backend.
+# Buffers that tools save by accident. Z-Image's norm_final is junk that may hold NaN.
 _STRAY = re.compile(
     r"(?:.*\.)?(?:model_sampling\.\w+|pos_embedder\.(?:seq|dim_\w+_range)|inv_freq|norm_final\.weight"
-    r"|logit_scale|_extra_state|accum_\w+|comfy_attention\.config)",
+    r"|logit_scale|_extra_state|accum_\w+)",
     re.DOTALL,
 )
 _MAX_PREFIXES = 16
@@ -134,6 +134,7 @@ def check(
     expected = family.shapes(sizes)
     tolerated = family.encoder_only if sizes.get("encoder") == 0 else ()
     extras = {name: weights[name] for name in family.extras if name in weights}
+    extras |= {name: weight for name, weight in weights.items() if is_attention_config(name)}
 
     if missing := [name for name in expected if name not in weights]:
         raise WeightloomError(

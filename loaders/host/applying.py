@@ -13,13 +13,14 @@ from ..core.wording import counted, some
 from ..families.generic import generic_family
 from ..lora.maths import grown_shape
 from ..lora.names import Target
+from ..lora.plan import LoraPlan
 from ..quant.ggml import is_ggml
 from ..recipe.lora import Lora
 from ..sinks.fidelity import report_fidelity
 from .beside import can_keep_beside, keep_beside
 from .live import Live, outline
 from .lora_names import host_spellings
-from .patches import LoraChange, LoraChanges, add_patches
+from .patches import OURS, LoraChange, LoraChanges, add_patches, layer_of
 from .prepared import prepare_for
 
 ON_QUANTISED = ("keep_beside", "merge")
@@ -47,6 +48,8 @@ def apply_in_graph(
             patcher.model, live, loras, target, report, with_other=clip is not None, taken=frozenset(taken)
         )
         _add(patcher, live, changes, on_quantised, (readers or {}).get(kind, ()), report)
+        for plan in plans:
+            _set_attention(patcher, live.prefix, plan, report)
         report_fidelity(report, target.family, [plan.effect for plan in plans], Meter())
         applied |= {plan.effect.name for plan in plans}
         taken |= {module for plan in plans for module in plan.modules}
@@ -103,3 +106,20 @@ def _add(
             remedy = "Choose keep_beside, or give the stack to the loader, for an accurate result."
         layers = counted(rounded, "quantised layer")
         report.warn(f"The LoRAs were merged into {layers}, and so rounded a second time. {remedy}")
+
+
+def _set_attention(patcher: Any, prefix: str, plan: LoraPlan, report: Report) -> None:
+    """Pass a LoRA's attention settings to a host that has them, in the form that its own LoRA loader does."""
+    patches = {}
+    for name, config in plan.attention_configs.items():
+        attention = layer_of(patcher, prefix + name.removesuffix(".config"))
+        if hasattr(attention, "comfy_attention"):
+            patches[prefix + name] = ("config", (config.read(),))
+    if patches:
+        for key in patcher.add_patches(patches):  # it swaps in a module, which a save must know for ours
+            setattr(patcher.object_patches[key.removesuffix(".config")], OURS, True)
+    if len(patches) < len(plan.attention_configs):
+        report.note(
+            f"{plan.effect.name} has attention settings that this ComfyUI cannot use, so the usual attention runs. "
+            "Save Model keeps them."
+        )

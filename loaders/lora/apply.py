@@ -111,14 +111,18 @@ def adapt(weights: Mapping[str, Weight], plans: Iterable[LoraPlan]) -> dict[str,
 
 
 def record(checkpoint: Checkpoint, plans: Sequence[LoraPlan]) -> Checkpoint:
-    """Add LoRAs to a checkpoint's recipe and licences."""
+    """Add LoRAs to a checkpoint's recipe, licences and attention settings."""
     if not plans:
         return checkpoint
     licences = inherited([checkpoint.metadata], licences_from=[plan.metadata for plan in plans])
     licences |= joined_triggers([checkpoint.metadata, *(plan.metadata for plan in plans)])
     recipe = WithLoras(checkpoint.recipe, tuple(plan.lora for plan in plans), tuple(plan.read for plan in plans))
     effects = (*checkpoint.loras, *(plan.effect for plan in plans))
-    return replace(checkpoint, metadata={**checkpoint.metadata, **licences}, recipe=recipe, loras=effects)
+    weights = dict(checkpoint.weights)
+    for plan in plans:
+        weights |= plan.attention_configs
+    metadata = {**checkpoint.metadata, **licences}
+    return replace(checkpoint, weights=weights, metadata=metadata, recipe=recipe, loras=effects)
 
 
 def apply_loras(

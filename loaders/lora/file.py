@@ -11,6 +11,7 @@ from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Plain, Shape
 from ..core.wording import some
+from ..families.attention_config import is_attention_config
 from ..families.relatives import is_embedding
 from ..files.shards import Tensors
 from .keys import is_flux_control, parse_key
@@ -79,6 +80,7 @@ class LoraFile:
     """The names of the textual-inversion tensors that are bundled with it."""
     unknown: list[str] = field(default_factory=list)
     """The names of tensors of no adapter type that we know. A module that has one is not among `modules`."""
+    attention_configs: dict[str, Plain] = field(default_factory=dict)
 
 
 def read_lora(tensors: Tensors) -> LoraFile:
@@ -88,6 +90,8 @@ def read_lora(tensors: Tensors) -> LoraFile:
     for name, weight in tensors.weights.items():
         if is_embedding(name):
             file.embeddings.append(name)
+        elif is_attention_config(name):
+            file.attention_configs[name] = weight
         elif not (key := parse_key(name)):
             file.unknown.append(name)
         elif key.role == "reshape_weight":

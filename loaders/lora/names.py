@@ -182,6 +182,17 @@ class Target:
                 return wrapper, self._slots[ending]
         return None
 
+    def find_block_part(self, name: str) -> str | None:
+        """The model's own name for a part that holds layers, such as an attention, given a LoRA's name for it."""
+        parts = {}
+        for weight, lora_name in self.family.lora_names(self.shapes).items():
+            if lora_name.count(".") > 1:
+                parts[flatten(lora_name.rsplit(".", 2)[0])] = weight.rsplit(".", 2)[0]
+        for wrapper, ending in endings(flatten(name)):
+            if ending in parts and _is_wrapper(wrapper, name):
+                return parts[ending]
+        return None
+
     def find_in_part(self, name: str, part: Part) -> tuple[str, Slot] | None:
         """For a LoRA of one part alone, such as Anima's adapter, whose names do not say so."""
         for wrapper, ending in endings(flatten(name)):

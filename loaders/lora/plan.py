@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
+from ..core.weights import Plain
 from ..core.wording import counted, some, with_article
+from ..families import attention_config
 from ..families.blocks import weights_by_name
 from ..families.checkpoint import LoraEffect
 from ..families.generic import is_all_in_one
@@ -41,6 +43,8 @@ class LoraPlan:
     """The same, with the strength that this model gets."""
     read: Provenance
     metadata: Mapping[str, str]
+    attention_configs: Mapping[str, Plain]
+    """Under the names that they get in the model."""
 
 
 def open_lora(lora: Lora) -> Tensors:
@@ -137,7 +141,19 @@ def plan_lora(
     read = provenance(tensors.files[-1].path.name, files, tensors.metadata)
     applied_as = replace(lora, strength=strength, text_strength=None)
     effect = LoraEffect(source, target.family, zeroed=zeroed)
-    return LoraPlan(effect, list(places), updates, lora, applied_as, read, tensors.metadata)
+    attention_configs = {} if target.text else _place_attention_configs(source, file, target, report)
+    return LoraPlan(effect, list(places), updates, lora, applied_as, read, tensors.metadata, attention_configs)
+
+
+def _place_attention_configs(source: str, file: LoraFile, target: Target, report: Report) -> dict[str, Plain]:
+    placed = {}
+    for name, config in file.attention_configs.items():
+        attention = target.find_block_part(name.removesuffix(attention_config.SUFFIX))
+        if attention:
+            placed[attention + attention_config.SUFFIX] = config
+    if len(placed) < len(file.attention_configs):
+        attention_config.report_left_out(source, len(file.attention_configs) - len(placed), target.name, report)
+    return placed
 
 
 def _spelling_hint(target: Target) -> str:

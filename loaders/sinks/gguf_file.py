@@ -10,6 +10,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Plain, Stored, Weight, uses
 from ..core.wording import some, with_article
+from ..families.attention_config import without_attention_configs
 from ..families.checkpoint import Checkpoint, main_precision
 from ..families.generic import is_all_in_one
 from ..families.gguf_tokenizer import tokenizer_fields
@@ -62,6 +63,7 @@ def store_as_gguf(
     else:
         report.warn(f"Weightloom does not know {checkpoint.name}'s architecture, so ComfyUI-GGUF may not load it.")
     weights = {name: weight for name, weight in checkpoint.weights.items() if name not in family.extras}
+    weights = without_attention_configs(weights, checkpoint.name, "a GGUF file", report)
     if family.tokenizer and isinstance(tokenizer := checkpoint.weights.get(family.tokenizer.tensor), Plain):
         fields |= tokenizer_fields(checkpoint.name, small_bytes(tokenizer))
     types = {name: _needed_type(name, weight, keeps=precision.name == "keep") for name, weight in weights.items()}

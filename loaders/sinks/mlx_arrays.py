@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..core.report import Progress, Report
+from ..families.attention_config import without_attention_configs
 from ..families.checkpoint import Checkpoint
 from ..quant.policy import Capabilities, Layer, Policy
 from ..quant.precision import Precision
@@ -19,7 +20,8 @@ def to_mlx(checkpoint: Checkpoint, precision: Precision, progress: Progress, *, 
 
     family = checkpoint.rules
     skipped = (*family.extras, *(("encoder.", *family.encoder_only) if decoder_only else ()))
-    weights = family.diffusers.from_native({n: w for n, w in checkpoint.weights.items() if not n.startswith(skipped)})
+    wanted = {name: weight for name, weight in checkpoint.weights.items() if not name.startswith(skipped)}
+    weights = family.diffusers.from_native(without_attention_configs(wanted, checkpoint.name, "MLX", Report()))
     policy = Policy(checkpoint.name, precision, _MLX, Report(), masks=family.is_generic)
     layer = Layer(dtype="F32" if decoder_only and precision.name == "keep" else None)
     arrays, done, total = {}, 0, sum(weight.nbytes for weight in weights.values())

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 
 import torch
 
+from ..core import dtypes
+from ..core.devices import has_types
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report
 from ..core.weights import Blank, Weight
 from ..core.wording import counted, some
 from ..families import FAMILIES
+from ..families.attention_config import without_attention_configs
 from ..families.blocks import select_layers
 from ..families.checkpoint import Checkpoint
 from ..families.identify import find_components, is_stray
@@ -78,6 +81,7 @@ class ModuleSlots:
         """Weights under the module's names, less the parts of their model that are other modules."""
         if self.absent_part:
             native = {name: weight for name, weight in native.items() if not name.startswith(self.absent_part.prefix)}
+        native = without_attention_configs(native, "the model", self.label, self._report)
         extras = self.family.extras if self.family else ()
         renamed = {self._prefix + name: w for name, w in self._layout.from_native(native).items() if name not in extras}
         return {name: weight for name, weight in renamed.items() if name in self.shapes or not is_stray(name)}
@@ -125,6 +129,9 @@ class ModuleSlots:
     def fill(self, source: str, weights: Mapping[str, Weight], progress: Progress) -> None:
         planned = {name: self._store(source, name, weight) for name, weight in weights.items()}
         self._policy.report_choices()
+        is_fp8 = any(weight.dtype in dtypes.FP8 for weight in planned.values())
+        if is_fp8 and not has_types(self._device, torch.float8_e4m3fn):
+            raise WeightloomError(f"{self._device} cannot hold {source} in FP8. Choose precision int8 or bf16.")
         total = sum(weight.nbytes for weight in planned.values())
         done = 0
         # In the order of the files, so that each shard is read from start to end.
