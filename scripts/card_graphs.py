@@ -1,5 +1,6 @@
 """The rows of the card table: small graphs that between them use every node. A new node gets a row here."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,27 +36,38 @@ class Row:
     """Added to what the compute type and the control allow."""
 
 
-def _every_adapter(layers):
-    """The layers take turns at every type, and at DoRA by rows and by columns."""
-    generator, tensors = torch.Generator().manual_seed(7), {}
+def adapters_for(rows, columns, generator):
+    """Random tensors of every adapter type for one layer, by type and then by role."""
 
     def noise(*shape):
         return torch.randn(shape, generator=generator) / 8
 
-    for index, (name, (rows, columns)) in enumerate(layers.items()):
-        pair = {"lora_up.weight": noise(rows, 4), "lora_down.weight": noise(4, columns)}
-        kinds = [
-            pair | {"dora_scale": 1 + noise(rows, 1)},
-            {"lokr_w1": noise(2, 2), "lokr_w2": noise(rows // 2, columns // 2)},
-            {f"hada_w{side}_{f}": 2 * noise(*s) for side in "12" for f, s in (("a", (rows, 2)), ("b", (2, columns)))},
-            {"diff": noise(rows, columns) / 8},
-            pair | {"dora_scale": (1 + noise(1, columns)) * (rows / columns) ** 0.5},
-            {"oft_blocks": noise(rows // 4, 4, 4), "rescale": 1 + noise(rows, 1)},
-            {"oft_blocks": noise(2, rows // 4, 4, 4)},
-            {"a1": noise(columns, 2), "a2": noise(2, columns), "b1": noise(rows, 2), "b2": noise(2, columns)},
-            {"set_weight": noise(rows, columns) / 2},
-        ]
-        tensors |= {f"{name.removesuffix('weight')}{role}": t for role, t in kinds[index % len(kinds)].items()}
+    pair = {"lora_up.weight": noise(rows, 4), "lora_down.weight": noise(4, columns)}
+    loha_shapes = {"w1_a": (rows, 2), "w1_b": (2, columns), "w2_a": (rows, 2), "w2_b": (2, columns)}
+    glora_shapes = {"a1": (columns, 2), "a2": (2, columns), "b1": (rows, 2), "b2": (2, columns)}
+    return {
+        "DoRA by rows": pair | {"dora_scale": 1 + noise(rows, 1)},
+        "LoKr": {"lokr_w1": noise(2, 2), "lokr_w2": noise(rows // 2, columns // 2)},
+        "LoHa": {f"hada_{factor}": 2 * noise(*shape) for factor, shape in loha_shapes.items()},
+        "diff": {"diff": noise(rows, columns) / 8},
+        "DoRA by columns": pair | {"dora_scale": (1 + noise(1, columns)) * (rows / columns) ** 0.5},
+        "OFT": {"oft_blocks": noise(rows // 4, 4, 4), "rescale": 1 + noise(rows, 1)},
+        "BOFT": {"oft_blocks": noise(2, rows // 4, 4, 4)},
+        "GLoRA": {f"{factor}.weight": noise(*shape) for factor, shape in glora_shapes.items()},
+        "set_weight": {"set_weight": noise(rows, columns) / 2},
+        "LoRA": pair,
+    }
+
+
+ADAPTERS = list(adapters_for(8, 8, torch.Generator()))
+
+
+def _every_adapter(layers):
+    """A LoRA file whose layers take turns at every type."""
+    generator, tensors = torch.Generator().manual_seed(7), {}
+    for (name, shape), adapter in zip(layers.items(), itertools.cycle(ADAPTERS)):
+        for role, tensor in adapters_for(*shape, generator)[adapter].items():
+            tensors[name.removesuffix("weight") + role] = tensor
     return tensors
 
 
