@@ -1,4 +1,4 @@
-"""A stand-in for an NVIDIA card, under which ComfyUI 0.30 takes its dynamic VRAM path on a CPU.
+"""A stand-in for an NVIDIA card, under which ComfyUI takes its dynamic VRAM path on a CPU.
 
 The patcher, the layers, model management, the pinning code and comfy-aimdo's host buffer are the real ones. The card's
 memory and cudaHostRegister are stand-ins, and direct reads from the file are off. So it shows wrong values and
@@ -25,6 +25,7 @@ class Vram:
 
     def __init__(self):
         self.epoch = 1
+        self.memory, self._end = {}, 0
 
     def prioritize(self):
         pass
@@ -35,7 +36,9 @@ class Vram:
     def alloc(self, size):
         import torch
 
-        return self, torch.zeros(size, dtype=torch.uint8), size
+        address, self._end = self._end, self._end + size + 1
+        self.memory[address] = torch.zeros(size, dtype=torch.uint8)
+        return self, address, size
 
 
 def _stand_in_for_the_driver():
@@ -49,7 +52,7 @@ def _stand_in_for_the_driver():
     vbar.vbar_unpin = lambda allocation: None
     vbar.vbars_analyze = lambda device=None: 0
     vbar.vbars_reset_watermark_limits = lambda: None
-    comfy_aimdo.torch.aimdo_to_tensor = lambda allocation, device: allocation[1]
+    comfy_aimdo.torch.aimdo_to_tensor = lambda allocation, device: allocation[0].memory[allocation[1]]
 
     buffer = comfy_aimdo.host_buffer.HostBuffer
     truncate = buffer.truncate
