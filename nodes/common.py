@@ -15,11 +15,11 @@ from ..loaders.core.errors import WeightloomError
 from ..loaders.core.report import Report
 from ..loaders.families.base import Family
 from ..loaders.families.blocks import parse_weights
-from ..loaders.host import catalog
 from ..loaders.host.api import explained
+from ..loaders.host.catalog import dropdowns
+from ..loaders.host.catalog.lora_rows import check_rows
 from ..loaders.host.graph import was_queued_in_browser
-from ..loaders.host.prefixes import read_prefix
-from ..loaders.host.rows import check_rows
+from ..loaders.host.saving.filename_prefix import read_prefix
 from ..loaders.merge.methods import read_shares
 from ..loaders.quant.precision import PRECISIONS, RUNNABLE, Precision
 
@@ -89,7 +89,7 @@ class Node(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
         chosen = ((shelf, inputs.get(name, "")) for name, shelf in cls.FILES.items())
-        return ",".join(catalog.fingerprint(shelf, value) for shelf, value in chosen if is_chosen(value))
+        return ",".join(dropdowns.fingerprint(shelf, value) for shelf, value in chosen if is_chosen(value))
 
     @classmethod
     def node_id(cls) -> str | None:
@@ -99,12 +99,12 @@ class Node(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def file_input(cls, name: str, tooltip: str, first: str | None = None) -> Any:
         return io.Combo.Input(
-            name, options=[*filter(None, [first]), *catalog.names_on(cls.FILES[name])], tooltip=tooltip
+            name, options=[*filter(None, [first]), *dropdowns.names_on(cls.FILES[name])], tooltip=tooltip
         )
 
     @classmethod
     def path(cls, name: str, inputs: dict[str, Any]) -> Path:
-        return catalog.resolve(cls.FILES[name], inputs[name])
+        return dropdowns.resolve(cls.FILES[name], inputs[name])
 
     @classmethod
     def adapter_path(cls, inputs: dict[str, Any]) -> Path | None:
@@ -146,7 +146,7 @@ def lora_stack_input() -> Any:
 def adapter_input(*, advanced: bool = False) -> Any:
     return io.Combo.Input(
         "llm_adapter_name",
-        options=[FROM_THE_MODEL, *catalog.names_on("adapter")],
+        options=[FROM_THE_MODEL, *dropdowns.names_on("adapter")],
         default=FROM_THE_MODEL,
         advanced=advanced,
         optional=True,

@@ -15,11 +15,11 @@ from ..loaders.families.qwen3 import QWEN3
 from ..loaders.families.t5 import T5, UMT5
 from ..loaders.families.z_image import Z_IMAGE
 from ..loaders.families.z_image_control import Z_IMAGE_CONTROL
-from ..loaders.host.control import load_control
-from ..loaders.host.diffusion import load_model
-from ..loaders.host.encoders import T5_TYPES, load_encoder
-from ..loaders.host.stacks import loras_in
-from ..loaders.host.vae import load_vae
+from ..loaders.host.catalog.lora_stack import loras_in
+from ..loaders.host.loading.control import load_control
+from ..loaders.host.loading.diffusion import load_model
+from ..loaders.host.loading.encoders import T5_TYPES, load_encoder
+from ..loaders.host.loading.vae import load_vae
 from ..loaders.recipe.tree import FromFile, Recipe, with_loras
 from .common import (
     Node,

@@ -12,11 +12,11 @@ from ..loaders.core.report import Report
 from ..loaders.core.wording import counted
 from ..loaders.families.anima import DEPTHS
 from ..loaders.families.blocks import parse_weights
-from ..loaders.host import catalog
-from ..loaders.host.applying import ON_QUANTISED, apply_in_graph
+from ..loaders.host.catalog import dropdowns
+from ..loaders.host.catalog.lora_rows import read_rows
+from ..loaders.host.catalog.lora_stack import LoraName, loras_in
 from ..loaders.host.graph import patch_readers
-from ..loaders.host.rows import read_rows
-from ..loaders.host.stacks import LoraName, loras_in
+from ..loaders.host.lora.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.jobs.inspection import inspect
 from ..loaders.lora.plan import open_lora
 from ..loaders.lora.sidecars import notes_beside, triggers_for_prompt
@@ -119,15 +119,15 @@ class WeightloomLoras(Node):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
         names = [row.name for row in read_rows(inputs.get("loras") or "") if row.on]
-        notes = [notes_beside(catalog.resolve("lora", name)) for name in names]
-        return ",".join(catalog.fingerprint("lora", name) for name in names) + ascii(notes)
+        notes = [notes_beside(dropdowns.resolve("lora", name)) for name in names]
+        return ",".join(dropdowns.fingerprint("lora", name) for name in names) + ascii(notes)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
         rows = read_rows(inputs["loras"])
         stack, phrases = list(inputs.get("lora_stack") or ()), []
         for row in (row for row in rows if row.on):
-            path = catalog.resolve("lora", row.name)
+            path = dropdowns.resolve("lora", row.name)
             own = triggers_for_prompt(path, open_lora(Lora(path)).metadata, report)
             phrases.append(own if row.trigger_words is None else row.trigger_words)
             stack.append((row.name, row.strength, row.strength_clip))

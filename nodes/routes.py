@@ -9,8 +9,8 @@ from dataclasses import asdict
 from aiohttp import web
 
 from ..loaders.core.errors import WeightloomError
-from ..loaders.host import catalog
-from ..loaders.host.describing import Description, describe_file, describe_load, describe_lora, preview_of
+from ..loaders.host.catalog import dropdowns
+from ..loaders.host.catalog.describing import Description, describe_file, describe_load, describe_lora, preview_of
 from ..loaders.host.graph import workflow_of
 from ..loaders.lora.sidecars import PICTURE_TYPES
 from .common import Node
@@ -23,7 +23,7 @@ def _describe(node: type[Node], request: web.Request) -> Description:
     query = request.query
     inputs = {name: query.get(name, "") for name in node.FILES}
     name, shelf = next(iter(node.FILES.items()))
-    path = catalog.resolve(shelf, inputs[name])
+    path = dropdowns.resolve(shelf, inputs[name])
     wired = query.getall("wired_to", [])[:_MAX_WIRED]
     try:
         if node.LOADS:
@@ -52,7 +52,7 @@ def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
 
     @routes.get("/weightloom/loras")
     async def loras(request: web.Request) -> web.Response:
-        return web.json_response(catalog.names_on("lora"))
+        return web.json_response(dropdowns.names_on("lora"))
 
     @routes.get("/weightloom/preview")
     async def preview(request: web.Request) -> web.StreamResponse:

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from comfy_api.latest import io
 
 from ..loaders.core.report import Report
-from ..loaders.host.saving import convert_file, save_all_in_one, save_live
-from ..loaders.host.stacks import loras_in
+from ..loaders.host.catalog.lora_stack import loras_in
+from ..loaders.host.saving.models import convert_file, save_all_in_one, save_live
 from ..loaders.recipe.tree import FromFile, with_loras
 from ..loaders.sinks.save import LAYOUTS, SaveOptions
 from .common import (

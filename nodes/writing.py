@@ -10,7 +10,7 @@ from comfy_api.latest import io
 
 from ..loaders.core.report import Report
 from ..loaders.host.graph import upstream_signature
-from ..loaders.host.saving import SavedFiles, workflow_metadata
+from ..loaders.host.saving.models import SavedFiles, workflow_metadata
 from ..loaders.recipe.card import THUMBNAIL_FIELD, read_card
 from .card import Card
 from .common import Node

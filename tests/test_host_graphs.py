@@ -21,7 +21,7 @@ from support.files import (
 
 import weightloom
 from weightloom import WeightloomError
-from weightloom.loaders.host import catalog
+from weightloom.loaders.host.catalog import dropdowns
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -389,7 +389,7 @@ def test_drop_downs_list_a_set_once_and_pipeline_parts_where_they_belong(host):
         import folder_paths
 
         with folder_paths.cache_helper:  # as when the page asks for every node
-            names = catalog.names_on(shelf)
+            names = dropdowns.names_on(shelf)
         return [name.replace("\\", "/") for name in names if "scratch" in name or "hf:" in name]
 
     first = "transformer/model-00001-of-00003.safetensors"

@@ -176,8 +176,8 @@ def test_unchanged_tensors_are_the_hosts_own_mapped_ones(host, monkeypatch):
     import comfy.utils
 
     from weightloom import Report
-    from weightloom.loaders.host.edits import Handed
-    from weightloom.loaders.host.handover import state_dict, store_for_host
+    from weightloom.loaders.host.loading.edits import Handed
+    from weightloom.loaders.host.loading.state_dict import state_dict, store_for_host
     from weightloom.loaders.quant.precision import KEEP
 
     path = host.base / "models/diffusion_models/anima.safetensors"

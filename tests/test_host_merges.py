@@ -7,7 +7,7 @@ import torch
 from random_models import random_model
 from support.files import assert_same, relative_error
 
-from weightloom.loaders.host.deferred import is_waiting
+from weightloom.loaders.host.loading.deferred import is_waiting
 
 
 def merge(host, a, b=None):

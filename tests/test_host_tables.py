@@ -14,8 +14,8 @@ from random_models import STOCK_ANIMA, main_layers
 from support.files import assert_same, read, relative_error
 from support.quantised import in_style
 
-from weightloom.loaders.host.applying import target_in_graph
-from weightloom.loaders.host.live import outline
+from weightloom.loaders.host.lora.applying import target_in_graph
+from weightloom.loaders.host.patcher.live import outline
 from weightloom.loaders.lora.names import is_doubtful
 
 LINEAR, CONVOLUTION = "input_blocks.1.1.transformer_blocks.0.attn1.to_q", "input_blocks.1.0.in_layers.2"

@@ -18,7 +18,7 @@ from workflows import lora_rows
 
 from weightloom import WeightloomError
 from weightloom.loaders.families.blocks import as_bars
-from weightloom.loaders.host import catalog
+from weightloom.loaders.host.catalog import dropdowns
 
 ANIMA = random_lora(main_layers("anima"))
 
@@ -118,11 +118,11 @@ def test_block_weights_and_a_strength_of_zero_are_reported(host):
 
 
 def test_a_new_strength_reads_only_that_lora_again_and_a_changed_file_is_noticed(host, monkeypatch):
-    from weightloom.loaders.host import prepared
+    from weightloom.loaders.host.lora import lora_cache
 
     model, name = host.model("anima.safetensors"), host.put("loras", "changing", ANIMA)
-    read, read_factors = [], prepared.read_factors
-    monkeypatch.setattr(prepared, "read_factors", lambda update: read.append(update.source) or read_factors(update))
+    read, read_factors = [], lora_cache.read_factors
+    monkeypatch.setattr(lora_cache, "read_factors", lambda update: read.append(update.source) or read_factors(update))
 
     def applied(strength, to=model):
         read.clear()
@@ -192,13 +192,13 @@ def test_a_list_is_made_again_only_when_its_folder_changes(host, monkeypatch):
     import folder_paths
 
     searched, search = [], folder_paths.recursive_search
-    catalog.names_on("lora")
+    dropdowns.names_on("lora")
     monkeypatch.setattr(folder_paths, "recursive_search", lambda *args: searched.append(args) or search(*args))
-    before = catalog.names_on("lora")
+    before = dropdowns.names_on("lora")
     assert searched == []
     name = os.path.normpath(host.put("loras", "deep/down/new", ANIMA))
     host.put("loras", ".hidden/new", ANIMA)
-    assert catalog.names_on("lora") == sorted([*before, name])
+    assert dropdowns.names_on("lora") == sorted([*before, name])
 
 
 def test_previews_come_only_from_the_lora_folders(server):

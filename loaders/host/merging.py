@@ -19,12 +19,12 @@ from ..merge.methods import BY_RATIO
 from ..quant.precision import KEEP
 from ..recipe.tree import Merged
 from ..sinks.stored_model import StoredModel
-from .baking import bake
-from .deferred import defer
-from .diffusion import empty_model, fill_model
-from .handover import new_patcher, store_for_host
-from .origin import Origin
-from .settings import carry_settings, settings_of
+from .bake.baking import bake
+from .bake.settings import carry_settings, settings_of
+from .loading.deferred import defer
+from .loading.diffusion import empty_model, fill_model
+from .loading.origin import Origin
+from .loading.state_dict import new_patcher, store_for_host
 
 
 @dataclass(frozen=True)

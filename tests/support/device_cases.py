@@ -212,7 +212,7 @@ def host_on_the_gpu(size=8 << 30):
         "device_supports_non_blocking": lambda device: False,
         "vram_state": management.VRAMState.NORMAL_VRAM,
     }
-    with patch.multiple(management, **as_a_gpu), patch("weightloom.loaders.host.runtime._GPU_KINDS", ("gpu",)):
+    with patch.multiple(management, **as_a_gpu), patch("weightloom.loaders.host.execution._GPU_KINDS", ("gpu",)):
         try:
             yield
         finally:

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from ..core.errors import WeightloomError
-from ..families.survey import survey
-from ..files import hub
-from ..files.container import SUFFIXES
-from ..files.shards import ShardSet, find_set, indexed_sets
-from ..files.stored import SourceFile
-from .api import host
+from ...core.errors import WeightloomError
+from ...families.survey import survey
+from ...files import hub
+from ...files.container import SUFFIXES
+from ...files.shards import ShardSet, find_set, indexed_sets
+from ...files.stored import SourceFile
+from ..api import host
 
 _HUB = "weightloom hub"
 

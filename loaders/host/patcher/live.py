@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ..core.errors import WeightloomError
-from ..core.report import Report
-from ..core.weights import Blank, Described, Weight
-from ..families import FAMILIES
-from ..families.base import Family
-from ..families.identify import check, find_components, is_stray
-from .held import OnlyAShape, held_weights
+from ...core.errors import WeightloomError
+from ...core.report import Report
+from ...core.weights import Blank, Described, Weight
+from ...families import FAMILIES
+from ...families.base import Family
+from ...families.identify import check, find_components, is_stray
+from .original_weights import OnlyAShape, held_weights
 
 _LABELS = {"model": "The MODEL", "text_encoder": "The CLIP", "vae": "The VAE"}
 _DIFFUSION_MODEL = "diffusion_model."

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ..core.report import Report
-from ..core.wording import some
-from .api import host
-from .beside import CALLBACK_KEY, FORCE_FORWARD, without_beside
-from .origin import ORIGIN
-from .patches import OURS, layer_of
+from ...core.report import Report
+from ...core.wording import some
+from ..api import host
+from ..loading.origin import ORIGIN
+from ..lora.runtime_lora import CALLBACK_KEY, FORCE_FORWARD, without_beside
+from ..patcher.patches import OURS, layer_of
 
 _COMPILE_WRAPPER, _COMPILE_OPTION = "torch.compile", "torch_compile_kwargs"
 _MULTI_GPU = "multigpu"

@@ -10,23 +10,23 @@ from typing import Any
 
 import torch
 
-from ..core.errors import WeightloomError
-from ..core.meter import Meter
-from ..core.report import Report
-from ..core.weights import Computed, Fill, InMemory, Reading, Weight
-from ..core.wording import counted
-from ..families.checkpoint import Checkpoint
-from ..lora.apply import Adapted, record
-from ..lora.plan import LoraPlan
-from ..recipe.tree import EDITED, PATCHED, Opaque
-from .api import host
-from .beside import CALLBACK_KEY, kept_beside
-from .deferred import is_waiting
-from .live import Live, read_live
-from .origin import ORIGIN
-from .patches import LoraChanges, host_patches, our_changes
+from ...core.errors import WeightloomError
+from ...core.meter import Meter
+from ...core.report import Report
+from ...core.weights import Computed, Fill, InMemory, Reading, Weight
+from ...core.wording import counted
+from ...families.checkpoint import Checkpoint
+from ...lora.apply import Adapted, record
+from ...lora.plan import LoraPlan
+from ...recipe.tree import EDITED, PATCHED, Opaque
+from ..api import host
+from ..loading.deferred import is_waiting
+from ..loading.origin import ORIGIN
+from ..lora.runtime_lora import CALLBACK_KEY, kept_beside
+from ..patcher.live import Live, read_live
+from ..patcher.patches import LoraChanges, host_patches, our_changes
 from .settings import others_objects
-from .unrounded import unpatched
+from .source_weights import unpatched
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 _PROBE_COLUMNS = 1024

@@ -9,24 +9,24 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..building.opening import names_of, open_model
-from ..core.errors import WeightloomError
-from ..core.report import Report
-from ..families import FAMILIES
-from ..families.all_in_one import mismatch
-from ..families.base import Family
-from ..families.blocks import as_bars
-from ..families.checkpoint import Checkpoint
-from ..files.stored import SourceFile
-from ..jobs.inspection import Inspection, inspect
-from ..lora.apply import target_of
-from ..lora.names import Target
-from ..lora.plan import open_lora, plan_loras
-from ..lora.sidecars import picture_beside, triggers_for_prompt
-from ..recipe.lora import Lora
-from ..recipe.tree import FromFile
-from . import catalog
-from .stacks import LoraName
+from ...building.opening import names_of, open_model
+from ...core.errors import WeightloomError
+from ...core.report import Report
+from ...families import FAMILIES
+from ...families.all_in_one import mismatch
+from ...families.base import Family
+from ...families.blocks import as_bars
+from ...families.checkpoint import Checkpoint
+from ...files.stored import SourceFile
+from ...jobs.inspection import Inspection, inspect
+from ...lora.apply import target_of
+from ...lora.names import Target
+from ...lora.plan import open_lora, plan_loras
+from ...lora.sidecars import picture_beside, triggers_for_prompt
+from ...recipe.lora import Lora
+from ...recipe.tree import FromFile
+from . import dropdowns
+from .lora_stack import LoraName
 
 
 @dataclass
@@ -50,7 +50,7 @@ def _wired(names: Sequence[str]) -> list[tuple[Checkpoint, Target]]:
     found = []
     for name in names:
         with suppress(WeightloomError):
-            found.append(_opened(catalog.resolve("any_model", name), catalog.fingerprint("any_model", name)))
+            found.append(_opened(dropdowns.resolve("any_model", name), dropdowns.fingerprint("any_model", name)))
     found.sort(key=lambda one: one[0].sizes.get("depth", 0))
     return list({checkpoint.rules.name: (checkpoint, target) for checkpoint, target in found}.values())
 
@@ -71,7 +71,7 @@ def describe_load(path: Path, families: Sequence[Family], adapter: Path | None, 
 
 
 def describe_lora(name: LoraName, wired: Sequence[str]) -> Description:
-    path = catalog.resolve("lora", name)
+    path = dropdowns.resolve("lora", name)
     lora = Lora(path, 1.0, None, name.block_weights, name.depth, name.allow_unmatched)
     open_lora(lora)
     found, report = inspect(path), Report()
@@ -108,6 +108,6 @@ def _is_for_a_known_family(lora: Inspection) -> bool:
 
 def preview_of(name: str) -> SourceFile | None:
     """Only from the LoRA folders, and so not from the Hugging Face cache."""
-    path = catalog.in_model_folders("lora", name)
+    path = dropdowns.in_model_folders("lora", name)
     picture = picture_beside(path) if path and path.is_file() else None
     return SourceFile.at(picture) if picture else None

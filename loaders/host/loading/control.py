@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..building.build import build
-from ..core.report import Report
-from ..families.z_image_control import refiner_is_idle
-from ..quant.precision import KEEP
-from ..recipe.tree import Recipe
-from .api import host
+from ...building.build import build
+from ...core.report import Report
+from ...families.z_image_control import refiner_is_idle
+from ...quant.precision import KEEP
+from ...recipe.tree import Recipe
+from ..api import host
 from .diffusion import block_config
-from .handover import check_fits, new_patcher, state_dict, store_for_host
 from .origin import Origin
+from .state_dict import check_fits, new_patcher, state_dict, store_for_host
 
 
 def load_control(recipe: Recipe, report: Report | None = None, disable_dynamic: bool = False) -> Any:

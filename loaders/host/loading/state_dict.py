@@ -10,26 +10,26 @@ from typing import Any
 
 import torch
 
-from ..core import dtypes
-from ..core.errors import WeightloomError
-from ..core.report import Report
-from ..core.weights import Computed, Described, Stored
-from ..core.wording import counted, size_text, some
-from ..families.attention_config import is_attention_config
-from ..families.checkpoint import Checkpoint
-from ..families.sizing import size_at
-from ..files.stored import FileWeight, SourceFile
-from ..quant.codecs import CODECS
-from ..quant.markers import SIDE_TENSORS
-from ..quant.policy import Capabilities
-from ..quant.precision import Precision
-from ..quant.quantised import Encoded, Runner
-from ..recipe.tree import files_in
-from ..sinks.gguf_file import wants_gguf
-from ..sinks.stored_model import StoredModel, store
-from .api import host
+from ...core import dtypes
+from ...core.errors import WeightloomError
+from ...core.report import Report
+from ...core.weights import Computed, Described, Stored
+from ...core.wording import counted, size_text, some
+from ...families.attention_config import is_attention_config
+from ...families.checkpoint import Checkpoint
+from ...families.sizing import size_at
+from ...files.stored import FileWeight, SourceFile
+from ...quant.codecs import CODECS
+from ...quant.markers import SIDE_TENSORS
+from ...quant.policy import Capabilities
+from ...quant.precision import Precision
+from ...quant.quantised import Encoded, Runner
+from ...recipe.tree import files_in
+from ...sinks.gguf_file import wants_gguf
+from ...sinks.stored_model import StoredModel, store
+from ..api import host
+from ..execution import compute_device, free_gpu_memory, progress_bar
 from .edits import Handed, checksum, is_read_only
-from .runtime import compute_device, free_gpu_memory, progress_bar
 
 _UNPACKED = ("int8_convrot", "fp8_scaled", "bf16")
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ..core.weights import Shape
-from ..lora.maths import Factors, apply_to_whole, grown
-from ..lora.plan import LoraPlan
-from ..lora.update import Update
-from .api import host
+from ...core.weights import Shape
+from ...lora.maths import Factors, apply_to_whole, grown
+from ...lora.plan import LoraPlan
+from ...lora.update import Update
+from ..api import host
 
 OURS = "weightloom_made"
 """An attribute that marks the object patches which we add."""

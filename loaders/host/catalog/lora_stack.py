@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.errors import WeightloomError
-from ..core.numbers import read_number
-from ..core.report import Report
-from ..recipe.lora import Lora, check_count
-from .catalog import resolve
+from ...core.errors import WeightloomError
+from ...core.numbers import read_number
+from ...core.report import Report
+from ...recipe.lora import Lora, check_count
+from .dropdowns import resolve
 
 Stack = Sequence[Sequence[Any]]
 

@@ -9,9 +9,9 @@ from functools import cache
 import torch
 from blake3 import blake3
 
-from ..core import dtypes
-from ..core.weights import Computed, Fill, Plain, Reading, Weight
-from ..files.stored import bytes_of
+from ...core import dtypes
+from ...core.weights import Computed, Fill, Plain, Reading, Weight
+from ...files.stored import bytes_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

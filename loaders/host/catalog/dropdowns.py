@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from ..core.errors import WeightloomError
-from ..families.anima import ADAPTER_FOLDERS
-from ..families.t5 import TOKENIZER_FILES
-from ..files import hub
-from ..files.sources import beside, files_behind
-from ..files.stored import SourceFile
-from ..lora.peft import CONFIG_FILE
+from ...core.errors import WeightloomError
+from ...families.anima import ADAPTER_FOLDERS
+from ...families.t5 import TOKENIZER_FILES
+from ...files import hub
+from ...files.sources import beside, files_behind
+from ...files.stored import SourceFile
+from ...lora.peft import CONFIG_FILE
 from .listing import Listing, in_folder, in_hub, roots_of
 
 

@@ -6,22 +6,22 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from ..core.meter import Meter
-from ..core.report import Report
-from ..core.weights import Described
-from ..core.wording import counted, some
-from ..families.generic import generic_family
-from ..lora.maths import grown_shape
-from ..lora.names import Target
-from ..lora.plan import LoraPlan
-from ..quant.ggml import is_ggml
-from ..recipe.lora import Lora
-from ..sinks.fidelity import report_fidelity
-from .beside import can_keep_beside, keep_beside
-from .live import Live, outline
-from .lora_names import host_spellings
-from .patches import OURS, LoraChange, LoraChanges, add_patches, layer_of
-from .prepared import prepare_for
+from ...core.meter import Meter
+from ...core.report import Report
+from ...core.weights import Described
+from ...core.wording import counted, some
+from ...families.generic import generic_family
+from ...lora.maths import grown_shape
+from ...lora.names import Target
+from ...lora.plan import LoraPlan
+from ...quant.ggml import is_ggml
+from ...recipe.lora import Lora
+from ...sinks.fidelity import report_fidelity
+from ..patcher.live import Live, outline
+from ..patcher.patches import OURS, LoraChange, LoraChanges, add_patches, layer_of
+from .lora_cache import prepare_for
+from .runtime_lora import can_keep_beside, keep_beside
+from .spellings import host_spellings
 
 ON_QUANTISED = ("keep_beside", "merge")
 

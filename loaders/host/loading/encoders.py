@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from ..building.build import build
-from ..building.opening import missing_tokenizer
-from ..core import dtypes
-from ..core.errors import WeightloomError
-from ..core.report import Report
-from ..families import qwen3, t5
-from ..families.checkpoint import Checkpoint
-from ..families.settings import honoured
-from ..quant.precision import Precision
-from ..recipe.tree import Recipe
-from .api import host
-from .handover import check_fits, loading, refuse_packed, state_dict, store_for_host, unbuildable
+from ...building.build import build
+from ...building.opening import missing_tokenizer
+from ...core import dtypes
+from ...core.errors import WeightloomError
+from ...core.report import Report
+from ...families import qwen3, t5
+from ...families.checkpoint import Checkpoint
+from ...families.settings import honoured
+from ...quant.precision import Precision
+from ...recipe.tree import Recipe
+from ..api import host
 from .origin import Origin
+from .state_dict import check_fits, loading, refuse_packed, state_dict, store_for_host, unbuildable
 
 
 @dataclass(frozen=True)

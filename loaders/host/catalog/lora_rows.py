@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import WeightloomError
-from ..core.numbers import MAX_BLOCKS, MAX_FACTOR, is_factor, read_number
-from ..core.wording import size_text, some
-from ..families.blocks import parse_weights
-from ..files.container import parse_any_json
-from ..recipe.lora import MAX_LORAS
-from .catalog import resolve
-from .stacks import LoraName
+from ...core.errors import WeightloomError
+from ...core.numbers import MAX_BLOCKS, MAX_FACTOR, is_factor, read_number
+from ...core.wording import size_text, some
+from ...families.blocks import parse_weights
+from ...files.container import parse_any_json
+from ...recipe.lora import MAX_LORAS
+from .dropdowns import resolve
+from .lora_stack import LoraName
 
 _MAX_LENGTH = 1_000_000
 _EXAMPLE = '[{"name": "style.safetensors", "strength": 0.8}]'

@@ -7,19 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core.devices import working_bytes
-from ..core.report import Report
-from ..export.making import NewLoraPlan, from_models, from_stack
-from ..families.checkpoint import Checkpoint
-from ..recipe.export import LoraSize
-from ..recipe.lora import Lora
-from ..sinks.lora_file import save_new_lora
-from .baking import bake
-from .lora_names import host_spellings
-from .prefixes import numbered_output
-from .runtime import compute_device, free_gpu_memory, progress_bar
-from .saving import note_place
-from .settings import settings_of
+from ...core.devices import working_bytes
+from ...core.report import Report
+from ...export.making import NewLoraPlan, from_models, from_stack
+from ...families.checkpoint import Checkpoint
+from ...recipe.export import LoraSize
+from ...recipe.lora import Lora
+from ...sinks.lora_file import save_new_lora
+from ..bake.baking import bake
+from ..bake.settings import settings_of
+from ..execution import compute_device, free_gpu_memory, progress_bar
+from ..lora.spellings import host_spellings
+from .filename_prefix import numbered_output
+from .models import note_place
 
 
 def _baked(value: Any, kind: str, name: str, report: Report) -> Checkpoint:

@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
-from ..building.build import build
-from ..core import dtypes
-from ..core.report import Report
-from ..families.anima import ANIMA, ANIMA_ADAPTER
-from ..families.base import Sizes
-from ..families.generic import is_marker
-from ..families.settings import honoured
-from ..families.z_image import rope_axes
-from ..quant.precision import PLAIN, Precision
-from ..recipe.tree import Recipe
-from ..sinks.stored_model import StoredModel
-from .api import host
+from ...building.build import build
+from ...core import dtypes
+from ...core.report import Report
+from ...families.anima import ANIMA, ANIMA_ADAPTER
+from ...families.base import Sizes
+from ...families.generic import is_marker
+from ...families.settings import honoured
+from ...families.z_image import rope_axes
+from ...quant.precision import PLAIN, Precision
+from ...recipe.tree import Recipe
+from ...sinks.stored_model import StoredModel
+from ..api import host
 from .edits import Handed
-from .handover import check_fits, new_patcher, outline_of, refuse_packed, state_dict, store_for_host
 from .origin import Origin
+from .state_dict import check_fits, new_patcher, outline_of, refuse_packed, state_dict, store_for_host
 
 # diffusers' names for what a config can set, and the host's.
 _Z_IMAGE_SETTINGS = {

@@ -7,24 +7,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..building.opening import open_model
-from ..building.unknown import open_unknown
-from ..core.errors import WeightloomError
-from ..core.report import Report
-from ..core.weights import Plain, Weight
-from ..core.wording import some
-from ..families.attention_config import is_attention_config
-from ..families.checkpoint import Checkpoint
-from ..families.generic import is_marker
-from ..families.identify import check
-from ..families.survey import survey
-from ..quant.precision import Precision
-from ..quant.quantised import Quantised
-from ..recipe.tree import EDITED, IN_MEMORY, FromFile, Opaque
-from .edits import Handed, checksum, differs, unless_edited
-from .held import has_checksum, is_still_mapped
-from .live import Live
-from .origin import ORIGIN, Origin
+from ...building.opening import open_model
+from ...building.unknown import open_unknown
+from ...core.errors import WeightloomError
+from ...core.report import Report
+from ...core.weights import Plain, Weight
+from ...core.wording import some
+from ...families.attention_config import is_attention_config
+from ...families.checkpoint import Checkpoint
+from ...families.generic import is_marker
+from ...families.identify import check
+from ...families.survey import survey
+from ...quant.precision import Precision
+from ...quant.quantised import Quantised
+from ...recipe.tree import EDITED, IN_MEMORY, FromFile, Opaque
+from ..loading.edits import Handed, checksum, differs, unless_edited
+from ..loading.origin import ORIGIN, Origin
+from ..patcher.live import Live
+from ..patcher.original_weights import has_checksum, is_still_mapped
 
 _EDITS_NAMED = 3
 

@@ -9,18 +9,18 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..core.report import Report
-from ..core.weights import Described, Weight, fill_for
-from ..files.sources import locate
-from ..lora.apply import Adapted
-from ..lora.maths import read_factors
-from ..lora.names import Target
-from ..lora.plan import LoraPlan, plan_lora
-from ..quant.quantised import Quantised
-from ..recipe.lora import Lora, telling_apart
-from .catalog import files_of_lora
-from .live import Live
-from .patches import LoraChange
+from ...core.report import Report
+from ...core.weights import Described, Weight, fill_for
+from ...files.sources import locate
+from ...lora.apply import Adapted
+from ...lora.maths import read_factors
+from ...lora.names import Target
+from ...lora.plan import LoraPlan, plan_lora
+from ...quant.quantised import Quantised
+from ...recipe.lora import Lora, telling_apart
+from ..catalog.dropdowns import files_of_lora
+from ..patcher.live import Live
+from ..patcher.patches import LoraChange
 
 _MEASURED_ROWS = 64
 

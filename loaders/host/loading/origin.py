@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..building.build import build
-from ..core.report import Report
-from ..families.checkpoint import Checkpoint
-from ..quant.precision import Precision
-from ..recipe.tree import Recipe, files_in
+from ...building.build import build
+from ...core.report import Report
+from ...families.checkpoint import Checkpoint
+from ...quant.precision import Precision
+from ...recipe.tree import Recipe, files_in
 from .edits import Handed
 
 ORIGIN = "weightloom"

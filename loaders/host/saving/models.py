@@ -9,24 +9,24 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..building.build import build
-from ..core.report import Report
-from ..core.weights import InMemory
-from ..families.checkpoint import Checkpoint
-from ..families.generic import is_all_in_one
-from ..files.container import GGUF_SUFFIX
-from ..files.hashes import SourceHashes
-from ..files.output import SUFFIX
-from ..files.stored import SourceFile
-from ..recipe.tree import Recipe
-from ..sinks.gguf_file import wants_gguf
-from ..sinks.save import SaveOptions, save
-from .api import host
-from .baking import bake
-from .lora_names import spellings_for_file
-from .prefixes import numbered_output
-from .runtime import compute_device, free_gpu_memory, progress_bar
-from .settings import settings_of
+from ...building.build import build
+from ...core.report import Report
+from ...core.weights import InMemory
+from ...families.checkpoint import Checkpoint
+from ...families.generic import is_all_in_one
+from ...files.container import GGUF_SUFFIX
+from ...files.hashes import SourceHashes
+from ...files.output import SUFFIX
+from ...files.stored import SourceFile
+from ...recipe.tree import Recipe
+from ...sinks.gguf_file import wants_gguf
+from ...sinks.save import SaveOptions, save
+from ..api import host
+from ..bake.baking import bake
+from ..bake.settings import settings_of
+from ..execution import compute_device, free_gpu_memory, progress_bar
+from ..lora.spellings import spellings_for_file
+from .filename_prefix import numbered_output
 
 _FOLDERS = {"text_encoder": "clip", "vae": "vae", "control": "model_patches"}
 _MODELS = "diffusion_models"

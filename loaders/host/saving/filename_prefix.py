@@ -6,10 +6,10 @@ import re
 import time
 from pathlib import Path, PureWindowsPath
 
-from ..core.errors import WeightloomError
-from ..files.container import GGUF_SUFFIX
-from ..files.output import SUFFIX, Output
-from .api import host
+from ...core.errors import WeightloomError
+from ...files.container import GGUF_SUFFIX
+from ...files.output import SUFFIX, Output
+from ..api import host
 
 _SYNONYMS = {"unet": "diffusion_models", "text_encoders": "clip"}
 _MAX_NAME_BYTES = 200

@@ -18,12 +18,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..core.errors import WeightloomError
-from ..core.wording import counted, some
-from ..lora.maths import with_strength_as_data
-from .api import host
-from .patches import OURS, LoraChange, LoraChanges, layer_of
-from .runtime import warn_in_browser
+from ...core.errors import WeightloomError
+from ...core.wording import counted, some
+from ...lora.maths import with_strength_as_data
+from ..api import host
+from ..execution import warn_in_browser
+from ..patcher.patches import OURS, LoraChange, LoraChanges, layer_of
 
 CALLBACK_KEY = "weightloom"
 """What our callbacks, wrappers and injections are filed under in a patcher."""

@@ -6,17 +6,17 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..building.build import build
-from ..core.errors import WeightloomError
-from ..core.report import Report
-from ..families.checkpoint import Checkpoint
-from ..families.flux_vae import FLUX_VAE
-from ..families.wan_vae import WAN_21_VAE
-from ..quant.precision import KEEP
-from ..recipe.tree import Recipe
-from .api import host
-from .handover import check_fits, loading, state_dict, store_for_host, unbuildable
+from ...building.build import build
+from ...core.errors import WeightloomError
+from ...core.report import Report
+from ...families.checkpoint import Checkpoint
+from ...families.flux_vae import FLUX_VAE
+from ...families.wan_vae import WAN_21_VAE
+from ...quant.precision import KEEP
+from ...recipe.tree import Recipe
+from ..api import host
 from .origin import Origin
+from .state_dict import check_fits, loading, state_dict, store_for_host, unbuildable
 
 
 class _NoEncoder(torch.nn.Module):

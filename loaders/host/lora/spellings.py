@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ..core.weights import Shape
-from ..families.checkpoint import Checkpoint
-from ..families.generic import diffusion_prefix
-from ..lora.names import Slot
-from .api import host
-from .handover import outline_of
+from ...core.weights import Shape
+from ...families.checkpoint import Checkpoint
+from ...families.generic import diffusion_prefix
+from ...lora.names import Slot
+from ..api import host
+from ..loading.state_dict import outline_of
 
 
 def host_spellings(model: Any, shapes: Mapping[str, Shape], ours: str, theirs: str, *, text: bool) -> dict[str, Slot]:

@@ -1,0 +1,1 @@
+"""From a live model back to a checkpoint."""

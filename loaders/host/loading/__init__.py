@@ -1,0 +1,1 @@
+"""From a checkpoint to the host's MODEL, CLIP, VAE or MODEL_PATCH."""

@@ -1,0 +1,1 @@
+"""Apply LoRAs to a live model."""

@@ -1,0 +1,1 @@
+"""Saves from a node, into ComfyUI's output folder."""
