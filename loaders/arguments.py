@@ -13,8 +13,8 @@ from .core.numbers import read_number
 from .core.wording import one_line
 from .merge.methods import BY_RATIO, METHODS
 from .quant.precision import PLAIN, PRECISIONS
-from .recipe.export import DEFAULT_RANK, read_size
 from .recipe.lora import Lora
+from .recipe.lora_export import DEFAULT_RANK, read_size
 
 FOR_MANY = ("weights", "base", "density", "seed")
 

@@ -8,7 +8,7 @@ from comfy_api.latest import ComfyExtension
 
 from ..loaders.core.errors import WeightloomError
 from ..loaders.host.api import host
-from . import card, inspecting, loading, loras, merging, new_loras, routes, saving
+from . import inspecting, loading, loras, merging, model_card, new_loras, routes, saving
 from .common import Node
 
 NODES: list[type[Node]] = [
@@ -23,7 +23,7 @@ NODES: list[type[Node]] = [
     loras.WeightloomApplyLoras,
     merging.WeightloomMerge,
     merging.WeightloomMergeMany,
-    card.WeightloomModelCard,
+    model_card.WeightloomModelCard,
     saving.WeightloomSaveModel,
     saving.WeightloomSaveTextEncoder,
     saving.WeightloomSaveVAE,

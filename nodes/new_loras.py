@@ -11,7 +11,7 @@ from ..loaders.core.errors import WeightloomError
 from ..loaders.core.report import Report
 from ..loaders.host.catalog.lora_stack import loras_in
 from ..loaders.host.saving.loras import difference_in_graph, save_from_graph, stack_in_graph
-from ..loaders.recipe.export import DEFAULT_RANK, MAX_RANK, LoraSize, read_size
+from ..loaders.recipe.lora_export import DEFAULT_RANK, MAX_RANK, LoraSize, read_size
 from .common import LoraStack
 from .writing import Writer
 

@@ -11,9 +11,9 @@ from comfy_api.latest import io
 from ..loaders.core.report import Report
 from ..loaders.host.graph import upstream_signature
 from ..loaders.host.saving.models import SavedFiles, workflow_metadata
-from ..loaders.recipe.card import THUMBNAIL_FIELD, read_card
-from .card import Card
+from ..loaders.recipe.model_card import THUMBNAIL_FIELD, read_card
 from .common import Node
+from .model_card import Card
 
 _SAVED = SavedFiles()
 

@@ -15,7 +15,7 @@ LAYERS = [
     "lora",
     "merge",
     "building",
-    "export",
+    "lora_export",
     "sinks",
     "jobs",
     "arguments",

@@ -15,7 +15,7 @@ from support.merging import OLD_IN_40, merged
 import weightloom
 from weightloom import Lora, WeightloomError
 from weightloom.loaders.cli import run
-from weightloom.loaders.export import fitting
+from weightloom.loaders.lora_export import rank_allocation
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -128,7 +128,7 @@ def test_every_type_is_factorised(kind, file, out, tmp_path):
 
 
 def test_resizing_forms_no_dense_matrix(file, out, monkeypatch):
-    monkeypatch.delattr(fitting.Fitter, "_dense")
+    monkeypatch.delattr(rank_allocation.Fitter, "_dense")
     lora = random_lora({MLP: (256, 64)}, rank=16)
     report = weightloom.save_lora([file("lora", lora)], out, rank=2)
     change = with_kohya_lora(ANIMA, lora)[f"{MLP}.weight"] - ANIMA[f"{MLP}.weight"]
@@ -316,12 +316,12 @@ def test_the_command_never_replaces_an_input_or_mixes_families(file, out, capsys
 
 
 def test_a_card_that_runs_out_of_memory_hands_over_to_the_cpu(file, out, monkeypatch):
-    def fit(fitter, change, rank, on_the_cpu=fitting.Fitter._fit):
+    def fit(fitter, change, rank, on_the_cpu=rank_allocation.Fitter._fit):
         if fitter.device.type != "cpu":
             raise torch.OutOfMemoryError("CUDA out of memory")
         return on_the_cpu(fitter, change, rank)
 
-    monkeypatch.setattr(fitting.Fitter, "_fit", fit)
+    monkeypatch.setattr(rank_allocation.Fitter, "_fit", fit)
     monkeypatch.setattr("weightloom.loaders.jobs.new_loras.checked_device", str)
     report = weightloom.save_lora([file("lora", random_lora({MLP: (256, 64)}))], out, rank=4, device="cuda")
     assert "keeps 100.0%" in report.summary and "cuda ran out of memory" in str(report)

@@ -21,8 +21,8 @@ from ..files.output import Output
 from ..files.sources import Source, files_behind, locate
 from ..merge.methods import BY_RATIO, OF_MANY, read_shares
 from ..quant.precision import Precision
-from ..recipe.card import read_card
 from ..recipe.lora import Lora, check_count
+from ..recipe.model_card import read_card
 from ..recipe.tree import DEFAULT_DENSITY, FromFile, Merged, Recipe, steps_in, with_loras
 from ..sinks.save import SaveOptions, save
 

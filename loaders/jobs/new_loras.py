@@ -7,11 +7,11 @@ from typing import Any
 
 from ..building.build import build
 from ..core.report import Progress, Report, no_progress
-from ..export.making import from_models, from_stack
 from ..files.output import Output
 from ..files.sources import Source
-from ..recipe.card import read_card
-from ..recipe.export import DEFAULT_RANK, Extracted, LoraSize, Stacked, read_size
+from ..lora_export.plan import from_models, from_stack
+from ..recipe.lora_export import DEFAULT_RANK, Extracted, LoraSize, Stacked, read_size
+from ..recipe.model_card import read_card
 from ..recipe.tree import FromFile
 from ..sinks.file_job import Original
 from ..sinks.lora_file import save_new_lora

@@ -21,8 +21,8 @@ from ..files.sources import Source, components_of, locate, one_set
 from ..files.stored import SourceFile, display_name
 from ..quant.precision import Precision
 from ..recipe.as_json import Json, SaveRecipe, from_json, lora_from_json
-from ..recipe.card import read_card
 from ..recipe.metadata import FORMAT_VERSION, RECIPE_FIELD, is_made_anew
+from ..recipe.model_card import read_card
 from ..sinks.file_job import Original
 from ..sinks.save import SaveOptions, save
 from .api import checked_device

@@ -31,8 +31,8 @@ from ..quant.markers import HEADER_FIELD, SIDE_TENSORS
 from ..quant.policy import Capabilities, Layer, Policy
 from ..quant.precision import KEEP, PLAIN
 from ..recipe.as_json import HashOf, Json, provenance_json
-from ..recipe.card import read_card, with_card
 from ..recipe.metadata import RECIPE_FIELD, inherited, is_licence, is_made_anew, provenance
+from ..recipe.model_card import read_card, with_card
 from ..sinks.file_job import FileJob
 from ..sinks.save import key_prefix
 from .receipt import Receipt, read_receipt, receipt_place

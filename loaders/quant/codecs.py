@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ..core.weights import Quant
 from .ggml import WRITABLE_GGML
-from .kitchen import Mxfp8, Nvfp4
-from .nibbles import W3A8, W4A4, W4A8, W5A8, W6A8
+from .mxfp8_nvfp4 import Mxfp8, Nvfp4
 from .quantised import Codec, WritableCodec
 from .scaled import Fp8, Int8, Scaled
+from .w4a8 import W3A8, W4A4, W4A8, W5A8, W6A8
 
 FP8 = Fp8()
 # The first to recognise a layer has it. The writable ones are offered as precisions in this order.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from .search import TINY, as_columns, best_of, inverse, squares
+from .scale_search import TINY, as_columns, best_of, inverse, squares
 
 Blocks = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 """The bytes of each block; then the values as they were and as they are restored, in any one arrangement."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .search import TINY, as_columns, as_rows, best_of, inverse, squares
+from .scale_search import TINY, as_columns, as_rows, best_of, inverse, squares
 
 E4M3_MAX = 448.0
 NVFP4_DIVISORS = (6.0, 4.0, 6.5, 4.35)

@@ -14,8 +14,8 @@ from ..core.errors import WeightloomError
 from ..core.numbers import read_number
 from ..files.stored import SourceFile
 from ..quant.precision import KEEP, Precision
-from .export import Extracted, LoraSize, Stacked
 from .lora import Lora, check_count
+from .lora_export import Extracted, LoraSize, Stacked
 from .metadata import FORMAT_VERSION
 from .tree import (
     DEFAULT_DENSITY,

@@ -13,8 +13,8 @@ from ..files.hashes import SourceHashes
 from ..files.stored import SourceFile
 from ..files.writer import UNKNOWN_HASH, Written, write_file
 from ..recipe.as_json import HashOf, Json, header_text
-from ..recipe.card import THUMBNAIL_FIELD, with_card
 from ..recipe.metadata import RECIPE_FIELD
+from ..recipe.model_card import THUMBNAIL_FIELD, with_card
 
 RecipeJson = Callable[[HashOf, bool], Json]
 """Gives a recipe's JSON, or with True its draft."""

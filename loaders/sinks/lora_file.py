@@ -13,12 +13,12 @@ from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
 from ..core.weights import InMemory, Shape, Stored
 from ..core.wording import size_text
-from ..export.account import give_account, kept_share, ranks_of
-from ..export.fitting import Fitted, Fitter
-from ..export.making import NewLoraPlan
 from ..files.hashes import SourceHashes
 from ..files.output import Output
 from ..files.staging import staged
+from ..lora_export.plan import NewLoraPlan
+from ..lora_export.rank_allocation import Fitted, Fitter
+from ..lora_export.report import give_account, kept_share, ranks_of
 from ..quant.rounding import Rounder
 from ..recipe.as_json import lora_to_json
 from .file_job import FileJob, Original

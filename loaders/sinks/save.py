@@ -24,8 +24,8 @@ from ..quant.policy import Capabilities
 from ..quant.precision import KEEP, Precision
 from ..quant.quantised import Runner
 from ..recipe.as_json import SaveRecipe, to_json
-from ..recipe.card import without_identity
 from ..recipe.metadata import inherited
+from ..recipe.model_card import without_identity
 from ..recipe.tree import files_in, is_unchanged
 from .file_job import FileJob, Original
 from .folder import FolderPlan

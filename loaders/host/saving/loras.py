@@ -9,10 +9,10 @@ from typing import Any
 
 from ...core.devices import working_bytes
 from ...core.report import Report
-from ...export.making import NewLoraPlan, from_models, from_stack
 from ...families.checkpoint import Checkpoint
-from ...recipe.export import LoraSize
+from ...lora_export.plan import NewLoraPlan, from_models, from_stack
 from ...recipe.lora import Lora
+from ...recipe.lora_export import LoraSize
 from ...sinks.lora_file import save_new_lora
 from ..bake.baking import bake
 from ..bake.settings import settings_of

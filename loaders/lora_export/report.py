@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from ..core.report import Chart, Report
 from ..core.wording import counted, some
-from ..recipe.export import LoraSize
-from .fitting import Fitted
+from ..recipe.lora_export import LoraSize
+from .rank_allocation import Fitted
 
 _MUCH_LOST_BELOW = 0.8
 _LARGE_WHOLE = 10**7

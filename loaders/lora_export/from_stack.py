@@ -17,7 +17,7 @@ from ..lora.names import Target
 from ..lora.plan import LoraPlan
 from ..lora.update import Update
 from .changes import Change, Difference, Place, places_in
-from .factors import Pair
+from .svd import Pair
 
 
 def changes_of(

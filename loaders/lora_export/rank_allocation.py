@@ -13,9 +13,9 @@ from ..core.errors import WeightloomError
 from ..core.report import Progress, Report
 from ..core.weights import Weight, fill_for
 from ..core.wording import size_text, some
-from ..recipe.export import LoraSize
+from ..recipe.lora_export import LoraSize
 from .changes import Change
-from .factors import Components, energy, joined, of_matrix, of_product
+from .svd import Components, energy, joined, of_matrix, of_product
 
 _PROBED_RANK = 128
 _SAMPLED_ROWS = 64

@@ -137,7 +137,7 @@ class Nvfp4(_Packed):
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
         from ..core.kernels import pieces
         from .host_encoders import E4M3_MAX, NVFP4_DIVISORS, nvfp4
-        from .search import TINY
+        from .scale_search import TINY
 
         whole, peak = job.whole()
         overall = float(scales[OVERALL_SCALE].fill_(max(peak / (E4M3_MAX * min(NVFP4_DIVISORS)), TINY)))

@@ -15,13 +15,13 @@ from ..lora.apply import target_of
 from ..lora.depth import DEPTH_FIELD
 from ..lora.names import Slot
 from ..lora.plan import LoraPlan, plan_loras
-from ..recipe.export import Extracted, LoraSize, Stacked
 from ..recipe.lora import Lora
+from ..recipe.lora_export import Extracted, LoraSize, Stacked
 from ..recipe.metadata import TAGS_FIELD, common_tags, inherited, joined_triggers
 from .changes import Change
 from .from_models import differences
 from .from_stack import changes_of
-from .outlines import outline_for
+from .infer_target import outline_for
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ..core.weights import Computed, Fill, Reading, Shape, Weight
 from ..families.base import Family
 from ..families.blocks import by_block
 from ..families.generic import is_table
-from .factors import Pair
+from .svd import Pair
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from comfy_api.latest import io
 from PIL import Image
 
 from ..loaders.core.report import Report
-from ..loaders.recipe.card import SPEC, read_card
+from ..loaders.recipe.model_card import SPEC, read_card
 from .common import Node
 
 Card = io.Custom("WEIGHTLOOM_CARD")
