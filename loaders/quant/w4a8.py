@@ -30,7 +30,7 @@ def _unpack_codes(packed: torch.Tensor, code_bits: int) -> torch.Tensor:
     import torch
 
     columns = packed.shape[1] * 8 // code_bits
-    planes = packed.split([columns * bits // 8 for bits in _PLANES[code_bits]], dim=1)
+    planes = torch.split(packed, [columns * bits // 8 for bits in _PLANES[code_bits]], dim=1)
     codes = packed.new_zeros(len(packed), columns)
     shift = 0
     for plane, bits in zip(planes, _PLANES[code_bits], strict=True):
