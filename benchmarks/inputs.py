@@ -47,7 +47,7 @@ def main(models: Path, name: str) -> None:
         torch.Generator().manual_seed([*MODELS, *FINE_TUNES].index(one)) for one in dict.fromkeys((base, name))
     ]
     shapes = BY_NAME[family].shapes(sizes)
-    tensors = {BY_NAME[family].prefix + key: _Random(key, shape, generators) for key, shape in shapes.items()}
+    tensors = {BY_NAME[family].naming.prefix + key: _Random(key, shape, generators) for key, shape in shapes.items()}
     temporary = models / "diffusion_models" / f"{name}.part"
     temporary.parent.mkdir(parents=True, exist_ok=True)
     temporary.unlink(missing_ok=True)

@@ -106,7 +106,7 @@ def test_conversion_matches_diffusers_in_both_directions(family, tmp_path):
 @given(family=st.sampled_from(sorted(BY_NAME)), depth=st.integers(2, 12), seed=st.integers(0, 99))
 def test_native_to_any_layout_and_back_is_the_identity(family, depth, seed):
     native = random_model(family, seed=seed, depth=depth, vocabulary=8, mlp_width=8)
-    for layout in BY_NAME[family].layouts:
+    for layout in BY_NAME[family].naming.layouts:
         there = layout.from_native({name: InMemory(tensor) for name, tensor in native.items()})
         back = BY_NAME[family].to_native("model", there)
         assert back.keys() == native.keys()

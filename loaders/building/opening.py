@@ -57,9 +57,9 @@ def _open_known(
     weights = family.to_native(contents.name, found.component.weights)
     metadata, companions, used = inherited([tensors.metadata]), {}, [found]
 
-    if family.part is None and chosen_part is not None:
+    if family.companions.part is None and chosen_part is not None:
         raise WeightloomError(f"{contents.name} is {what_is(family)}, which has no LLM adapter. Leave the adapter out.")
-    if (part := family.part) and (piece := _find_part(contents, family, part, chosen_part)):
+    if (part := family.companions.part) and (piece := _find_part(contents, family, part, chosen_part)):
         used.append(piece)
         weights = {name: weight for name, weight in weights.items() if not name.startswith(part.prefix)}
         checked, _ = check(piece.tensors.name, part.family, piece.component.weights, report)
@@ -68,7 +68,7 @@ def _open_known(
             report.note(f"The {part.label} comes from {other.name}.")
             companions["llm_adapter"] = provenance(other.files[-1].path.name, other.files, other.metadata)
             metadata = inherited([metadata], licences_from=[other.metadata])
-    if (tokenizer := family.tokenizer) and tokenizer.tensor not in weights:
+    if (tokenizer := family.companions.tokenizer) and tokenizer.tensor not in weights:
         if inside := tokenizer_in(tensors.containers[0]):
             weights[tokenizer.tensor] = Bytes(inside)
         elif file := _tokenizer_beside(contents.path, tokenizer):
@@ -126,13 +126,15 @@ def _settings(
 ) -> dict[str, str]:
     """The metadata that carries whatever is unusual in a source's settings."""
     family, metadata = found.component.family, found.tensors.metadata
-    parts = [part for part in family.implied if any(key.startswith(f"{part}.") for key in found.component.weights)]
-    implied = {key: value for part in parts for key, value in family.implied[part].items()}
+    parts = [
+        part for part in family.config.implied if any(key.startswith(f"{part}.") for key in found.component.weights)
+    ]
+    implied = {key: value for part in parts for key, value in family.config.implied[part].items()}
     settings = unusual(name, family, sizes, {**implied, **in_header(name, metadata), **(config or {})})
     if settings:
         how = "assumed from its vision part" if settings == implied and config is None else "as its config says"
         report.note(f"{name} has {listed(settings)}, {how}.")
-    elif config is None and "rope_theta" in (usual := family.settings(sizes)) and family.kind == "text_encoder":
+    elif config is None and "rope_theta" in (usual := family.config.settings(sizes)) and family.kind == "text_encoder":
         report.note(
             f"{name} has no config, so {family.label}'s usual rope_theta, {usual['rope_theta']:,.0f}, is assumed."
         )
@@ -146,10 +148,10 @@ def _tags(name: str, found: Found, report: Report) -> dict[str, str]:
     def carries(key: str, value: str) -> bool:
         return "".join(value.split()).strip("{}").rpartition("{")[2] in "".join(metadata.get(key, "").split())
 
-    if found.component.layout != "native" or all(carries(key, value) for key, value in family.tags.items()):
-        return dict(family.tags)
+    if found.component.layout != "native" or all(carries(key, value) for key, value in family.detection.tags.items()):
+        return dict(family.detection.tags)
     report.warn(
-        f"{name} has {family.label}'s tensors but not its metadata, so it may be {family.without_tags}. "
+        f"{name} has {family.label}'s tensors but not its metadata, so it may be {family.detection.without_tags}. "
         "ComfyUI will take it, and anything made from it, for that."
     )
     return {}
@@ -165,7 +167,7 @@ def _note_leftovers(contents: Contents, used: list[Found], report: Report) -> No
     beside_them = [
         name for one in contents.opened if any(one.tensors is t for t in with_models) for name in one.outside
     ]
-    unused = tuple(f".{start}" for found in contents.found for start in found.component.family.unused)
+    unused = tuple(f".{start}" for found in contents.found for start in found.component.family.naming.unused)
     outside = [name for name in beside_them if not any(start in f".{name}" for start in unused)]
     if len(outside) < len(beside_them):
         report.note("Left out lm_head, which a text encoder does not use.")

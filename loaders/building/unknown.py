@@ -35,7 +35,7 @@ def unknown_model(contents: Contents) -> Opened | None:
     # An all-in-one file may well have an encoder or a VAE that we know.
     shapes = {name: only.weights[name].shape for name in only.outside}
     is_most = 2 * sum(only.weights[name].numel for name in shapes) > sum(w.numel for w in only.weights.values())
-    return only if generic_family(shapes).stack and (is_most or diffusion_prefix(shapes)) else None
+    return only if generic_family(shapes).blocks.stack and (is_most or diffusion_prefix(shapes)) else None
 
 
 def open_unknown(contents: Contents, opened: Opened, report: Report, *, diffusion_only: bool) -> Checkpoint:
@@ -80,11 +80,12 @@ def _is_named_as(family: Family, name: str) -> bool:
 def _refuse_remains(source: str, weights: Mapping[str, Weight]) -> None:
     """A known model that has lost the very tensors that it is recognised by is damaged, and not unknown."""
     names = list({template(name): name for name in weights}.values())
-    for family in (family for family in FAMILIES if family.owns_its_names):
+    for family in (family for family in FAMILIES if family.detection.owns_its_names):
         if len(names) > 3 and sum(_is_named_as(family, name) for name in names) > 0.95 * len(names):
             raise WeightloomError(
-                f"{source} is only part of {with_article(family.label)} model: it is missing {some(family.anchors)} or "
-                "most of its layers. If it came in shards, download the rest; otherwise export it again."
+                f"{source} is only part of {with_article(family.label)} model: "
+                f"it is missing {some(family.detection.anchors)} or most of its layers. "
+                "If it came in shards, download the rest; otherwise export it again."
             )
 
 

@@ -15,7 +15,7 @@ MODEL_PREFIX = "model.diffusion_model."
 def prefixes_for(model: Checkpoint, encoder: Checkpoint, vae: Checkpoint) -> tuple[str, str, str]:
     """It checks that the three go together."""
     family = model.rules
-    if (names := family.all_in_one) is None:
+    if (names := family.companions.all_in_one) is None:
         raise WeightloomError(
             f"{model.name} is not Anima or Z-Image, and only those can be saved as one checkpoint here. "
             "Save the model alone, or use the stock Save Checkpoint."
@@ -29,22 +29,22 @@ def prefixes_for(model: Checkpoint, encoder: Checkpoint, vae: Checkpoint) -> tup
 def mismatch(model: Checkpoint, part: Checkpoint, kind: str) -> str | None:
     """Why a text encoder or a VAE is not the one for this model. None also where we cannot tell."""
     family = model.rules
-    if family.all_in_one is None or kind not in ("text_encoder", "vae"):
+    if family.companions.all_in_one is None or kind not in ("text_encoder", "vae"):
         return None
-    if kind == "text_encoder" and part.rules.serves(part.shapes) == family.label:
+    if kind == "text_encoder" and part.rules.companions.serves(part.shapes) == family.label:
         return None
-    if kind == "vae" and part.rules.name == family.all_in_one.vae_family:
+    if kind == "vae" and part.rules.name == family.companions.all_in_one.vae_family:
         return None
-    made_for = part.rules.goes_with(part.sizes).get("model")
+    made_for = part.rules.companions.goes_with(part.sizes).get("model")
     what = f"for {made_for}" if made_for else with_article(", ".join(part.rules.describe(part.sizes)[:2]))
-    wanted = family.goes_with(model.sizes)[kind]
+    wanted = family.companions.goes_with(model.sizes)[kind]
     return f"{part.name} is {what}, but {model.name} is {family.label}, which needs {wanted}. Choose that."
 
 
 def stock_objection(name: str, components: Sequence[Component]) -> str | None:
     """Why the stock checkpoint loader would not find everything in a file that holds a model and more."""
-    model = next((component for component in components if component.family.all_in_one), None)
-    if model is None or (names := model.family.all_in_one) is None:
+    model = next((component for component in components if component.family.companions.all_in_one), None)
+    if model is None or (names := model.family.companions.all_in_one) is None:
         return None
     expected = {"model": (MODEL_PREFIX, "net."), "text_encoder": (names.encoder_prefix,), "vae": (names.vae_prefix,)}
     parts = [component for component in components if component.family.kind in expected]

@@ -4,7 +4,27 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .base import AllInOne, Depths, Family, Folder, Part, Ruler, Shapes, Sizes, biased, repeat, under, weight
+from .base import (
+    AllInOne,
+    Blocks,
+    Companions,
+    Config,
+    Depths,
+    Detection,
+    Family,
+    Folder,
+    GgufNaming,
+    Naming,
+    Part,
+    Quantising,
+    Ruler,
+    Shapes,
+    Sizes,
+    biased,
+    repeat,
+    under,
+    weight,
+)
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
@@ -201,20 +221,19 @@ ANIMA_ADAPTER = Family(
     name="anima_llm_adapter",
     label="Anima LLM adapter",
     kind="adapter",
-    anchors=("blocks.0.norm_cross_attn.weight", "blocks.0.cross_attn.o_proj.weight"),
     measure=_measure_adapter,
     shapes=_adapter_shapes,
     published=(_ADAPTER_SIZES,),
     remedy="choose it as llm_adapter_name in Load Anima",
-    folders=lambda checkpoint: (_adapter_folder(checkpoint.sizes, ""),),
-    stack="blocks",
+    detection=Detection(anchors=("blocks.0.norm_cross_attn.weight", "blocks.0.cross_attn.o_proj.weight")),
+    blocks=Blocks(stack="blocks"),
+    config=Config(folders=lambda checkpoint: (_adapter_folder(checkpoint.sizes, ""),)),
 )
 
 ANIMA = Family(
     name="anima",
     label="Anima",
     kind="model",
-    anchors=("blocks.0.adaln_modulation_mlp.1.weight", "t_embedding_norm.weight"),
     measure=_measure,
     shapes=_shapes,
     published=tuple(
@@ -222,31 +241,44 @@ ANIMA = Family(
         for depth in DEPTHS
     ),
     remedy="use Load Anima",
-    folders=_folders,
-    layouts=(DIFFUSERS,),
-    prefix="net.",
-    stack="blocks",
-    groups={
-        "llm_adapter": (ADAPTER_PREFIX,),
-        "embedders": ("x_embedder.", "t_embedder.", "t_embedding_norm."),
-        "final_layer": ("final_layer.",),
-    },
-    quantisable=r"blocks\.\d+\.(\w+_attn\.\w+_proj|mlp\.layer\d)\.weight",
-    goes_with=lambda sizes: {"text_encoder": "Qwen3-0.6B", "vae": "Qwen-Image VAE (Wan 2.1 layout)"},
-    all_in_one=AllInOne("cond_stage_model.qwen3_06b.transformer.model.", "first_stage_model.", "wan2.1_vae"),
     stock_trouble=_stock_trouble,
-    gguf_architecture="cosmos",
-    at_four_bits="Anima is a small model, and four bits damage it far more than they do Z-Image. Prefer 6 or 8 bits.",
-    config_names=("CosmosTransformer",),
-    settings=lambda sizes: {"rope_scale": _ROPE_SCALE},
-    depths=Depths(DEPTHS, _block_map, _CAVEATS),
-    part=Part(
-        ANIMA_ADAPTER,
-        ADAPTER_PREFIX,
-        ADAPTER_FOLDERS,
-        "LLM adapter",
-        "Anima makes nonsense without one. Choose a file that has it (any complete Anima will do) as llm_adapter_name, "
-        "or with --llm-adapter. If it is Cosmos-Predict2, which needs none, use the stock Load Diffusion Model.",
+    detection=Detection(
+        anchors=("blocks.0.adaln_modulation_mlp.1.weight", "t_embedding_norm.weight"),
+        owns_its_names=True,
     ),
-    owns_its_names=True,
+    naming=Naming(layouts=(DIFFUSERS,), prefix="net."),
+    blocks=Blocks(
+        stack="blocks",
+        groups={
+            "llm_adapter": (ADAPTER_PREFIX,),
+            "embedders": ("x_embedder.", "t_embedder.", "t_embedding_norm."),
+            "final_layer": ("final_layer.",),
+        },
+        depths=Depths(DEPTHS, _block_map, _CAVEATS),
+    ),
+    quantising=Quantising(
+        layers=r"blocks\.\d+\.(\w+_attn\.\w+_proj|mlp\.layer\d)\.weight",
+        four_bit_warning=(
+            "Anima is a small model, and four bits damage it far more than they do Z-Image. Prefer 6 or 8 bits."
+        ),
+    ),
+    gguf=GgufNaming(architecture="cosmos"),
+    config=Config(
+        folders=_folders,
+        class_names=("CosmosTransformer",),
+        settings=lambda sizes: {"rope_scale": _ROPE_SCALE},
+    ),
+    companions=Companions(
+        goes_with=lambda sizes: {"text_encoder": "Qwen3-0.6B", "vae": "Qwen-Image VAE (Wan 2.1 layout)"},
+        all_in_one=AllInOne("cond_stage_model.qwen3_06b.transformer.model.", "first_stage_model.", "wan2.1_vae"),
+        part=Part(
+            ANIMA_ADAPTER,
+            ADAPTER_PREFIX,
+            ADAPTER_FOLDERS,
+            "LLM adapter",
+            "Anima makes nonsense without one. Choose a file that has it (any complete Anima will do) as "
+            "llm_adapter_name, or with --llm-adapter. If it is Cosmos-Predict2, which needs none, use the stock "
+            "Load Diffusion Model.",
+        ),
+    ),
 )

@@ -145,81 +145,146 @@ class AllInOne:
     vae_family: str
 
 
-@dataclass(frozen=True, eq=False)
-class Family:
-    name: str
-    label: str
-    kind: Kind
+@dataclass(frozen=True)
+class Detection:
+    """How to tell that a file holds a model of this family."""
+
     anchors: tuple[str, ...]
     """Names that give away the family and, by what comes before them, the prefix."""
-    measure: Callable[[Ruler], Sizes]
-    shapes: Callable[[Sizes], Shapes]
-    """Every tensor of a model of these sizes."""
-    published: tuple[Sizes, ...]
-    remedy: str
-    """What to do with such a file, for someone who gave it to the wrong node."""
-    folders: Callable[[Checkpoint], tuple[Folder, ...]] | None = None
-    """None for a family that is recognised but never saved."""
     accepts: Callable[[Mapping[str, Shape]], bool] = lambda shapes: True
     """Tells it from a family with the same anchors."""
     declared_by: Callable[[Mapping[str, str]], bool] = lambda metadata: False
     """Whether a header says that it is this family, which outranks `accepts`."""
-    layouts: tuple[Layout, ...] = ()
-    saved_layout: Layout = NATIVE
+    owns_its_names: bool = False
+    """Whether a file of nothing but its names is one of its models, however little of it is left."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    """Metadata without which ComfyUI takes the file for another model."""
+    without_tags: str = ""
+    """The label of that other model."""
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What the tensors are called in files, and which names a file may have besides the weights'."""
+
     prefix: str = ""
     """What the published single file puts before every name."""
+    layouts: tuple[Layout, ...] = ()
+    """The other namings that are read, such as diffusers'."""
+    saved_layout: Layout = NATIVE
+    """The naming of a single file that we write."""
+    tied: Mapping[str, str] = field(default_factory=dict)
+    """The second name of each tied weight, and its first."""
+    unused: tuple[str, ...] = ()
+    """Starts of names that belong in such a file but that the model does not use. They are left out."""
+    idle: Callable[[Checkpoint], str | None] = lambda checkpoint: None
+    """The start of the names that ComfyUI's model holds but never runs. They are kept."""
+    extras: tuple[str, ...] = ()
+    """Optional tensors of any shape, which are not weights."""
+    encoder_only: tuple[str, ...] = ()
+    """Starts of names outside `encoder.` that a decoder-only VAE may have kept."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The numbered blocks and named groups of layers that users can select."""
+
     stack: str = ""
     """Where the main, numbered blocks are."""
     later_stacks: Mapping[str, int] = field(default_factory=dict)
     """More stacks of main blocks, each with the number that its first block gets."""
     groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    quantisable: str = ""
-    """A regular expression for the layers that may be quantised."""
-    unused: tuple[str, ...] = ()
-    """Starts of names that belong in such a file but that the model does not use."""
-    extras: tuple[str, ...] = ()
-    """Optional tensors of any shape, which are not weights."""
-    encoder_only: tuple[str, ...] = ()
-    """Starts of names outside `encoder.` that a decoder-only VAE may have kept."""
-    stand_ins: Mapping[str, str] = field(default_factory=dict)
-    """Second names of tied weights."""
-    tags: Mapping[str, str] = field(default_factory=dict)
-    """Metadata without which ComfyUI takes the file for another model."""
-    without_tags: str = ""
-    """That other model."""
+    """Each group's name, and the parts of tensor names that put a weight in it."""
+    depths: Depths | None = None
+
+
+@dataclass(frozen=True)
+class Quantising:
+    """Which layers may be quantised."""
+
+    layers: str = ""
+    """A regular expression for their native names. Empty is none."""
+    four_bit_warning: str = ""
+
+
+@dataclass(frozen=True)
+class LoraNaming:
+    """The names in a LoRA that we write."""
+
+    prefix: Callable[[Mapping[str, Shape]], str] = lambda shapes: "diffusion_model."
+    layout: Layout = NATIVE
+    label: str = ""
+    """What LoRAs with these names are for, if other models have the same names."""
+
+
+@dataclass(frozen=True)
+class GgufNaming:
+    """How a GGUF file names the model and its tensors."""
+
+    architecture: str = ""
+    """Empty if it cannot be written as GGUF."""
+    layout: Layout = NATIVE
+
+
+@dataclass(frozen=True)
+class Config:
+    """The model's config.json in a diffusers or transformers folder."""
+
+    folders: Callable[[Checkpoint], tuple[Folder, ...]] | None = None
+    """Gives each component to write. None for a family that is recognised but never saved."""
+    class_names: tuple[str, ...] = ()
+    """What the config's class name or model type starts with."""
+    settings: Callable[[Sizes], Mapping[str, Any]] = lambda sizes: {}
+    """The config's fields that change the model's results and not its tensors, with their usual values."""
+    implied: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Extra parts that a variant keeps outside the model, and the settings that this variant has."""
+
+
+@dataclass(frozen=True)
+class Companions:
+    """The other models and files that this one is used with."""
+
     goes_with: Callable[[Sizes], Mapping[str, str]] = lambda sizes: {}
+    """Gives the label of each, by its kind."""
     serves: Callable[[Mapping[str, Shape]], str | None] = lambda shapes: None
     """The label of the one model that a text encoder of these shapes is for."""
-    lora_prefix: Callable[[Mapping[str, Shape]], str] = lambda shapes: "diffusion_model."
-    """What goes before the names in a LoRA that we write."""
-    lora_layout: Layout = NATIVE
-    lora_label: str = ""
-    """What LoRAs with its names are for, if other models have those names too."""
-    depths: Depths | None = None
     part: Part | None = None
     tokenizer: Tokenizer | None = None
-    idle: Callable[[Checkpoint], str | None] = lambda checkpoint: None
-    """The start of the names that a file holds but its model never uses."""
     all_in_one: AllInOne | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """One architecture, at any size. A family file fills in only the groups that apply to it."""
+
+    name: str
+    """What recipes call it."""
+    label: str
+    """What messages call it."""
+    kind: Kind
+    measure: Callable[[Ruler], Sizes]
+    """Gives a model's sizes from its tensors."""
+    shapes: Callable[[Sizes], Shapes]
+    """Gives every tensor of a model of these sizes."""
+    published: tuple[Sizes, ...]
+    """The sizes of the published models."""
+    remedy: str
+    """What to do with such a file, for someone who gave it to the wrong node."""
+    detection: Detection
+    naming: Naming = Naming()
+    blocks: Blocks = Blocks()
+    quantising: Quantising = Quantising()
+    lora: LoraNaming = LoraNaming()
+    gguf: GgufNaming = GgufNaming()
+    config: Config = Config()
+    companions: Companions = Companions()
     stock_trouble: Callable[[Sizes], str | None] = lambda sizes: None
     """What the stock loaders get wrong about a model of these sizes."""
-    gguf_architecture: str = ""
-    gguf_layout: Layout = NATIVE
-    at_four_bits: str = ""
-    """A warning for whoever quantises it that far."""
-    config_names: tuple[str, ...] = ()
-    """What its config.json's class name or model type starts with."""
-    settings: Callable[[Sizes], Mapping[str, Any]] = lambda sizes: {}
-    """The fields of such a config that change its results and not its tensors, with their usual values."""
-    implied: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Extra parts that a variant keeps beside the model rather than in it, and the settings that variant has."""
-    owns_its_names: bool = False
-    """Whether a file of nothing but its names is one of its models, however little of it is left."""
 
     is_generic: ClassVar[bool] = False
 
     def may_quantise(self, name: str) -> bool:
-        return bool(self.quantisable and re.fullmatch(self.quantisable, self.native_name(name)))
+        return bool(self.quantising.layers and re.fullmatch(self.quantising.layers, self.native_name(name)))
 
     def may_pack(self, name: str) -> bool:
         """ComfyUI tells what a model is from some of its shapes, and packing changes a shape."""
@@ -229,12 +294,12 @@ class Family:
         return 2 if _MOST_SENSITIVE.search(name) else int(name.endswith("qkv.weight"))
 
     def explain_quantising(self, source: str, report: Report) -> None:
-        if not self.quantisable:
+        if not self.quantising.layers:
             report.warn(f"{source} is too sensitive to quantise, so it stays in high precision.")
 
     def block_of(self, name: str) -> int | None:
         """The number of the main block that a weight is in."""
-        for stack, first in ((self.stack, 0), *self.later_stacks.items()):
+        for stack, first in ((self.blocks.stack, 0), *self.blocks.later_stacks.items()):
             if stack and name.startswith(stack + ".") and (number := _BLOCK.match(name, len(stack) + 1)):
                 return first + int(number[0])
         return None
@@ -245,17 +310,17 @@ class Family:
 
     @property
     def diffusers(self) -> Layout:
-        return next((layout for layout in self.layouts if layout.name == "diffusers"), NATIVE)
+        return next((layout for layout in self.naming.layouts if layout.name == "diffusers"), NATIVE)
 
     def native_name(self, name: str) -> str:
-        return next(filter(None, (layout.native_name(name) for layout in self.layouts)), name)
+        return next(filter(None, (layout.native_name(name) for layout in self.naming.layouts)), name)
 
     def to_native(self, source: str, weights: Mapping[str, Weight]) -> dict[str, Weight]:
         """Every layout's rules apply, so a file that mixes two is read too."""
         result = dict(weights)
-        for layout in self.layouts:
+        for layout in self.naming.layouts:
             result = layout.to_native(source, result)
-        for stand_in, name in self.stand_ins.items():
+        for stand_in, name in self.naming.tied.items():
             if stand_in in result:
                 result.setdefault(name, result.pop(stand_in))
         return result
@@ -266,9 +331,9 @@ class Family:
 
     @cached_property
     def _tops(self) -> frozenset[str]:
-        layouts = (NATIVE, *self.layouts)
+        layouts = (NATIVE, *self.naming.layouts)
         names = (name for native in self.sample_names for layout in layouts for name in layout.names(native))
-        return frozenset(name.partition(".")[0] for name in (*names, *self.extras))
+        return frozenset(name.partition(".")[0] for name in (*names, *self.naming.extras))
 
     def extra_part(self, name: str) -> str | None:
         """The whole part that a weight is in, if that is one which a variant has added and ComfyUI does not run."""
@@ -291,6 +356,6 @@ class Family:
             facts.append(f"{sizes['depth']} block{'s' * (sizes['depth'] != 1)}")
         if sizes.get("encoder") == 0:
             facts.append("decoder only")
-        if self.kind in ("text_encoder", "vae") and sizes and (model := self.goes_with(sizes).get("model")):
+        if self.kind in ("text_encoder", "vae") and sizes and (model := self.companions.goes_with(sizes).get("model")):
             facts.append(f"for {model}")
         return facts

@@ -24,7 +24,7 @@ _TYPOGRAPHY = str.maketrans(
 
 
 def _groups(name: str, family: Family) -> list[str]:
-    return [group for group, starts in family.groups.items() if name.startswith(starts)]
+    return [group for group, starts in family.blocks.groups.items() if name.startswith(starts)]
 
 
 def by_block(names: Iterable[str], family: Family) -> dict[str, list[str]]:
@@ -93,10 +93,10 @@ def _select(selector: str, names: Collection[str], family: Family) -> set[str]:
             has = f"blocks 0-{highest}" if indices else "no numbered blocks"
             raise ValueError(f"goes past the end: this model has {has}")
         return {name for name, index in indices.items() if first <= index <= last}
-    if (group := re.sub(r"[ -]", "_", selector)) in family.groups:
+    if (group := re.sub(r"[ -]", "_", selector)) in family.blocks.groups:
         return {name for name in names if group in _groups(name, family)}
     # A numbered block means a main one, and not the block of that number in an adapter or a refiner.
-    stacks = [stack.rpartition(".")[2].lower() for stack in (family.stack, *family.later_stacks)]
+    stacks = [stack.rpartition(".")[2].lower() for stack in (family.blocks.stack, *family.blocks.later_stacks)]
     if numbered := re.fullmatch(r"([0-9]{1,6})\.(.+)", selector):
         names = [name for name in names if family.block_of(name) == int(numbered[1])]
         selector = f"*.{numbered[2]}" if "*" in numbered[2] else numbered[2]
@@ -105,7 +105,7 @@ def _select(selector: str, names: Collection[str], family: Family) -> set[str]:
     pattern = selector if "*" in selector else f"*.{selector}.*"
     found = {name for name in names if any(fnmatchcase(text, pattern) for text in (name.lower(), f".{name.lower()}."))}
     if not found:
-        groups = "".join(f"{group}, " for group in family.groups)
+        groups = "".join(f"{group}, " for group in family.blocks.groups)
         raise ValueError(f"names nothing in this model; use a block, a range, {groups}all, or part of a layer's name")
     return found
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from ..core.weights import Shape
-from .base import Family, Folder, Ruler, Shapes, Sizes, biased
+from .base import Companions, Config, Detection, Family, Folder, Naming, Ruler, Shapes, Sizes, biased
 from .layout import Layout, Rule, rename
 
 if TYPE_CHECKING:
@@ -105,13 +105,15 @@ FLUX_VAE = Family(
     name="flux_vae",
     label="Flux VAE",
     kind="vae",
-    anchors=("decoder.mid.attn_1.norm.weight", "decoder.up.0.block.0.nin_shortcut.weight"),
-    accepts=_accepts,
     measure=_measure,
     shapes=_shapes,
     published=({"width": 128, "latent": _LATENT, "encoder": 128},),
     remedy="use Load VAE",
-    folders=_folders,
-    layouts=(Layout("diffusers", *_rules()),),
-    goes_with=lambda sizes: {"model": "Z-Image"},
+    detection=Detection(
+        anchors=("decoder.mid.attn_1.norm.weight", "decoder.up.0.block.0.nin_shortcut.weight"),
+        accepts=_accepts,
+    ),
+    naming=Naming(layouts=(Layout("diffusers", *_rules()),)),
+    config=Config(folders=_folders),
+    companions=Companions(goes_with=lambda sizes: {"model": "Z-Image"}),
 )

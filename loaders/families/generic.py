@@ -13,7 +13,7 @@ from ..core.numbers import MAX_BLOCKS
 from ..core.report import Report
 from ..core.weights import Shape
 from ..core.wording import counted, some
-from .base import Family, Sizes
+from .base import Blocks, Config, Detection, Family, GgufNaming, Sizes
 
 GENERIC = "generic"
 # What ComfyUI finds a diffusion model under, and what an all-in-one file has beside it.
@@ -56,7 +56,7 @@ _CONVERTED_BY_HOST = ("single_transformer_blocks.", "down_blocks.", "pos_embed.p
 class _Generic(Family):
     diffusion_prefix: str = ""
     """Where the diffusion model is in an all-in-one file."""
-    blocks: int = 0
+    block_count: int = 0
     left_alone: Mapping[str, str] = field(default_factory=dict)
     """Why each matrix or convolution is not quantised."""
     quantised: Collection[str] = ()
@@ -94,20 +94,20 @@ class _Generic(Family):
 
     def describe(self, sizes: Sizes) -> list[str]:
         facts = ["All-in-one checkpoint" if self.diffusion_prefix else self.label]
-        return facts + [counted(self.blocks, "block")] * bool(self.blocks)
+        return facts + [counted(self.block_count, "block")] * bool(self.block_count)
 
     def _stack_names(self) -> list[str]:
-        return [stack.removeprefix(self.diffusion_prefix) for stack in (self.stack, *self.later_stacks)]
+        return [stack.removeprefix(self.diffusion_prefix) for stack in (self.blocks.stack, *self.blocks.later_stacks)]
 
     def numbering(self) -> str:
         """Which numbers each stack's blocks have in block weights."""
-        firsts = [0, *self.later_stacks.values(), self.blocks]
+        firsts = [0, *self.blocks.later_stacks.values(), self.block_count]
         ranges = zip(self._stack_names(), firsts, firsts[1:], strict=False)
         return ", ".join(f"{first}-{following - 1} are {name}" for name, first, following in ranges)
 
 
 def block_numbering(family: Family) -> str:
-    return family.numbering() if isinstance(family, _Generic) and family.later_stacks else ""
+    return family.numbering() if isinstance(family, _Generic) and family.blocks.later_stacks else ""
 
 
 def is_all_in_one(family: Family) -> bool:
@@ -192,18 +192,20 @@ def generic_family(shapes: Mapping[str, Shape]) -> Family:
         name=GENERIC,
         label="Unknown model",
         kind="model",
-        anchors=(),
         measure=lambda ruler: {},
         shapes=lambda sizes: dict(shapes),
         published=(),
         remedy="use the stock loader",
-        folders=lambda checkpoint: (),
-        stack=first_stack,
-        later_stacks={stack: first for stack, first in firsts.items() if stack != first_stack},
-        groups={stack.removeprefix(prefix).lower(): (stack + ".",) for stack in (*main, *minor)},
-        gguf_architecture=next(found, ""),
         diffusion_prefix=prefix,
-        blocks=blocks,
+        block_count=blocks,
         left_alone={name: reason for name, reason in reasons.items() if reason},
         quantised=frozenset(name for name, reason in reasons.items() if reason is None),
+        detection=Detection(anchors=()),
+        blocks=Blocks(
+            stack=first_stack,
+            later_stacks={stack: first for stack, first in firsts.items() if stack != first_stack},
+            groups={stack.removeprefix(prefix).lower(): (stack + ".",) for stack in (*main, *minor)},
+        ),
+        gguf=GgufNaming(architecture=next(found, "")),
+        config=Config(folders=lambda checkpoint: ()),
     )

@@ -39,7 +39,7 @@ class Component:
     @property
     def layout(self) -> str:
         votes = Counter(
-            layout.name for layout in self.family.layouts for name in self.weights if layout.native_name(name)
+            layout.name for layout in self.family.naming.layouts for name in self.weights if layout.native_name(name)
         )
         return next((name for name, _ in votes.most_common(1)), NATIVE.name)
 
@@ -49,7 +49,9 @@ def is_stray(name: str) -> bool:
 
 
 def _prefixes(family: Family, weights: Mapping[str, Weight]) -> list[str]:
-    anchors = tuple({layout.names(anchor)[0] for layout in (NATIVE, *family.layouts) for anchor in family.anchors})
+    anchors = tuple(
+        {layout.names(anchor)[0] for layout in (NATIVE, *family.naming.layouts) for anchor in family.detection.anchors}
+    )
     prefixes = {
         name.removesuffix(anchor)
         for name in weights
@@ -75,10 +77,10 @@ def find_components(
             if (
                 enough
                 and not relative_in(natives.values())
-                and family.accepts({native: weights[name].shape for name, native in natives.items()})
+                and family.detection.accepts({native: weights[name].shape for name, native in natives.items()})
             ):
-                twins = (other for other in FAMILIES if other.anchors == family.anchors)
-                declared = next((other for other in twins if other.declared_by(metadata or {})), family)
+                twins = (other for other in FAMILIES if other.detection.anchors == family.detection.anchors)
+                declared = next((other for other in twins if other.detection.declared_by(metadata or {})), family)
                 claims.append((Component(declared, prefix), known))
     claims = [claim for claim in claims if not _is_in_an_extra_part(claim[0], [other for other, _ in claims])]
     outside = []
@@ -99,12 +101,12 @@ def find_components(
 def _is_in_an_extra_part(inner: Component, others: list[Component]) -> bool:
     """An added connector may be built just like the model's own adapter."""
     return any(
-        outer.family.part
-        and outer.family.part.family is inner.family
+        outer.family.companions.part
+        and outer.family.companions.part.family is inner.family
         and inner.prefix.startswith(outer.prefix)
         and inner.prefix != outer.prefix
         and outer.family.extra_part(inner.prefix.removeprefix(outer.prefix))
-        and any(other.prefix == outer.prefix + outer.family.part.prefix for other in others)
+        and any(other.prefix == outer.prefix + outer.family.companions.part.prefix for other in others)
         for outer in others
     )
 
@@ -113,7 +115,7 @@ def _beside_a_model(name: str, components: list[Component]) -> tuple[Component, 
     """Qwen3-VL has model.visual beside model.language_model, or visual beside model."""
     for component in components:
         parent = component.prefix[: component.prefix.rstrip(".").rfind(".") + 1]
-        if name.startswith(tuple(f"{parent}{part}." for part in component.family.implied)):
+        if name.startswith(tuple(f"{parent}{part}." for part in component.family.config.implied)):
             return component, name.removeprefix(parent)
     return None
 
@@ -122,18 +124,18 @@ def check(
     source: str, family: Family, weights: Mapping[str, Weight], report: Report
 ) -> tuple[dict[str, Weight], Sizes]:
     """The model's weights in their natural order, then its extra parts', and its sizes. Anything amiss is an error."""
-    dropped = [name for name in weights if name.startswith(family.unused)]
+    dropped = [name for name in weights if name.startswith(family.naming.unused)]
     if dropped:
         tops = sorted({name.partition(".")[0] for name in dropped})
         report.note(f"Left out {some(tops)}, which a text encoder does not use.")
-    weights = {name: weight for name, weight in weights.items() if not name.startswith(family.unused)}
+    weights = {name: weight for name, weight in weights.items() if not name.startswith(family.naming.unused)}
     parts = {name: weight for name, weight in weights.items() if family.extra_part(name)}
     weights = {name: weight for name, weight in weights.items() if name not in parts}
     refuse_unreadable(weights)
     sizes = family.measure(Ruler(source, weights))
     expected = family.shapes(sizes)
-    tolerated = family.encoder_only if sizes.get("encoder") == 0 else ()
-    extras = {name: weights[name] for name in family.extras if name in weights}
+    tolerated = family.naming.encoder_only if sizes.get("encoder") == 0 else ()
+    extras = {name: weights[name] for name in family.naming.extras if name in weights}
     extras |= {name: weight for name, weight in weights.items() if is_attention_config(name)}
 
     if missing := [name for name in expected if name not in weights]:

@@ -6,7 +6,23 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..core.weights import Shape
-from .base import Family, Folder, Ruler, Shapes, Sizes, repeat, weight
+from .base import (
+    Blocks,
+    Companions,
+    Config,
+    Detection,
+    Family,
+    Folder,
+    GgufNaming,
+    LoraNaming,
+    Naming,
+    Quantising,
+    Ruler,
+    Shapes,
+    Sizes,
+    repeat,
+    weight,
+)
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
@@ -113,8 +129,6 @@ QWEN3 = Family(
     name="qwen3",
     label="Qwen3",
     kind="text_encoder",
-    anchors=("layers.0.self_attn.q_norm.weight", "layers.1.self_attn.k_norm.weight"),
-    accepts=_accepts,
     measure=_measure,
     shapes=_shapes,
     published=(
@@ -122,19 +136,23 @@ QWEN3 = Family(
         {**_SHARED, "depth": 36, "width": 2560, "mlp_width": 9728, "heads": 32},
     ),
     remedy="use Load Qwen3",
-    folders=_folders,
-    prefix="model.",
-    stack="layers",
-    groups={"embedders": ("embed_tokens.",)},
-    quantisable=r"layers\.\d+\.\w+\.\w+_proj\.weight",
-    unused=("lm_head.",),
-    lora_prefix=_lora_prefix,
-    layouts=(_LLAMA_CPP,),
-    gguf_architecture="qwen3",
-    gguf_layout=_LLAMA_CPP,
-    config_names=("qwen3",),
-    settings=lambda sizes: _SETTINGS,
-    implied={"visual": {"rope_theta": 5000000.0}},  # Qwen3-VL
-    goes_with=lambda sizes: {"model": _SERVES[sizes["width"]]} if sizes["width"] in _SERVES else {},
-    serves=lambda shapes: _SERVES.get(shapes["norm.weight"][0]),
+    detection=Detection(
+        anchors=("layers.0.self_attn.q_norm.weight", "layers.1.self_attn.k_norm.weight"),
+        accepts=_accepts,
+    ),
+    naming=Naming(prefix="model.", unused=("lm_head.",), layouts=(_LLAMA_CPP,)),
+    blocks=Blocks(stack="layers", groups={"embedders": ("embed_tokens.",)}),
+    quantising=Quantising(layers=r"layers\.\d+\.\w+\.\w+_proj\.weight"),
+    lora=LoraNaming(prefix=_lora_prefix),
+    gguf=GgufNaming(architecture="qwen3", layout=_LLAMA_CPP),
+    config=Config(
+        folders=_folders,
+        class_names=("qwen3",),
+        settings=lambda sizes: _SETTINGS,
+        implied={"visual": {"rope_theta": 5000000.0}},  # Qwen3-VL
+    ),
+    companions=Companions(
+        goes_with=lambda sizes: {"model": _SERVES[sizes["width"]]} if sizes["width"] in _SERVES else {},
+        serves=lambda shapes: _SERVES.get(shapes["norm.weight"][0]),
+    ),
 )

@@ -25,11 +25,11 @@ _MAX_LENGTH = 2000
 def config_beside(tensors: Tensors, family: Family) -> tuple[SourceFile, dict[str, Any]] | None:
     """A config.json in a folder of unrelated models is not this one's."""
     path = tensors.shards[0].path
-    if not (family.config_names and has_library_name(path) and path.with_name("config.json").is_file()):
+    if not (family.config.class_names and has_library_name(path) and path.with_name("config.json").is_file()):
         return None
     file = SourceFile.at(path.with_name("config.json"))
     config = read_json(file)
-    if not str(config.get("_class_name") or config.get("model_type")).startswith(family.config_names):
+    if not str(config.get("_class_name") or config.get("model_type")).startswith(family.config.class_names):
         return None
     inner = config.get("text_config")
     config = inner if isinstance(inner, dict) else config
@@ -52,7 +52,7 @@ def config_in_gguf(metadata: Mapping[str, str]) -> dict[str, Any] | None:
 
 def unusual(source: str, family: Family, sizes: Sizes, config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in a config that are not the family's own."""
-    usual = family.settings(sizes)
+    usual = family.config.settings(sizes)
     found = {key: config[key] for key in usual if config.get(key) not in (None, usual[key])}
     for key, value in found.items():
         if not _is_like(value, usual[key]) or len(json.dumps(value)) > _MAX_LENGTH:

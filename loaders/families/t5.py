@@ -8,7 +8,23 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..core.weights import Shape
-from .base import Family, Folder, Ruler, Shapes, Sizes, Tokenizer, repeat, weight
+from .base import (
+    Blocks,
+    Config,
+    Detection,
+    Family,
+    Folder,
+    GgufNaming,
+    LoraNaming,
+    Naming,
+    Quantising,
+    Ruler,
+    Shapes,
+    Sizes,
+    Tokenizer,
+    repeat,
+    weight,
+)
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
@@ -123,40 +139,51 @@ T5 = Family(
     name="t5",
     label="T5",
     kind="text_encoder",
-    anchors=(f"encoder.block.0.{_ATTENTION}.q.weight", f"encoder.block.0.{_BIAS}.weight"),
-    accepts=lambda shapes: not (_is_umt5(shapes) or f"encoder.block.0.{_MLP}.wi.weight" in shapes),  # that is T5 1.0
     measure=_measure,
     shapes=partial(_shapes, bias_everywhere=False),
     published=({**_XXL, "vocabulary": 32128},),
     remedy="use Load T5",
-    folders=_folders,
-    stack="encoder.block",
-    groups={"embedders": ("shared.",)},
-    quantisable=r"encoder\.block\.\d+\.layer\.\d\.(SelfAttention\.[qkvo]|DenseReluDense\.\w+)\.weight",
-    unused=("decoder.", "lm_head."),
-    extras=(TOKENIZER,),
-    lora_prefix=lambda shapes: "text_encoders.t5xxl.transformer.",
-    layouts=(_LLAMA_CPP,),
-    gguf_architecture="t5encoder",
-    gguf_layout=_LLAMA_CPP,
-    config_names=("t5", "umt5"),
-    settings=lambda sizes: {
-        "layer_norm_epsilon": 1e-6,
-        "relative_attention_max_distance": 128,
-        "feed_forward_proj": "gated-gelu",
-    },
-    stand_ins={"encoder.embed_tokens.weight": "shared.weight"},
+    detection=Detection(
+        anchors=(f"encoder.block.0.{_ATTENTION}.q.weight", f"encoder.block.0.{_BIAS}.weight"),
+        accepts=lambda shapes: (
+            not (_is_umt5(shapes) or f"encoder.block.0.{_MLP}.wi.weight" in shapes)
+        ),  # that is T5 1.0
+    ),
+    naming=Naming(
+        unused=("decoder.", "lm_head."),
+        extras=(TOKENIZER,),
+        layouts=(_LLAMA_CPP,),
+        tied={"encoder.embed_tokens.weight": "shared.weight"},
+    ),
+    blocks=Blocks(stack="encoder.block", groups={"embedders": ("shared.",)}),
+    quantising=Quantising(
+        layers=r"encoder\.block\.\d+\.layer\.\d\.(SelfAttention\.[qkvo]|DenseReluDense\.\w+)\.weight",
+    ),
+    lora=LoraNaming(prefix=lambda shapes: "text_encoders.t5xxl.transformer."),
+    gguf=GgufNaming(architecture="t5encoder", layout=_LLAMA_CPP),
+    config=Config(
+        folders=_folders,
+        class_names=("t5", "umt5"),
+        settings=lambda sizes: {
+            "layer_norm_epsilon": 1e-6,
+            "relative_attention_max_distance": 128,
+            "feed_forward_proj": "gated-gelu",
+        },
+    ),
 )
 
 UMT5 = replace(
     T5,
     name="umt5",
     label="umt5",
-    accepts=_is_umt5,
     shapes=partial(_shapes, bias_everywhere=True),
     published=({**_XXL, "vocabulary": 256384},),
-    layouts=(_WAN, _LLAMA_CPP),
-    lora_prefix=lambda shapes: "text_encoders.umt5xxl.transformer.",
-    tokenizer=Tokenizer(TOKENIZER, TOKENIZER_FILES, "Put spiece.model, from google/umt5-xxl, in the same folder."),
-    goes_with=lambda sizes: {"model": "Wan"},
+    detection=replace(T5.detection, accepts=_is_umt5),
+    naming=replace(T5.naming, layouts=(_WAN, _LLAMA_CPP)),
+    lora=replace(T5.lora, prefix=lambda shapes: "text_encoders.umt5xxl.transformer."),
+    companions=replace(
+        T5.companions,
+        tokenizer=Tokenizer(TOKENIZER, TOKENIZER_FILES, "Put spiece.model, from google/umt5-xxl, in the same folder."),
+        goes_with=lambda sizes: {"model": "Wan"},
+    ),
 )

@@ -6,7 +6,25 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..core.weights import Shape
-from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat, template, weight
+from .base import (
+    Blocks,
+    Companions,
+    Config,
+    Detection,
+    Family,
+    Folder,
+    GgufNaming,
+    LoraNaming,
+    Naming,
+    Quantising,
+    Ruler,
+    Shapes,
+    Sizes,
+    biased,
+    repeat,
+    template,
+    weight,
+)
 from .layout import Layout, rename
 
 if TYPE_CHECKING:
@@ -93,25 +111,29 @@ WAN_ANIMATE_2: Family = Family(
     name="wan_animate_2",
     label="Wan-Animate-2",
     kind="model",
-    anchors=("blocks.0.cross_attn.k_img.weight", "blocks.0.cross_attn.norm_k_img.weight"),
-    accepts=_accepts,
     measure=_measure,
     shapes=_shapes,
     published=(
         {"depth": 40, "width": 5120, "mlp_width": 13824, "channels": 36, "encoder_width": 4096, "time_width": 256},
     ),
     remedy="convert it with Convert Model File, then use the stock Load Diffusion Model of ComfyUI 0.31 or newer",
-    folders=_folders,
-    layouts=(_OFFICIAL, _DIFFUSERS),
-    gguf_architecture="wan",
-    stack="blocks",
-    groups={
-        "embedders": ("patch_embedding.", "text_embedding.", "time_embedding.", "time_projection.", "img_emb."),
-        "final_layer": ("head.",),
-    },
-    quantisable=r"blocks\.\d+\.(\w+_attn\.[qkvo](_img)?|ffn\.\d)\.weight",
-    without_tags="plain Wan 2.1 I2V",
-    lora_label="Wan",
-    tags={"config": '{"transformer": {"model_type": "animate2"}}'},
-    goes_with=lambda sizes: {"text_encoder": "umt5-XXL", "vae": "Wan 2.1 VAE"},
+    detection=Detection(
+        anchors=("blocks.0.cross_attn.k_img.weight", "blocks.0.cross_attn.norm_k_img.weight"),
+        accepts=_accepts,
+        without_tags="plain Wan 2.1 I2V",
+        tags={"config": '{"transformer": {"model_type": "animate2"}}'},
+    ),
+    naming=Naming(layouts=(_OFFICIAL, _DIFFUSERS)),
+    blocks=Blocks(
+        stack="blocks",
+        groups={
+            "embedders": ("patch_embedding.", "text_embedding.", "time_embedding.", "time_projection.", "img_emb."),
+            "final_layer": ("head.",),
+        },
+    ),
+    quantising=Quantising(layers=r"blocks\.\d+\.(\w+_attn\.[qkvo](_img)?|ffn\.\d)\.weight"),
+    lora=LoraNaming(label="Wan"),
+    gguf=GgufNaming(architecture="wan"),
+    config=Config(folders=_folders),
+    companions=Companions(goes_with=lambda sizes: {"text_encoder": "umt5-XXL", "vae": "Wan 2.1 VAE"}),
 )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .base import Family, Folder, Ruler, Shapes, Sizes, biased, under
+from .base import Companions, Config, Detection, Family, Folder, Naming, Ruler, Shapes, Sizes, biased, under
 from .layout import Layout, Rule, rename
 
 if TYPE_CHECKING:
@@ -171,15 +171,16 @@ def _family(version: str, nested: bool, published: Sizes, goes_with: str) -> Fam
         name=f"wan{version}_vae",
         label=f"Wan {version} VAE",
         kind="vae",
-        anchors=tuple(_place("decoder", stage, 3, nested) + ".time_conv.weight" for stage in (0, 1)),
         measure=_measure,
         shapes=partial(_shapes, nested=nested),
         published=(published,),
         remedy="use Load VAE",
-        folders=partial(_folders, extra=_WAN_22_CONFIG if nested else {}),
-        layouts=(Layout("diffusers", *_rules(nested)),),
-        encoder_only=("conv1.",),
-        goes_with=lambda sizes: {"model": goes_with},
+        detection=Detection(
+            anchors=tuple(_place("decoder", stage, 3, nested) + ".time_conv.weight" for stage in (0, 1)),
+        ),
+        naming=Naming(layouts=(Layout("diffusers", *_rules(nested)),), encoder_only=("conv1.",)),
+        config=Config(folders=partial(_folders, extra=_WAN_22_CONFIG if nested else {})),
+        companions=Companions(goes_with=lambda sizes: {"model": goes_with}),
     )
 
 

@@ -7,7 +7,25 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..core.weights import Shape
-from .base import AllInOne, Family, Folder, Ruler, Shapes, Sizes, biased, repeat, weight
+from .base import (
+    AllInOne,
+    Blocks,
+    Companions,
+    Config,
+    Detection,
+    Family,
+    Folder,
+    GgufNaming,
+    LoraNaming,
+    Naming,
+    Quantising,
+    Ruler,
+    Shapes,
+    Sizes,
+    biased,
+    repeat,
+    weight,
+)
 from .layout import Layout, rename, split
 
 if TYPE_CHECKING:
@@ -121,48 +139,60 @@ Z_IMAGE = Family(
     name="z_image",
     label="Z-Image",
     kind="model",
-    anchors=("noise_refiner.0.adaLN_modulation.0.weight", "layers.0.adaLN_modulation.0.weight"),
-    accepts=_is_z_image,
     measure=_measure,
     shapes=_shapes,
     published=({**BLOCK_SIZES, "depth": 30, "encoder_width": 2560, "time_width": 1024},),
     remedy="use Load Z-Image",
-    folders=_folders,
-    layouts=(DIFFUSERS,),
-    lora_layout=DIFFUSERS,
-    stack="layers",
-    groups={
-        "noise_refiner": ("noise_refiner.",),
-        "context_refiner": ("context_refiner.",),
-        "refiners": ("noise_refiner.", "context_refiner."),
-        "embedders": ("x_embedder.", "t_embedder.", "cap_embedder.", *_PAD_TOKENS),
-        "final_layer": ("final_layer.",),
-    },
-    quantisable=r"(layers|\w+_refiner)\.\d+\.(attention\.(qkv|out)|feed_forward\.w\d)\.weight",
-    goes_with=lambda sizes: {"text_encoder": "Qwen3-4B", "vae": "Flux VAE"},
-    all_in_one=AllInOne("text_encoders.qwen3_4b.transformer.model.", "vae.", "flux_vae"),
-    gguf_architecture="lumina2",
-    config_names=("ZImageTransformer",),
-    settings=lambda sizes: {
-        "rope_theta": 256.0,
-        "t_scale": 1000.0,
-        "norm_eps": 1e-5,
-        "axes_dims": rope_axes(sizes["head"]),
-    },
-    owns_its_names=True,
+    detection=Detection(
+        anchors=("noise_refiner.0.adaLN_modulation.0.weight", "layers.0.adaLN_modulation.0.weight"),
+        accepts=_is_z_image,
+        owns_its_names=True,
+    ),
+    naming=Naming(layouts=(DIFFUSERS,)),
+    blocks=Blocks(
+        stack="layers",
+        groups={
+            "noise_refiner": ("noise_refiner.",),
+            "context_refiner": ("context_refiner.",),
+            "refiners": ("noise_refiner.", "context_refiner."),
+            "embedders": ("x_embedder.", "t_embedder.", "cap_embedder.", *_PAD_TOKENS),
+            "final_layer": ("final_layer.",),
+        },
+    ),
+    quantising=Quantising(
+        layers=r"(layers|\w+_refiner)\.\d+\.(attention\.(qkv|out)|feed_forward\.w\d)\.weight",
+    ),
+    lora=LoraNaming(layout=DIFFUSERS),
+    gguf=GgufNaming(architecture="lumina2"),
+    config=Config(
+        folders=_folders,
+        class_names=("ZImageTransformer",),
+        settings=lambda sizes: {
+            "rope_theta": 256.0,
+            "t_scale": 1000.0,
+            "norm_eps": 1e-5,
+            "axes_dims": rope_axes(sizes["head"]),
+        },
+    ),
+    companions=Companions(
+        goes_with=lambda sizes: {"text_encoder": "Qwen3-4B", "vae": "Flux VAE"},
+        all_in_one=AllInOne("text_encoders.qwen3_4b.transformer.model.", "vae.", "flux_vae"),
+    ),
 )
 
 MING_IMAGE = replace(
     Z_IMAGE,
     name="ming_image",
     label="Ming-Image",
-    accepts=lambda shapes: not _is_z_image(shapes),
     shapes=_shapes_without_pads,
     remedy="it has Z-Image's layers but no pad tokens, or is marked as such, so use a ComfyUI that supports Ming-Image",
-    folders=None,
-    all_in_one=None,
-    declared_by=lambda metadata: '"ming_image"' in metadata.get("config", ""),
-    extras=(*_PAD_TOKENS, _MING_MARKER),
-    goes_with=lambda sizes: {},
-    owns_its_names=False,
+    detection=replace(
+        Z_IMAGE.detection,
+        accepts=lambda shapes: not _is_z_image(shapes),
+        declared_by=lambda metadata: '"ming_image"' in metadata.get("config", ""),
+        owns_its_names=False,
+    ),
+    naming=replace(Z_IMAGE.naming, extras=(*_PAD_TOKENS, _MING_MARKER)),
+    config=replace(Z_IMAGE.config, folders=None),
+    companions=replace(Z_IMAGE.companions, all_in_one=None, goes_with=lambda sizes: {}),
 )

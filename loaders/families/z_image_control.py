@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .base import Family, Folder, Ruler, Shapes, Sizes, biased, repeat
+from .base import Blocks, Companions, Config, Detection, Family, Folder, Naming, Ruler, Shapes, Sizes, biased, repeat
 from .layout import Layout, rename
 from .z_image import ATTENTION_RULES, BLOCK_SIZES, block_shapes, diffusers_sizes, measure_blocks
 
@@ -65,7 +65,6 @@ Z_IMAGE_CONTROL = Family(
     name="z_image_control",
     label="Z-Image ControlNet",
     kind="control",
-    anchors=("control_layers.0.adaLN_modulation.0.weight", f"{REFINER}.0.adaLN_modulation.0.weight"),
     measure=_measure,
     shapes=_shapes,
     published=tuple(
@@ -73,11 +72,18 @@ Z_IMAGE_CONTROL = Family(
         for depth, channels in ((6, 16), (15, 33), (3, 33))
     ),
     remedy="use Load Z-Image ControlNet",
-    folders=_folders,
-    layouts=(DIFFUSERS, _SINGLE_FILE),
-    saved_layout=DIFFUSERS,
-    stack="control_layers",
-    groups={"refiners": (f"{REFINER}.",), "embedders": ("control_all_x_embedder.",)},
-    idle=lambda checkpoint: REFINER if refiner_is_idle(checkpoint) else None,
-    goes_with=lambda sizes: {"model": "Z-Image", "vae": "Flux VAE"},
+    detection=Detection(
+        anchors=("control_layers.0.adaLN_modulation.0.weight", f"{REFINER}.0.adaLN_modulation.0.weight"),
+    ),
+    naming=Naming(
+        layouts=(DIFFUSERS, _SINGLE_FILE),
+        saved_layout=DIFFUSERS,
+        idle=lambda checkpoint: REFINER if refiner_is_idle(checkpoint) else None,
+    ),
+    blocks=Blocks(
+        stack="control_layers",
+        groups={"refiners": (f"{REFINER}.",), "embedders": ("control_all_x_embedder.",)},
+    ),
+    config=Config(folders=_folders),
+    companions=Companions(goes_with=lambda sizes: {"model": "Z-Image", "vae": "Flux VAE"}),
 )

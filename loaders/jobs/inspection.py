@@ -117,7 +117,7 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
     result.name = contents.name
     result.problems += map(str, contents.errors)
     families = sorted({found.component.family for found in contents.found}, key=FAMILIES.index)
-    parts = [family.part.family for family in families if family.part]
+    parts = [family.companions.part.family for family in families if family.companions.part]
     unknown = unknown_model(contents)
     result.components = [GENERIC] * bool(unknown) + [family.name for family in families if family not in parts]
     found = None if unknown else contents.of(families)
@@ -141,11 +141,11 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         summarise(Checkpoint(contents.name, found.component.weights), family.label)
         recipe = FromFile(contents.path, (family.name,))
         checkpoint = open_model(recipe, report, contents, whole=False)
-        result.sizes, result.goes_with = dict(checkpoint.sizes), dict(family.goes_with(checkpoint.sizes))
+        result.sizes, result.goes_with = dict(checkpoint.sizes), dict(family.companions.goes_with(checkpoint.sizes))
         summarise(checkpoint, *family.describe(checkpoint.sizes))
         result.bytes_at = sizes_of(checkpoint)
         checkpoint.without_extra_parts(report)
-        if family.part and not family.part.is_in(checkpoint):
+        if family.companions.part and not family.companions.part.is_in(checkpoint):
             open_model(recipe, report, contents)
     elif contents.is_lora:
         result.family = result.kind = "lora"

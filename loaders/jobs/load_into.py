@@ -66,7 +66,7 @@ def _open(source: Source, slots: ModuleSlots, loras: Loras, report: Report) -> C
         return model if slots.outline.extra_parts else model.without_extra_parts(report)
 
     for owner in FAMILIES:
-        if (part := owner.part) and part.family is slots.family and contents.of([owner]):
+        if (part := owner.companions.part) and part.family is slots.family and contents.of([owner]):
             # Taken from the whole model, so that a LoRA for the whole model can be given here too.
             whole = opened(owner)
             inside = {n.removeprefix(part.prefix): w for n, w in whole.weights.items() if n.startswith(part.prefix)}
@@ -76,7 +76,7 @@ def _open(source: Source, slots: ModuleSlots, loras: Loras, report: Report) -> C
 
 def _without_idle(checkpoint: Checkpoint, slots: ModuleSlots, weights: dict[str, Weight]) -> dict[str, Weight]:
     """A library may build a model without the layers that its file holds but never uses."""
-    idle = checkpoint.rules.idle(checkpoint)
+    idle = checkpoint.rules.naming.idle(checkpoint)
     if idle and not any(name.startswith(idle) for name in slots.shapes):
         return {name: weight for name, weight in weights.items() if not name.startswith(idle)}
     return weights

@@ -43,10 +43,10 @@ class _Stream:
     def __init__(self, slots: ModuleSlots, loras: Sequence[Lora], report: Report, progress: Progress) -> None:
         self._slots, self._family, self._progress = slots, slots.family, progress
         outline = slots.outline
-        layouts = (NATIVE, *(self._family.layouts if self._family else ()))
+        layouts = (NATIVE, *(self._family.naming.layouts if self._family else ()))
         # Each spelling of a weight, and all the tensors that it takes to make that weight in that layout.
         self._groups = {name: layout.names(n) for layout in layouts for n in outline for name in layout.names(n)}
-        self._groups |= {name: [name] for name in (self._family.stand_ins if self._family else ())}
+        self._groups |= {name: [name] for name in (self._family.naming.tied if self._family else ())}
         self._absent = slots.absent_part
         target = replace(target_of(outline), only_a_part=self._absent is not None)
         self.plans = plan_loras(loras, target, report, alone=True)
@@ -84,7 +84,7 @@ class _Stream:
         weights = {key.removeprefix(self._prefix or ""): weight for key, weight in joined.items()}
         if self._family:
             repeats = [
-                name for name, same in self._family.stand_ins.items() if (self._prefix or "") + same in self._seen
+                name for name, same in self._family.naming.tied.items() if (self._prefix or "") + same in self._seen
             ]
             weights = self._family.to_native(source, {n: w for n, w in weights.items() if n not in repeats})
         renamed = self._slots.rename(adapt(weights, self.plans))
@@ -98,7 +98,10 @@ class _Stream:
         return next((prefix for prefix, _ in votes.most_common(1)), None)
 
     def _is_unused(self, key: str) -> bool:
-        unused = (*(self._family.unused if self._family else ()), *([self._absent.prefix] if self._absent else ()))
+        unused = (
+            *(self._family.naming.unused if self._family else ()),
+            *([self._absent.prefix] if self._absent else ()),
+        )
         return key not in self._groups and (is_stray(key) or any(f".{start}" in f".{key}" for start in unused))
 
     def _is_needed(self, source: str, key: str) -> bool:

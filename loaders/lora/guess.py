@@ -35,6 +35,6 @@ def made_for(keys: Iterable[str], metadata: Mapping[str, str]) -> str | None:
     if foreign := next((label for label, pattern in _FOREIGN.items() if re.search(pattern, flat)), None):
         return foreign
     if family := family_of(modules):
-        return family.lora_label or family.label
+        return family.lora.label or family.label
     stated = metadata.get("ss_base_model_version") or metadata.get("modelspec.architecture", "").partition("/")[0]
     return stated[:60] or None

@@ -77,7 +77,7 @@ def _families_by_template() -> dict[str, list[Family]]:
     for family in FAMILIES:
         if family.kind in ("model", "control", "text_encoder"):
             names = (name for name in family.sample_names if name.endswith(".weight"))
-            spellings = {n for name in names for layout in (NATIVE, *family.layouts) for n in layout.names(name)}
+            spellings = {n for name in names for layout in (NATIVE, *family.naming.layouts) for n in layout.names(name)}
             for blanked in {_NUMBER.sub("#", _module(spelling)) for spelling in spellings}:
                 table.setdefault(blanked, []).append(family)
     return table
@@ -99,7 +99,7 @@ def has_text_wrapper(name: str) -> bool:
 def is_text_module(name: str) -> bool:
     ending, families = recognise(name)
     if has_text_wrapper(name):  # some trainers count a model's adapter as a text encoder
-        return not any(family.part for family in families) or "blocks" not in ending
+        return not any(family.companions.part for family in families) or "blocks" not in ending
     return "_" in ending and all(family.kind == "text_encoder" for family in families)
 
 
@@ -160,7 +160,7 @@ class Target:
     @cached_property
     def _slots(self) -> dict[str, Slot]:
         slots = {flatten(name): slot for name, slot in self.other_names.items()}
-        for layout in reversed((NATIVE, *self.family.layouts)):
+        for layout in reversed((NATIVE, *self.family.naming.layouts)):
             for name, lora_name in self.family.lora_names(self.shapes).items():
                 if name.endswith(".bias"):
                     continue

@@ -185,7 +185,7 @@ def _explain_nothing_here(tensors: Tensors, modules: list[Module], target: Targe
     """One stack is often wired to both loaders, and most LoRAs have no text-encoder modules."""
     family = family_of(module.name for module in modules)
     fits = family is not None
-    if served := target.family.serves(target.shapes):
+    if served := target.family.companions.serves(target.shapes):
         fits = family is not None and family.label == served
     elif target.text:
         fits = made_for(tensors.weights, {}) is not None
@@ -203,12 +203,14 @@ def _place(
     names = [module.name for module in modules]
     places = {name: target.find(name) for name in names}
     family = target.family
-    in_part = {name: target.find_in_part(name, family.part) for name in names} if family.part else None
+    in_part = (
+        {name: target.find_in_part(name, family.companions.part) for name in names} if family.companions.part else None
+    )
     if in_part and not all_fit(places) and all_fit(in_part):
         places = in_part
-    elif family.depths:
+    elif family.blocks.depths:
         ours = [name for name in names if family in recognise(name)[1]]
-        for name, moved in remap(tensors, ours, lora.depth, target.depth, family.depths, report).items():
+        for name, moved in remap(tensors, ours, lora.depth, target.depth, family.blocks.depths, report).items():
             places[name] = target.find(moved) if moved else None
     found = {name: place for name, place in places.items() if place}
     wrappers = {wrapper for wrapper, _ in found.values()}
@@ -229,7 +231,7 @@ def _unmatched(
     if junk := [name for name in names if is_stray(name) or is_stray(f"{name}.weight")]:
         report.note(f"Left out of {source}, since the model never uses it: {some(junk, 2)}.")
     names = [name for name in names if name not in junk]
-    if target.only_a_part and (part := target.family.part):
+    if target.only_a_part and (part := target.family.companions.part):
         names = [name for name in names if not any(folder in name for folder in part.folders)]
     for module in modules:
         if module.name in places and not module.tensors.keys().isdisjoint(("diff_b", "up_bias")):

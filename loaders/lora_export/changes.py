@@ -82,7 +82,7 @@ def places_in(shapes: Mapping[str, Shape], family: Family, prefix: str, *, text:
             whole = Place(
                 prefix + names[name].removesuffix(".weight").removesuffix(".bias"), block, name, 0, shapes[name]
             )
-            spellings = family.lora_layout.names(names[name]) if whole.is_matrix else []
+            spellings = family.lora.layout.names(names[name]) if whole.is_matrix else []
             if not spellings:
                 yield whole
             for position, spelling in enumerate(spellings):

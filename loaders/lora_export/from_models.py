@@ -56,7 +56,7 @@ def differences(tuned: Checkpoint, base: Checkpoint, report: Report, *, text: bo
     }
     _warn_of_the_rest(tuned, base, [name for name in weights if name not in shapes], report)
     changes = []
-    for place in places_in(shapes, family, family.lora_prefix(shapes), text=text):
+    for place in places_in(shapes, family, family.lora.prefix(shapes), text=text):
         after, before = weights[place.weight], base.weights[place.weight]
         if after is not before:
             error, is_quantised = _rounding(after, before)

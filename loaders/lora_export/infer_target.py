@@ -48,7 +48,9 @@ def outline_for(loras: Sequence[Lora], *, text: bool, taken: frozenset[str] = fr
         return None
     names = [module.name for file in files for module in file.modules]
     family = family_of(names if text else (module.name for module in files[0].modules))
-    family = next((owner for owner in FAMILIES if owner.part and owner.part.family is family), family)
+    family = next(
+        (owner for owner in FAMILIES if owner.companions.part and owner.companions.part.family is family), family
+    )
     if text and not (family and all(family in recognise(name)[1] for name in names)):
         return _under_own_names(files, taken)
     if family is None:
@@ -80,9 +82,9 @@ def _under_own_names(files: Sequence[_Opened], taken: frozenset[str]) -> Target:
 def _shapes(family: Family, files: Sequence[_Opened], text: bool) -> dict[str, Shape]:
     """The published model's, except where the LoRAs show that theirs is another size."""
     depth = max(sizes.get("depth", 0) for sizes in family.published)
-    if family.depths:
-        found = [depth_of(f.tensors, [m.name for m in f.modules], f.lora.depth, family.depths) for f in files]
-        depth = min(MAX_BLOCKS, max(filter(None, found), default=family.depths.known[0]))
+    if family.blocks.depths:
+        found = [depth_of(f.tensors, [m.name for m in f.modules], f.lora.depth, family.blocks.depths) for f in files]
+        depth = min(MAX_BLOCKS, max(filter(None, found), default=family.blocks.depths.known[0]))
     published = Target(NAME, family.shapes({**family.published[0], "depth": depth}), family, text)
     sized: dict[str, Shape] = {}
     for file in (file for file in files if not _all_fit(file.modules, published)):
@@ -99,7 +101,7 @@ def _shapes(family: Family, files: Sequence[_Opened], text: bool) -> dict[str, S
 
 
 def _all_fit(modules: Sequence[Module], target: Target) -> bool:
-    part = target.family.part
+    part = target.family.companions.part
     ways = [[target.find(module.name) for module in modules]]
     ways += [[target.find_in_part(module.name, part) for module in modules]] if part else []
     return any(all(at and can_take(at[1], m) for at, m in zip(way, modules, strict=True)) for way in ways)

@@ -40,7 +40,7 @@ def _metadata(
     metadata = inherited([], licences_from=licensed) | joined_triggers(trained)
     if tags := {tag: count for one in trained for tag, count in common_tags(one)}:
         metadata[TAGS_FIELD] = json.dumps({"merged": tags})
-    return metadata | ({DEPTH_FIELD: str(depth)} if family.depths else {})
+    return metadata | ({DEPTH_FIELD: str(depth)} if family.blocks.depths else {})
 
 
 def from_stack(
@@ -66,7 +66,7 @@ def from_stack(
         else:
             target = outline
         found = plan_loras(loras, target, report, with_other=True)
-        prefix = "" if base is None and target.family.is_generic else target.family.lora_prefix(target.shapes)
+        prefix = "" if base is None and target.family.is_generic else target.family.lora.prefix(target.shapes)
         changes += changes_of(found, target, base.weights if base else None, prefix)
         for plan in found:
             if plan.attention_configs:

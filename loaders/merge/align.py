@@ -46,7 +46,7 @@ def _at_depth(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mapp
     depth, wanted = checkpoint.sizes.get("depth", 0), frame.sizes.get("depth", 0)
     if depth == wanted:
         return checkpoint.weights
-    if family.depths is None or (places := family.depths.block_map(depth, wanted)) is None:
+    if family.blocks.depths is None or (places := family.blocks.depths.block_map(depth, wanted)) is None:
         raise WeightloomError(
             f"{checkpoint.name} has {depth} blocks and {frame.name} has {wanted}, and no block map joins them. "
             "Choose models of one depth."
@@ -56,9 +56,11 @@ def _at_depth(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mapp
         if (index := family.block_of(name)) is None:
             weights[name] = weight
         elif index in places:
-            weights[name.replace(f"{family.stack}.{index}.", f"{family.stack}.{places[index]}.", 1)] = weight
+            weights[name.replace(f"{family.blocks.stack}.{index}.", f"{family.blocks.stack}.{places[index]}.", 1)] = (
+                weight
+            )
     report.note(f"The {depth} blocks of {checkpoint.name} were mapped onto {wanted}.")
-    family.depths.note_caveats(report, depth, wanted)
+    family.blocks.depths.note_caveats(report, depth, wanted)
     return weights
 
 

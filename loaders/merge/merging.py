@@ -83,7 +83,7 @@ def merge_checkpoints(
     weights: dict[str, Weight] = {}
     for name, own in {**frame.weights, **extra}.items():
         found = [one[name] if name in one and one[name].shape == own.shape else None for one in by_input]
-        if not own.is_float or name in frame.rules.extras or is_marker(name):
+        if not own.is_float or name in frame.rules.naming.extras or is_marker(name):
             weights[name] = by_input[0].get(name, own)
             continue
         merged = _merged(name, method, step, found, ratios.get(name, step.ratio)) or own

@@ -25,7 +25,7 @@ class FolderPlan:
     def __init__(self, family: Family, folders: Sequence[Folder], names: Iterable[str]) -> None:
         stem = "model" if family.kind == "text_encoder" else "diffusion_pytorch_model"
         left = list(names)
-        self._extras = [name for name in left if name in family.extras]
+        self._extras = [name for name in left if name in family.naming.extras]
         self._folders, self.components = folders, list[Component]()
         for folder in folders:
             inside = dict.fromkeys(name for name in left if name.startswith(folder.prefix) and name not in self._extras)

@@ -52,19 +52,21 @@ def store_as_gguf(
     family, precision = checkpoint.rules, precision.after(checkpoint.loaded_as)
     if is_all_in_one(family):
         raise WeightloomError(f"{checkpoint.name} holds several models, and a GGUF file one. Add --component model.")
-    if not (family.gguf_architecture or family.is_generic):
+    if not (family.gguf.architecture or family.is_generic):
         raise WeightloomError(
             f"{checkpoint.name} is {with_article(family.label)}, which ComfyUI-GGUF cannot load. "
             "Save it as .safetensors."
         )
     fields: dict[str, Any] = {}
-    if architecture := family.gguf_architecture or checkpoint.metadata.get(ARCHITECTURE_FIELD):
+    if architecture := family.gguf.architecture or checkpoint.metadata.get(ARCHITECTURE_FIELD):
         fields[ARCHITECTURE_FIELD] = architecture
     else:
         report.warn(f"Weightloom does not know {checkpoint.name}'s architecture, so ComfyUI-GGUF may not load it.")
-    weights = {name: weight for name, weight in checkpoint.weights.items() if name not in family.extras}
+    weights = {name: weight for name, weight in checkpoint.weights.items() if name not in family.naming.extras}
     weights = without_attention_configs(weights, checkpoint.name, "a GGUF file", report)
-    if family.tokenizer and isinstance(tokenizer := checkpoint.weights.get(family.tokenizer.tensor), Plain):
+    if family.companions.tokenizer and isinstance(
+        tokenizer := checkpoint.weights.get(family.companions.tokenizer.tensor), Plain
+    ):
         fields |= tokenizer_fields(checkpoint.name, small_bytes(tokenizer))
     types = {name: _needed_type(name, weight, keeps=precision.name == "keep") for name, weight in weights.items()}
     model = store(replace(checkpoint, weights=weights), precision, _GGUF, report, device, types)
@@ -73,7 +75,7 @@ def store_as_gguf(
             f"{checkpoint.name} has {some(odd, 2)} in a type that GGUF lacks. Save it as .safetensors."
         )
     tensors = {
-        family.gguf_layout.names(name)[0]: Blocks(w.data, w.quant.format, w.shape) if w.quant else w.data
+        family.gguf.layout.names(name)[0]: Blocks(w.data, w.quant.format, w.shape) if w.quant else w.data
         for name, w in model.weights.items()
     }
     return model, tensors, Gguf(fields | _type_fields(precision, model.weights))

@@ -19,7 +19,7 @@ def to_mlx(checkpoint: Checkpoint, precision: Precision, progress: Progress, *, 
     import mlx.core as mx
 
     family = checkpoint.rules
-    skipped = (*family.extras, *(("encoder.", *family.encoder_only) if decoder_only else ()))
+    skipped = (*family.naming.extras, *(("encoder.", *family.naming.encoder_only) if decoder_only else ()))
     wanted = {name: weight for name, weight in checkpoint.weights.items() if not name.startswith(skipped)}
     weights = family.diffusers.from_native(without_attention_configs(wanted, checkpoint.name, "MLX", Report()))
     policy = Policy(checkpoint.name, precision, _MLX, Report(), masks=family.is_generic)

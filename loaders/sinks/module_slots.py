@@ -53,14 +53,14 @@ class ModuleSlots:
         self._policy = Policy(self.label, precision, _MODULE, report, device=device, masks=self.family is None)
         self.noise = self._policy.rounder.noise
         self._prefix = found.prefix if found else ""
-        layouts = found.family.layouts if found else ()
+        layouts = found.family.naming.layouts if found else ()
         self._layout = next((layout for layout in layouts if found and layout.name == found.layout), NATIVE)
         inside = {name.removeprefix(self._prefix): w for name, w in blanks.items() if name.startswith(self._prefix)}
         self.outline = Checkpoint(
             self.label, self.family.to_native(self.label, inside) if self.family else inside, family=self.family
         )
         """The module's own shapes under our names."""
-        part = self.family.part if self.family else None
+        part = self.family.companions.part if self.family else None
         self.absent_part = part if part and not part.is_in(self.outline) else None
         """A part of its model that is another module."""
         self._kept = select_layers(precision.keep_layers, self.outline) if precision.quantises else set()
@@ -82,7 +82,7 @@ class ModuleSlots:
         if self.absent_part:
             native = {name: weight for name, weight in native.items() if not name.startswith(self.absent_part.prefix)}
         native = without_attention_configs(native, "the model", self.label, self._report)
-        extras = self.family.extras if self.family else ()
+        extras = self.family.naming.extras if self.family else ()
         renamed = {self._prefix + name: w for name, w in self._layout.from_native(native).items() if name not in extras}
         return {name: weight for name, weight in renamed.items() if name in self.shapes or not is_stray(name)}
 

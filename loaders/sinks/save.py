@@ -85,10 +85,10 @@ def save(
     as_gguf = options.layout == "native" and output.path.suffix.lower() == GGUF_SUFFIX
     prefix = None if options.prefix is None else key_prefix(options.prefix)
     _check_kind(checkpoint, output, options, as_gguf=as_gguf, all_in_one=bool(companions))
-    usual_prefix = "" if as_gguf else family.prefix or checkpoint.prefix
+    usual_prefix = "" if as_gguf else family.naming.prefix or checkpoint.prefix
     prefixes = prefixes_for(*everything) if companions else (usual_prefix if prefix is None else prefix,)
     # Renaming comes first where it may split weights, since rounding has to be the last step.
-    layout = family.diffusers if options.layout == "diffusers" else family.saved_layout
+    layout = family.diffusers if options.layout == "diffusers" else family.naming.saved_layout
     weights = checkpoint.weights
     if options.layout == "diffusers":
         weights = without_attention_configs(weights, checkpoint.name, "a diffusers folder", report)
@@ -164,15 +164,15 @@ def _for_companion(precision: Precision, companion: Checkpoint) -> Precision:
 
 def _say_what_is_unusual(checkpoint: Checkpoint, report: Report, *, in_config: bool) -> None:
     family, settings = checkpoint.rules, own_settings(checkpoint)
-    if settings and not in_config and not family.implied.keys() & checkpoint.extra_parts:
+    if settings and not in_config and not family.config.implied.keys() & checkpoint.extra_parts:
         report.warn(f"{checkpoint.name} has {listed(settings)}. The stock loaders will ignore that.")
     if checkpoint.extra_parts:
         report.note(f"Carried {some(checkpoint.extra_parts)} through, which a plain {family.label} does not have.")
 
 
 def _folder_plan(checkpoint: Checkpoint, renamed: Checkpoint) -> FolderPlan:
-    assert checkpoint.rules.folders
-    *others, main = checkpoint.rules.folders(checkpoint)
+    assert checkpoint.rules.config.folders
+    *others, main = checkpoint.rules.config.folders(checkpoint)
     main = replace(main, config={**main.config, **own_settings(checkpoint)})
     return FolderPlan(checkpoint.rules, [*others, main], renamed.weights)
 
@@ -180,7 +180,7 @@ def _folder_plan(checkpoint: Checkpoint, renamed: Checkpoint) -> FolderPlan:
 def _check_kind(
     checkpoint: Checkpoint, output: Output, options: SaveOptions, *, as_gguf: bool, all_in_one: bool
 ) -> None:
-    if checkpoint.rules.folders is None:
+    if checkpoint.rules.config.folders is None:
         label = checkpoint.rules.label
         raise WeightloomError(f"{checkpoint.name} is {label}, which is not converted. Use `weightloom repack`.")
     if all_in_one and (

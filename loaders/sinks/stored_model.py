@@ -61,10 +61,10 @@ def store(
     if precision.quantises:
         kept = select_layers(precision.keep_layers, checkpoint)
         family.explain_quantising(checkpoint.name, report)
-        if precision.codec().bits < 5 and family.at_four_bits:
-            report.warn(family.at_four_bits)
+        if precision.codec().bits < 5 and family.quantising.four_bit_warning:
+            report.warn(family.quantising.four_bit_warning)
     policy = Policy(checkpoint.name, precision, sink, report, device=device, masks=family.is_generic)
-    can_be_narrow = bool(family.quantisable) or family.is_generic
+    can_be_narrow = bool(family.quantising.layers) or family.is_generic
     weights = {}
     for name, weight in checkpoint.weights.items():
         steps, dtype = family.sensitivity(name), (types or {}).get(name)

@@ -158,7 +158,7 @@ def check_fits(module: torch.nn.Module, checkpoint: Checkpoint, absent: tuple[st
                 built[f"{name}.bias"] = (layer.out_features,)
     # An unknown model's buffers and markers are among its weights too.
     ours = {name: shape for name, shape in checkpoint.shapes.items() if checkpoint.family or name in built}
-    names = (name for name in {**ours, **built} if not name.startswith((*absent, *checkpoint.rules.extras)))
+    names = (name for name in {**ours, **built} if not name.startswith((*absent, *checkpoint.rules.naming.extras)))
     names = (name for name in names if not is_attention_config(name))
     if different := [name for name in names if ours.get(name) != built.get(name)]:
         raise unbuildable(checkpoint, f"they differ at {some(different, 2)}")

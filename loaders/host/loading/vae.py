@@ -55,7 +55,7 @@ def load_vae(recipe: Recipe, report: Report) -> Any:
         vae = host("comfy.sd:VAE")(sd=tensors)
     if vae.first_stage_model is None:
         raise unbuildable(source, "it does not recognise them")
-    check_fits(vae.first_stage_model, source, ("encoder.", *source.rules.encoder_only) if decoder_only else ())
+    check_fits(vae.first_stage_model, source, ("encoder.", *source.rules.naming.encoder_only) if decoder_only else ())
     if decoder_only:
         vae.first_stage_model.encoder = _NoEncoder(source.name)
         report.note("This file can decode, but not encode.")

@@ -116,9 +116,9 @@ class _RuntimeLora:
                 output = self.inner(*args, **kwargs)
             else:  # by way of the class, since the layer's own attribute is ours
                 output = type(self.layer).forward(self.layer, *args, **kwargs)
-            return output
         finally:
             self.layer.weight_function = usual_functions
+        return output
 
 
 class _PlainRuntimeLora(_RuntimeLora):

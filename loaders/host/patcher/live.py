@@ -77,4 +77,6 @@ def _is_whole(family: Family, prefix: str, blanks: Mapping[str, Weight]) -> bool
         return False
     if any(map(family.extra_part, inside)):
         return False
-    return family.folders is not None and (family.part is None or family.part.is_in(inside))
+    return family.config.folders is not None and (
+        family.companions.part is None or family.companions.part.is_in(inside)
+    )

@@ -88,7 +88,7 @@ def _baked(value: Any, kind: str, report: Report) -> Checkpoint:
     checkpoint = bake(patcher, kind, report)
     if settings := settings_of(patcher):
         report.warn(f"These are not weights, so the file does not keep them: {settings}.")
-    if (wanted := checkpoint.rules.tokenizer) and wanted.tensor not in checkpoint:
+    if (wanted := checkpoint.rules.companions.tokenizer) and wanted.tensor not in checkpoint:
         tokenizer = InMemory(value.tokenizer.state_dict()[wanted.tensor])
         checkpoint = replace(checkpoint, weights={**checkpoint.weights, wanted.tensor: tokenizer})
     return checkpoint
