@@ -19,7 +19,7 @@ from ..loaders.host.graph import patch_readers
 from ..loaders.host.lora.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.jobs.inspection import inspect
 from ..loaders.lora.plan import open_lora
-from ..loaders.lora.sidecars import notes_beside, triggers_for_prompt
+from ..loaders.lora.sidecars import sidecar_notes, triggers_for_prompt
 from ..loaders.recipe.lora import Lora
 from ..loaders.recipe.metadata import join_phrases
 from .common import LoraStack, Node, allow_unmatched_input, is_chosen
@@ -119,7 +119,7 @@ class WeightloomLoras(Node):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
         names = [row.name for row in read_rows(inputs.get("loras") or "") if row.on]
-        notes = [notes_beside(dropdowns.resolve("lora", name)) for name in names]
+        notes = [sidecar_notes(dropdowns.resolve("lora", name)) for name in names]
         return ",".join(dropdowns.fingerprint("lora", name) for name in names) + ascii(notes)
 
     @classmethod

@@ -176,7 +176,7 @@ def test_unchanged_tensors_are_the_hosts_own_mapped_ones(host, monkeypatch):
     import comfy.utils
 
     from weightloom import Report
-    from weightloom.loaders.host.loading.edits import Handed
+    from weightloom.loaders.host.loading.edits import LoadRecord
     from weightloom.loaders.host.loading.state_dict import state_dict, store_for_host
     from weightloom.loaders.quant.precision import KEEP
 
@@ -184,7 +184,7 @@ def test_unchanged_tensors_are_the_hosts_own_mapped_ones(host, monkeypatch):
     mapped = comfy.utils.load_torch_file(str(path))
     monkeypatch.setattr(comfy.utils, "load_torch_file", lambda name: mapped)
     stored = store_for_host(open_checkpoint(path), KEEP, Report(), torch.device("cpu"))
-    assert all(tensor is mapped[f"net.{name}"] for name, tensor in state_dict(stored, Handed()).items())
+    assert all(tensor is mapped[f"net.{name}"] for name, tensor in state_dict(stored, LoadRecord()).items())
 
 
 def test_clip_vae_and_control_can_be_deep_cloned(host):

@@ -15,7 +15,7 @@ from support.files import assert_same, read, relative_error
 from support.quantised import in_style
 
 from weightloom.loaders.host.lora.applying import target_in_graph
-from weightloom.loaders.host.patcher.live import outline
+from weightloom.loaders.host.patcher.live import read_live_shapes
 from weightloom.loaders.lora.names import is_doubtful
 
 LINEAR, CONVOLUTION = "input_blocks.1.1.transformer_blocks.0.attn1.to_q", "input_blocks.1.0.in_layers.2"
@@ -189,7 +189,7 @@ def test_every_name_in_the_hosts_lora_tables_finds_the_same_rows(model, host):
     else:
         patcher = host.model(f"{model}.safetensors")
     table = (comfy.lora.model_lora_keys_clip if is_text else comfy.lora.model_lora_keys_unet)(patcher.model, {})
-    live = outline(patcher, "text_encoder" if is_text else "model")
+    live = read_live_shapes(patcher, "text_encoder" if is_text else "model")
     target, wrong, checked = target_in_graph(patcher, live, ()), [], 0
     for alias, place in table.items():
         key, offset, *_ = (place, None) if isinstance(place, str) else place

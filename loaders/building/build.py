@@ -9,6 +9,7 @@ from ..core.report import Report
 from ..families.checkpoint import Checkpoint
 from ..lora.names import Slot
 from ..merge.merging import merge_checkpoints
+from ..recipe.lora import OtherModel
 from ..recipe.tree import OPAQUE_STEPS, FromFile, Merged, Opaque, Recipe, WithLoras, base_of, steps_in
 from .opening import open_model
 
@@ -20,15 +21,11 @@ def build(
     recipe: Recipe,
     report: Report,
     *,
-    alone: bool = True,
+    other: OtherModel = OtherModel.ABSENT,
     spellings: Spellings | None = None,
-    with_other: bool = False,
     measure: bool = False,
 ) -> Checkpoint:
-    """`alone` says that this is the job's only model, so that a LoRA which changes nothing in it is an error.
-
-    `with_other` says that the same report covers its text encoder, and `measure` asks for a merge's distances.
-    """
+    """Return the checkpoint that a recipe makes. `measure` also reports how far a merge is from its inputs."""
     built: dict[Recipe, Checkpoint] = {}
 
     def once(step: Recipe) -> Checkpoint:
@@ -44,7 +41,7 @@ def build(
 
             model = once(step.model)
             other_names = spellings(model) if spellings and model.family is None else {}
-            return apply_loras(model, step.loras, report, alone=alone, other_names=other_names, with_other=with_other)
+            return apply_loras(model, step.loras, report, other=other, other_names=other_names)
         if isinstance(step, Merged):
             inputs = [once(model) for model in step.inputs]
             base = once(step.base) if step.base else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..core.errors import WeightloomError
-from ..core.wording import some, with_article
+from ..core.wording import first_few, with_article
 from ..families import FAMILIES
 from ..families.base import Family
 from ..families.relatives import relative_in
@@ -38,7 +38,7 @@ def wrong_kind(contents: Contents, families: Sequence[Family]) -> WeightloomErro
         refuse_unreadable(contents.opened[0].weights)
         return WeightloomError(
             f"{contents.name} is not {wanted} that Weightloom knows: its tensors have names such as "
-            f"{some(list(contents.sets[0].weights)[:2])}. Use the stock loader for it."
+            f"{first_few(list(contents.sets[0].weights)[:2])}. Use the stock loader for it."
         )
     found = min(contents.found, key=lambda found: FAMILIES.index(found.component.family)).component
     width = ""

@@ -10,16 +10,16 @@ from typing import Any
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Bytes
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from ..families import FAMILIES
 from ..families.base import Family, Part, Sizes, Tokenizer
 from ..families.checkpoint import Checkpoint
 from ..families.generic import GENERIC
 from ..families.gguf_tokenizer import tokenizer_in
 from ..families.identify import check, is_stray
-from ..families.settings import SETTINGS_FIELD, config_beside, config_in_gguf, in_header, listed, unusual
+from ..families.settings import SETTINGS_FIELD, config_in_gguf, in_header, listed, sidecar_config, unusual
 from ..families.survey import Contents, Found, survey
-from ..files.sources import Source, beside
+from ..files.sources import Source, find_sidecar
 from ..files.stored import FileWeight, SourceFile
 from ..quant.unreadable import refuse_unreadable
 from ..recipe.metadata import inherited, provenance
@@ -71,7 +71,7 @@ def _open_known(
     if (tokenizer := family.companions.tokenizer) and tokenizer.tensor not in weights:
         if inside := tokenizer_in(tensors.containers[0]):
             weights[tokenizer.tensor] = Bytes(inside)
-        elif file := _tokenizer_beside(contents.path, tokenizer):
+        elif file := _sidecar_tokenizer(contents.path, tokenizer):
             weights[tokenizer.tensor] = FileWeight(file, tokenizer.tensor, "U8", (file.size,), 0)
             companions["tokenizer"] = provenance(file.name, [file], {})
         else:
@@ -82,7 +82,7 @@ def _open_known(
         raise WeightloomError(f"{contents.name} has no {part.label}, and {part.if_missing}")
     metadata |= _tags(contents.name, found, report)
     _note_leftovers(contents, used, report)
-    config_file, config = config_beside(tensors, family) or (None, config_in_gguf(tensors.metadata))
+    config_file, config = sidecar_config(tensors, family) or (None, config_in_gguf(tensors.metadata))
     metadata |= _settings(contents.name, found, sizes, config, report)
     if config_file and SETTINGS_FIELD in metadata:
         companions["config"] = provenance(config_file.name, [config_file], {})
@@ -106,12 +106,12 @@ def _find_part(contents: Contents, family: Family, part: Part, chosen: Source | 
         raise wrong_kind(other, [part.family])
     if found := contents.of([part.family]):
         return found
-    sibling = beside(contents.path, *part.folders)
+    sibling = find_sidecar(contents.path, *part.folders)
     return survey(sibling).of([part.family]) if sibling else None
 
 
-def _tokenizer_beside(path: Path, tokenizer: Tokenizer) -> SourceFile | None:
-    found = beside(path, *tokenizer.files)
+def _sidecar_tokenizer(path: Path, tokenizer: Tokenizer) -> SourceFile | None:
+    found = find_sidecar(path, *tokenizer.files)
     if found is None:
         return None
     file = SourceFile.at(found)
@@ -160,9 +160,9 @@ def _tags(name: str, found: Found, report: Report) -> dict[str, str]:
 def _note_leftovers(contents: Contents, used: list[Found], report: Report) -> None:
     others = [found.component.family for found in contents.found if not any(found is one for one in used)]
     if labels := [family.label for family in others if family.kind != "adapter"]:
-        report.note(f"{contents.name} also holds {some(labels)}, not used here.")
+        report.note(f"{contents.name} also holds {first_few(labels)}, not used here.")
     if strays := [name for name in used[0].tensors.weights if is_stray(name)]:
-        report.note(f"Dropped {counted(len(strays), 'stray buffer')}: {some(strays, 2)}.")
+        report.note(f"Dropped {counted(len(strays), 'stray buffer')}: {first_few(strays, 2)}.")
     with_models = [found.tensors for found in contents.found]
     beside_them = [
         name for one in contents.opened if any(one.tensors is t for t in with_models) for name in one.outside
@@ -174,5 +174,5 @@ def _note_leftovers(contents: Contents, used: list[Found], report: Report) -> No
     if outside:
         report.warn(
             f"{contents.name} has {counted(len(outside), 'tensor')} outside any model that Weightloom knows, "
-            f"not used here: {some(outside, 2)}."
+            f"not used here: {first_few(outside, 2)}."
         )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Weight
-from ..core.wording import some, with_article
+from ..core.wording import first_few, with_article
 from ..families import FAMILIES
 from ..families.base import Family, template
 from ..families.checkpoint import Checkpoint
@@ -62,8 +62,8 @@ def open_unknown(contents: Contents, opened: Opened, report: Report, *, diffusio
     recipe = FromFile(contents.path, (GENERIC,) * (diffusion_only and len(inside) < len(opened.weights)), read=read)
     checkpoint = Checkpoint(contents.name, weights, metadata, recipe, prefix=prefix)
     if others := [one.folder for one in contents.opened if one is not opened]:
-        report.note(f"{contents.name} also holds {some(others)}, not used here.")
-    if numbering := block_numbering(checkpoint.rules):
+        report.note(f"{contents.name} also holds {first_few(others)}, not used here.")
+    if numbering := block_numbering(checkpoint.family_or_generic):
         report.note(f"In block weights and charts, blocks {numbering}.")
     return checkpoint
 
@@ -84,7 +84,7 @@ def _refuse_remains(source: str, weights: Mapping[str, Weight]) -> None:
         if len(names) > 3 and sum(_is_named_as(family, name) for name in names) > 0.95 * len(names):
             raise WeightloomError(
                 f"{source} is only part of {with_article(family.label)} model: "
-                f"it is missing {some(family.detection.anchors)} or most of its layers. "
+                f"it is missing {first_few(family.detection.anchors)} or most of its layers. "
                 "If it came in shards, download the rest; otherwise export it again."
             )
 

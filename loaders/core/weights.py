@@ -69,7 +69,7 @@ class Described:
         return self.numel * dtypes.ITEM_SIZES[self.dtype]
 
     @property
-    def narrow(self) -> bool:
+    def is_low_precision(self) -> bool:
         """Quantised, or cast to FP8 with no scales."""
         return bool(self.quant) or self.dtype in dtypes.FP8
 

@@ -14,7 +14,7 @@ def one_line(text: str) -> str:
     return _NOT_PLAIN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def some(names: Iterable[str], limit: int = 4) -> str:
+def first_few(names: Iterable[str], limit: int = 4) -> str:
     """List the first few names, so that a message stays one readable sentence."""
     listed = [name if len(name) <= 160 else name[:160] + "..." for name in names]
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""

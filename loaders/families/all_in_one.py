@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..core.errors import WeightloomError
-from ..core.wording import some, with_article
+from ..core.wording import first_few, with_article
 from .checkpoint import Checkpoint
 from .identify import Component
 
@@ -14,7 +14,7 @@ MODEL_PREFIX = "model.diffusion_model."
 
 def prefixes_for(model: Checkpoint, encoder: Checkpoint, vae: Checkpoint) -> tuple[str, str, str]:
     """It checks that the three go together."""
-    family = model.rules
+    family = model.family_or_generic
     if (names := family.companions.all_in_one) is None:
         raise WeightloomError(
             f"{model.name} is not Anima or Z-Image, and only those can be saved as one checkpoint here. "
@@ -28,15 +28,15 @@ def prefixes_for(model: Checkpoint, encoder: Checkpoint, vae: Checkpoint) -> tup
 
 def mismatch(model: Checkpoint, part: Checkpoint, kind: str) -> str | None:
     """Why a text encoder or a VAE is not the one for this model. None also where we cannot tell."""
-    family = model.rules
+    family = model.family_or_generic
     if family.companions.all_in_one is None or kind not in ("text_encoder", "vae"):
         return None
-    if kind == "text_encoder" and part.rules.companions.serves(part.shapes) == family.label:
+    if kind == "text_encoder" and part.family_or_generic.companions.serves(part.shapes) == family.label:
         return None
-    if kind == "vae" and part.rules.name == family.companions.all_in_one.vae_family:
+    if kind == "vae" and part.family_or_generic.name == family.companions.all_in_one.vae_family:
         return None
-    made_for = part.rules.companions.goes_with(part.sizes).get("model")
-    what = f"for {made_for}" if made_for else with_article(", ".join(part.rules.describe(part.sizes)[:2]))
+    made_for = part.family_or_generic.companions.goes_with(part.sizes).get("model")
+    what = f"for {made_for}" if made_for else with_article(", ".join(part.family_or_generic.describe(part.sizes)[:2]))
     wanted = family.companions.goes_with(model.sizes)[kind]
     return f"{part.name} is {what}, but {model.name} is {family.label}, which needs {wanted}. Choose that."
 
@@ -54,6 +54,6 @@ def stock_objection(name: str, components: Sequence[Component]) -> str | None:
     if len(parts) < 2 or not missed:
         return None
     return (
-        f"{name} holds several models, but the stock Load Checkpoint will not find its {some(missed)} under "
+        f"{name} holds several models, but the stock Load Checkpoint will not find its {first_few(missed)} under "
         "these names. Use Weightloom's loaders, or make the file with Save Checkpoint (convert --text-encoder --vae)."
     )

@@ -17,7 +17,7 @@ from .base import (
     Naming,
     Part,
     Quantising,
-    Ruler,
+    ShapeProbe,
     Shapes,
     Sizes,
     biased,
@@ -62,15 +62,15 @@ def _stock_trouble(sizes: Sizes) -> str | None:
     )
 
 
-def _measure_adapter(ruler: Ruler, prefix: str = "") -> Sizes:
+def _measure_adapter(probe: ShapeProbe, prefix: str = "") -> Sizes:
     block = f"{prefix}blocks.*"
     return {
-        "adapter_depth": ruler.count(f"{prefix}blocks"),
-        "adapter_width": ruler.size(1, f"{block}.cross_attn.q_proj.weight", f"{block}.self_attn.q_proj.weight"),
-        "adapter_head": ruler.size(0, f"{block}.cross_attn.q_norm.weight", f"{block}.self_attn.q_norm.weight"),
-        "encoder_width": ruler.size(1, f"{block}.cross_attn.k_proj.weight", f"{block}.cross_attn.v_proj.weight"),
-        "context_width": ruler.size(0, f"{prefix}norm.weight", f"{prefix}out_proj.weight", f"{prefix}out_proj.bias"),
-        "vocabulary": ruler.size(0, f"{prefix}embed.weight"),
+        "adapter_depth": probe.count(f"{prefix}blocks"),
+        "adapter_width": probe.size(1, f"{block}.cross_attn.q_proj.weight", f"{block}.self_attn.q_proj.weight"),
+        "adapter_head": probe.size(0, f"{block}.cross_attn.q_norm.weight", f"{block}.self_attn.q_norm.weight"),
+        "encoder_width": probe.size(1, f"{block}.cross_attn.k_proj.weight", f"{block}.cross_attn.v_proj.weight"),
+        "context_width": probe.size(0, f"{prefix}norm.weight", f"{prefix}out_proj.weight", f"{prefix}out_proj.bias"),
+        "vocabulary": probe.size(0, f"{prefix}embed.weight"),
     }
 
 
@@ -103,16 +103,16 @@ def _adapter_shapes(sizes: Sizes) -> Shapes:
     }
 
 
-def _measure(ruler: Ruler) -> Sizes:
+def _measure(probe: ShapeProbe) -> Sizes:
     sizes = {
-        "depth": ruler.count("blocks"),
-        "width": ruler.size(1, "blocks.*.self_attn.q_proj.weight", "blocks.*.self_attn.k_proj.weight"),
-        "head": ruler.size(0, "blocks.*.self_attn.q_norm.weight", "blocks.*.cross_attn.q_norm.weight"),
-        "mlp_width": ruler.size(0, "blocks.*.mlp.layer1.weight"),
-        "adaln_width": ruler.size(0, "blocks.*.adaln_modulation_mlp.1.weight", "final_layer.adaln_modulation.1.weight"),
-        "context_width": ruler.size(1, "blocks.*.cross_attn.k_proj.weight", "blocks.*.cross_attn.v_proj.weight"),
+        "depth": probe.count("blocks"),
+        "width": probe.size(1, "blocks.*.self_attn.q_proj.weight", "blocks.*.self_attn.k_proj.weight"),
+        "head": probe.size(0, "blocks.*.self_attn.q_norm.weight", "blocks.*.cross_attn.q_norm.weight"),
+        "mlp_width": probe.size(0, "blocks.*.mlp.layer1.weight"),
+        "adaln_width": probe.size(0, "blocks.*.adaln_modulation_mlp.1.weight", "final_layer.adaln_modulation.1.weight"),
+        "context_width": probe.size(1, "blocks.*.cross_attn.k_proj.weight", "blocks.*.cross_attn.v_proj.weight"),
     }
-    return {**(_measure_adapter(ruler, ADAPTER_PREFIX) if ruler.has(ADAPTER_PREFIX) else {}), **sizes}
+    return {**(_measure_adapter(probe, ADAPTER_PREFIX) if probe.has(ADAPTER_PREFIX) else {}), **sizes}
 
 
 def _shapes(sizes: Sizes) -> Shapes:

@@ -13,7 +13,7 @@ from ..core.errors import WeightloomError
 from ..core.numbers import MAX_BLOCKS
 from ..core.report import Report
 from ..core.weights import Shape, Weight
-from ..core.wording import some
+from ..core.wording import first_few
 from .layout import NATIVE, NOT_AS_PUBLISHED, Layout
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def biased(module: str, *shape: int) -> Shapes:
     return {f"{module}.weight": shape, f"{module}.bias": shape[:1]}
 
 
-class Ruler:
+class ShapeProbe:
     """Reads a model's sizes off its tensors."""
 
     def __init__(self, source: str, weights: Mapping[str, Weight]) -> None:
@@ -80,7 +80,7 @@ class Ruler:
             )
         if gaps := [f"{stack}.{index}" for index in range(count) if index not in indices]:
             raise WeightloomError(
-                f"{self.source} has a gap in its blocks: it is missing {some(gaps)}. "
+                f"{self.source} has a gap in its blocks: it is missing {first_few(gaps)}. "
                 "If it came in shards, download the rest; otherwise export it again."
             )
         return count
@@ -262,7 +262,7 @@ class Family:
     label: str
     """What messages call it."""
     kind: Kind
-    measure: Callable[[Ruler], Sizes]
+    measure: Callable[[ShapeProbe], Sizes]
     """Gives a model's sizes from its tensors."""
     shapes: Callable[[Sizes], Shapes]
     """Gives every tensor of a model of these sizes."""

@@ -159,7 +159,7 @@ def select_layers(text: str, checkpoint: Checkpoint) -> set[str]:
     selected: set[str] = set()
     for position, part in enumerate(_parts(text, what), 1):
         try:
-            selected |= _select(part.lower(), checkpoint.weights, checkpoint.rules)
+            selected |= _select(part.lower(), checkpoint.weights, checkpoint.family_or_generic)
         except ValueError as error:
             raise _bad_part(what, position, part, str(error)) from None
     return selected

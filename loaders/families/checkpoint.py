@@ -12,7 +12,7 @@ from ..core import dtypes
 from ..core.meter import Meter
 from ..core.report import Report
 from ..core.weights import Described, Shape, Weight
-from ..core.wording import counted, size_text, some
+from ..core.wording import counted, first_few, size_text
 from ..quant.precision import Precision
 from ..recipe.tree import IN_MEMORY, Opaque, Recipe
 from .base import Family, Sizes
@@ -78,22 +78,24 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
         return {name: weight.shape for name, weight in self.weights.items()}
 
     @cached_property
-    def rules(self) -> Family:
+    def family_or_generic(self) -> Family:
         """Its family, or else what can be told from its names."""
         return self.family or generic_family(self.shapes)
 
     @cached_property
     def extra_parts(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, map(self.rules.extra_part, self.weights))))
+        return list(dict.fromkeys(filter(None, map(self.family_or_generic.extra_part, self.weights))))
 
     def without_extra_parts(self, report: Report) -> Checkpoint:
         """For running it."""
         if not self.extra_parts:
             return self
-        weights = {name: weight for name, weight in self.weights.items() if not self.rules.extra_part(name)}
+        weights = {name: weight for name, weight in self.weights.items() if not self.family_or_generic.extra_part(name)}
         report.warn(
-            f"{self.name} has {some(self.extra_parts)} ({counted(len(self) - len(weights), 'tensor')}), which a plain "
-            f"{self.rules.label} does not. The rest runs without it; to use it, take the nodes made for this variant."
+            f"{self.name} has {first_few(self.extra_parts)} ({counted(len(self) - len(weights), 'tensor')}), "
+            "which a plain "
+            f"{self.family_or_generic.label} does not. The rest runs without it; to use it, "
+            "take the nodes made for this variant."
         )
         return replace(self, weights=weights)
 
@@ -107,7 +109,7 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
 
     def summary(self) -> str:
         size = size_text(sum(weight.nbytes for weight in self.weights.values()))
-        return " · ".join([*self.rules.describe(self.sizes), self.precision, size])
+        return " · ".join([*self.family_or_generic.describe(self.sizes), self.precision, size])
 
 
 def main_precision(weights: Iterable[Described]) -> str:
@@ -117,5 +119,5 @@ def main_precision(weights: Iterable[Described]) -> str:
     for weight in weights:
         if weight.is_float:
             label = weight.quant.label if weight.quant else dtypes.label(weight.dtype)
-            (narrow if weight.narrow else wide)[label] += weight.numel
+            (narrow if weight.is_low_precision else wide)[label] += weight.numel
     return next((label for label, _ in (narrow or wide).most_common(1)), "unknown")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from ..core.weights import Shape
-from .base import Companions, Config, Detection, Family, Folder, Naming, Ruler, Shapes, Sizes, biased
+from .base import Companions, Config, Detection, Family, Folder, Naming, ShapeProbe, Shapes, Sizes, biased
 from .layout import Layout, Rule, rename
 
 if TYPE_CHECKING:
@@ -50,11 +50,11 @@ def _shapes(sizes: Sizes) -> Shapes:
     return (_half("encoder", sizes["encoder"]) if sizes["encoder"] else {}) | _half("decoder", sizes["width"])
 
 
-def _measure(ruler: Ruler) -> Sizes:
+def _measure(probe: ShapeProbe) -> Sizes:
     return {
-        "width": ruler.size(0, "decoder.norm_out.weight"),
+        "width": probe.size(0, "decoder.norm_out.weight"),
         "latent": _LATENT,
-        "encoder": ruler.size(0, "encoder.conv_in.weight") if ruler.has("encoder.") else 0,
+        "encoder": probe.size(0, "encoder.conv_in.weight") if probe.has("encoder.") else 0,
     }
 
 

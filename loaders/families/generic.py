@@ -12,7 +12,7 @@ from typing import ClassVar
 from ..core.numbers import MAX_BLOCKS
 from ..core.report import Report
 from ..core.weights import Shape
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from .base import Blocks, Config, Detection, Family, GgufNaming, Sizes
 
 GENERIC = "generic"
@@ -76,7 +76,7 @@ class _Generic(Family):
         reasons = ", ".join(f"{count} {reason}" for reason, count in Counter(self.left_alone.values()).most_common())
         report.note(
             f"Weightloom does not know this model, so a generic rule chose the {counted(len(self.quantised), 'layer')} "
-            f"to quantise: the large matrices in {some(self._stack_names(), 6)}. "
+            f"to quantise: the large matrices in {first_few(self._stack_names(), 6)}. "
             f"It left alone all norms and biases{', and these layers: ' * bool(reasons)}{reasons}."
         )
         if any(name.startswith(_CONVERTED_BY_HOST) for name in (*self.quantised, *self.left_alone)):
@@ -192,7 +192,7 @@ def generic_family(shapes: Mapping[str, Shape]) -> Family:
         name=GENERIC,
         label="Unknown model",
         kind="model",
-        measure=lambda ruler: {},
+        measure=lambda probe: {},
         shapes=lambda sizes: dict(shapes),
         published=(),
         remedy="use the stock loader",

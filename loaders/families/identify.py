@@ -11,11 +11,11 @@ from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Weight, reshaped
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from ..quant.unreadable import refuse_unreadable
 from . import FAMILIES
 from .attention_config import is_attention_config
-from .base import Family, Ruler, Sizes, template
+from .base import Family, ShapeProbe, Sizes, template
 from .layout import NATIVE, NOT_AS_PUBLISHED
 from .relatives import relative_in
 
@@ -127,12 +127,12 @@ def check(
     dropped = [name for name in weights if name.startswith(family.naming.unused)]
     if dropped:
         tops = sorted({name.partition(".")[0] for name in dropped})
-        report.note(f"Left out {some(tops)}, which a text encoder does not use.")
+        report.note(f"Left out {first_few(tops)}, which a text encoder does not use.")
     weights = {name: weight for name, weight in weights.items() if not name.startswith(family.naming.unused)}
     parts = {name: weight for name, weight in weights.items() if family.extra_part(name)}
     weights = {name: weight for name, weight in weights.items() if name not in parts}
     refuse_unreadable(weights)
-    sizes = family.measure(Ruler(source, weights))
+    sizes = family.measure(ShapeProbe(source, weights))
     expected = family.shapes(sizes)
     tolerated = family.naming.encoder_only if sizes.get("encoder") == 0 else ()
     extras = {name: weights[name] for name in family.naming.extras if name in weights}
@@ -140,24 +140,24 @@ def check(
 
     if missing := [name for name in expected if name not in weights]:
         raise WeightloomError(
-            f"{source} is missing {counted(len(missing), 'weight')} of {family.label}: {some(missing)}. "
+            f"{source} is missing {counted(len(missing), 'weight')} of {family.label}: {first_few(missing)}. "
             "It was saved without them, or is a variant. Export it again, or download the complete model."
         )
     if unknown := [name for name in weights if not (name in expected or name in extras or name.startswith(tolerated))]:
         raise WeightloomError(
             f"{source} has {counted(len(unknown), 'unknown weight')} that {family.label} has no place for: "
-            f"{some(unknown)}. It is a variant that Weightloom cannot load; use the loader made for it."
+            f"{first_few(unknown)}. It is a variant that Weightloom cannot load; use the loader made for it."
         )
     # GGUF's tools drop an axis of length 1, as from Z-Image's pad tokens.
     weights |= {
         name: reshaped(weights[name], shape) for name, shape in expected.items() if shape == (1, *weights[name].shape)
     }
     if misshapen := [name for name, shape in expected.items() if weights[name].shape != shape]:
-        found = some((f"{n} is {list(weights[n].shape)}, not {list(expected[n])}" for n in misshapen), limit=2)
+        found = first_few((f"{n} is {list(weights[n].shape)}, not {list(expected[n])}" for n in misshapen), limit=2)
         raise WeightloomError(f"{source} has the wrong shape for {family.label}: {found}. {NOT_AS_PUBLISHED}")
     if unscaled := [name for name in expected if not weights[name].quant and weights[name].dtype not in dtypes.FLOATS]:
         raise WeightloomError(
-            f"{source} stores {some(unscaled)} as integers with no scale that Weightloom knows. "
+            f"{source} stores {first_few(unscaled)} as integers with no scale that Weightloom knows. "
             "Use the loader that it was made for, or the bf16 model here."
         )
     if "heads" not in sizes and "head" in sizes and sizes["width"] % sizes["head"]:

@@ -13,7 +13,7 @@ from functools import cache
 
 from ..core.errors import WeightloomError
 from ..core.weights import Weight
-from ..core.wording import some
+from ..core.wording import first_few
 from ..quant.quantised import stack
 
 NOT_AS_PUBLISHED = (
@@ -112,15 +112,16 @@ class Layout:
 def _join(source: str, pieces: Mapping[str, Weight], names: list[str]) -> Weight:
     if twins := [name for name in pieces if name not in names]:
         raise WeightloomError(
-            f"{source} holds one weight twice, as {some(twins)} and as {some(n for n in pieces if n in names)}. "
+            f"{source} holds one weight twice, as {first_few(twins)} and as "
+            f"{first_few(n for n in pieces if n in names)}. "
             "Export it again in one layout."
         )
     if missing := [name for name in names if name not in pieces]:
-        raise WeightloomError(f"{source} is missing {some(missing)}. {NOT_AS_PUBLISHED}")
+        raise WeightloomError(f"{source} is missing {first_few(missing)}. {NOT_AS_PUBLISHED}")
     if len(names) == 1:
         return pieces[names[0]]
     if len({pieces[name].shape for name in names}) > 1 or not pieces[names[0]].shape:
-        shapes = some(f"{name} {list(pieces[name].shape)}" for name in names)
+        shapes = first_few(f"{name} {list(pieces[name].shape)}" for name in names)
         raise WeightloomError(f"{source} has shapes that should be equal: {shapes}. {NOT_AS_PUBLISHED}")
     return stack([pieces[name] for name in names])
 

@@ -17,7 +17,7 @@ from .base import (
     LoraNaming,
     Naming,
     Quantising,
-    Ruler,
+    ShapeProbe,
     Shapes,
     Sizes,
     repeat,
@@ -49,16 +49,16 @@ _LLAMA_CPP = Layout(
 )
 
 
-def _measure(ruler: Ruler) -> Sizes:
-    head = ruler.size(0, "layers.*.self_attn.q_norm.weight", "layers.*.self_attn.k_norm.weight")
+def _measure(probe: ShapeProbe) -> Sizes:
+    head = probe.size(0, "layers.*.self_attn.q_norm.weight", "layers.*.self_attn.k_norm.weight")
     return {
-        "depth": ruler.count("layers"),
-        "width": ruler.size(0, "layers.*.input_layernorm.weight", "layers.*.post_attention_layernorm.weight"),
-        "mlp_width": ruler.size(0, "layers.*.mlp.up_proj.weight", "layers.*.mlp.gate_proj.weight"),
+        "depth": probe.count("layers"),
+        "width": probe.size(0, "layers.*.input_layernorm.weight", "layers.*.post_attention_layernorm.weight"),
+        "mlp_width": probe.size(0, "layers.*.mlp.up_proj.weight", "layers.*.mlp.gate_proj.weight"),
         "head": head,
-        "heads": ruler.size(0, "layers.*.self_attn.q_proj.weight") // head,
-        "kv_heads": ruler.size(0, "layers.*.self_attn.k_proj.weight", "layers.*.self_attn.v_proj.weight") // head,
-        "vocabulary": ruler.size(0, "embed_tokens.weight"),
+        "heads": probe.size(0, "layers.*.self_attn.q_proj.weight") // head,
+        "kv_heads": probe.size(0, "layers.*.self_attn.k_proj.weight", "layers.*.self_attn.v_proj.weight") // head,
+        "vocabulary": probe.size(0, "embed_tokens.weight"),
     }
 
 

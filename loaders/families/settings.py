@@ -22,7 +22,7 @@ SETTINGS_FIELD = "weightloom.settings"
 _MAX_LENGTH = 2000
 
 
-def config_beside(tensors: Tensors, family: Family) -> tuple[SourceFile, dict[str, Any]] | None:
+def sidecar_config(tensors: Tensors, family: Family) -> tuple[SourceFile, dict[str, Any]] | None:
     """A config.json in a folder of unrelated models is not this one's."""
     path = tensors.shards[0].path
     if not (family.config.class_names and has_library_name(path) and path.with_name("config.json").is_file()):
@@ -91,6 +91,6 @@ def honoured(checkpoint: Checkpoint, takes: Collection[str], report: Report) -> 
     if others := {key: value for key, value in settings.items() if key not in takes}:
         report.warn(
             f"{checkpoint.name} was made with {listed(others)}, which ComfyUI cannot be given. "
-            f"It runs with {checkpoint.rules.label}'s usual values, so its results may be off."
+            f"It runs with {checkpoint.family_or_generic.label}'s usual values, so its results may be off."
         )
     return {key: value for key, value in settings.items() if key in takes}

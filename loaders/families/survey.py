@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..core.errors import WeightloomError
 from ..core.weights import Weight
-from ..core.wording import some
+from ..core.wording import first_few
 from ..files.shards import Tensors, open_set
 from ..files.sources import Source, components_of, locate, one_set
 from ..files.stored import display_name
@@ -68,7 +68,7 @@ class Contents:
         matches.sort(key=lambda found: FAMILIES.index(found.component.family))
         twins = [found for found in matches if found.component.family is matches[0].component.family]
         if len(twins) > 1:
-            places = some(found.component.prefix or found.tensors.name for found in twins)
+            places = first_few(found.component.prefix or found.tensors.name for found in twins)
             raise WeightloomError(
                 f"{self.name} holds {len(twins)} {twins[0].component.family.label} models ({places}), "
                 "and Weightloom will not guess between them. Use a file with just the one that you want."
@@ -103,6 +103,7 @@ def survey(source: Source) -> Contents:
 def _refuse_clashes(tensors: Tensors) -> None:
     if clashing := [name for container in tensors.containers for name in container.clashing]:
         raise WeightloomError(
-            f"{tensors.name} holds two tensors named {some(clashing, 2)}, and Weightloom will not guess between them. "
+            f"{tensors.name} holds two tensors named {first_few(clashing, 2)}, "
+            "and Weightloom will not guess between them. "
             "Export it again as a .safetensors file."
         )

@@ -18,7 +18,7 @@ from .base import (
     LoraNaming,
     Naming,
     Quantising,
-    Ruler,
+    ShapeProbe,
     Shapes,
     Sizes,
     Tokenizer,
@@ -74,16 +74,16 @@ _LLAMA_CPP = Layout(
 )
 
 
-def _measure(ruler: Ruler) -> Sizes:
+def _measure(probe: ShapeProbe) -> Sizes:
     block = "encoder.block.*"
-    heads = ruler.size(1, f"{block}.{_BIAS}.weight")
+    heads = probe.size(1, f"{block}.{_BIAS}.weight")
     return {
-        "depth": ruler.count("encoder.block"),
-        "width": ruler.size(0, f"{block}.layer.0.layer_norm.weight", f"{block}.layer.1.layer_norm.weight"),
-        "mlp_width": ruler.size(0, f"{block}.{_MLP}.wi_0.weight", f"{block}.{_MLP}.wi_1.weight"),
+        "depth": probe.count("encoder.block"),
+        "width": probe.size(0, f"{block}.layer.0.layer_norm.weight", f"{block}.layer.1.layer_norm.weight"),
+        "mlp_width": probe.size(0, f"{block}.{_MLP}.wi_0.weight", f"{block}.{_MLP}.wi_1.weight"),
         "heads": heads,
-        "head": ruler.size(0, f"{block}.{_ATTENTION}.q.weight", f"{block}.{_ATTENTION}.k.weight") // heads,
-        "vocabulary": ruler.size(0, "shared.weight"),
+        "head": probe.size(0, f"{block}.{_ATTENTION}.q.weight", f"{block}.{_ATTENTION}.k.weight") // heads,
+        "vocabulary": probe.size(0, "shared.weight"),
     }
 
 
@@ -123,7 +123,7 @@ def size_config(sizes: Sizes) -> dict[str, int]:
 
 
 def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
-    model_type = checkpoint.rules.name
+    model_type = checkpoint.family_or_generic.name
     config: dict[str, Any] = {
         "architectures": [f"{model_type.upper()}EncoderModel"],
         "model_type": model_type,

@@ -17,7 +17,7 @@ from .base import (
     LoraNaming,
     Naming,
     Quantising,
-    Ruler,
+    ShapeProbe,
     Shapes,
     Sizes,
     biased,
@@ -50,14 +50,14 @@ _DIFFUSERS = Layout(
 )
 
 
-def _measure(ruler: Ruler) -> Sizes:
+def _measure(probe: ShapeProbe) -> Sizes:
     return {
-        "depth": ruler.count("blocks"),
-        "width": ruler.size(1, "blocks.*.self_attn.q.weight", "blocks.*.self_attn.k.weight"),
-        "mlp_width": ruler.size(0, "blocks.*.ffn.0.weight"),
-        "channels": ruler.size(1, "patch_embedding.weight"),
-        "encoder_width": ruler.size(1, "text_embedding.0.weight"),
-        "time_width": ruler.size(1, "time_embedding.0.weight"),
+        "depth": probe.count("blocks"),
+        "width": probe.size(1, "blocks.*.self_attn.q.weight", "blocks.*.self_attn.k.weight"),
+        "mlp_width": probe.size(0, "blocks.*.ffn.0.weight"),
+        "channels": probe.size(1, "patch_embedding.weight"),
+        "encoder_width": probe.size(1, "text_embedding.0.weight"),
+        "time_width": probe.size(1, "time_embedding.0.weight"),
     }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .base import Companions, Config, Detection, Family, Folder, Naming, Ruler, Shapes, Sizes, biased, under
+from .base import Companions, Config, Detection, Family, Folder, Naming, ShapeProbe, Shapes, Sizes, biased, under
 from .layout import Layout, Rule, rename
 
 if TYPE_CHECKING:
@@ -89,12 +89,12 @@ def _shapes(sizes: Sizes, *, nested: bool) -> Shapes:
     return (_encoder(sizes, nested) if sizes["encoder"] else {}) | shapes
 
 
-def _measure(ruler: Ruler) -> Sizes:
+def _measure(probe: ShapeProbe) -> Sizes:
     return {
-        "width": ruler.size(0, "decoder.head.0.gamma"),
-        "latent": ruler.size(1, "decoder.conv1.weight"),
-        "out_channels": ruler.size(0, "decoder.head.2.weight"),
-        "encoder": ruler.size(0, "encoder.conv1.weight") if ruler.has("encoder.") else 0,
+        "width": probe.size(0, "decoder.head.0.gamma"),
+        "latent": probe.size(1, "decoder.conv1.weight"),
+        "out_channels": probe.size(0, "decoder.head.2.weight"),
+        "encoder": probe.size(0, "encoder.conv1.weight") if probe.has("encoder.") else 0,
     }
 
 

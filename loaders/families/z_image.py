@@ -19,7 +19,7 @@ from .base import (
     LoraNaming,
     Naming,
     Quantising,
-    Ruler,
+    ShapeProbe,
     Shapes,
     Sizes,
     biased,
@@ -55,13 +55,13 @@ def rope_axes(head: int) -> list[int]:
     return [head - 2 * spatial, spatial, spatial]
 
 
-def measure_blocks(ruler: Ruler, *stacks: str) -> Sizes:
+def measure_blocks(probe: ShapeProbe, *stacks: str) -> Sizes:
     def size(axis: int, name: str) -> int:
-        return ruler.size(axis, *(f"{stack}.*.{name}.weight" for stack in stacks))
+        return probe.size(axis, *(f"{stack}.*.{name}.weight" for stack in stacks))
 
     return {
-        "depth": ruler.count(stacks[0]),
-        "refiners": ruler.count(stacks[1]),
+        "depth": probe.count(stacks[0]),
+        "refiners": probe.count(stacks[1]),
         "width": size(1, "feed_forward.w1"),
         "mlp_width": size(0, "feed_forward.w1"),
         "head": size(0, "attention.q_norm"),
@@ -83,11 +83,11 @@ def block_shapes(sizes: Sizes, *, modulated: bool = True) -> Shapes:
     }
 
 
-def _measure(ruler: Ruler) -> Sizes:
+def _measure(probe: ShapeProbe) -> Sizes:
     return {
-        **measure_blocks(ruler, "layers", "noise_refiner", "context_refiner"),
-        "encoder_width": ruler.size(1, "cap_embedder.1.weight"),
-        "time_width": ruler.size(0, "t_embedder.mlp.0.weight"),
+        **measure_blocks(probe, "layers", "noise_refiner", "context_refiner"),
+        "encoder_width": probe.size(1, "cap_embedder.1.weight"),
+        "time_width": probe.size(0, "t_embedder.mlp.0.weight"),
     }
 
 

@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .base import Blocks, Companions, Config, Detection, Family, Folder, Naming, Ruler, Shapes, Sizes, biased, repeat
+from .base import (
+    Blocks,
+    Companions,
+    Config,
+    Detection,
+    Family,
+    Folder,
+    Naming,
+    ShapeProbe,
+    Shapes,
+    Sizes,
+    biased,
+    repeat,
+)
 from .layout import Layout, rename
 from .z_image import ATTENTION_RULES, BLOCK_SIZES, block_shapes, diffusers_sizes, measure_blocks
 
@@ -24,11 +37,11 @@ def refiner_is_idle(checkpoint: Checkpoint) -> bool:
     return checkpoint.sizes["depth"] == 15 and name in checkpoint and not checkpoint[name].float().any()
 
 
-def _measure(ruler: Ruler) -> Sizes:
+def _measure(probe: ShapeProbe) -> Sizes:
     return {
-        **measure_blocks(ruler, "control_layers", REFINER),
-        "channels": ruler.size(1, "control_all_x_embedder.2-1.weight") // 4,
-        "refiner_control": int(ruler.has(f"{REFINER}.0.after_proj") or ruler.has(f"{REFINER}.0.before_proj")),
+        **measure_blocks(probe, "control_layers", REFINER),
+        "channels": probe.size(1, "control_all_x_embedder.2-1.weight") // 4,
+        "refiner_control": int(probe.has(f"{REFINER}.0.after_proj") or probe.has(f"{REFINER}.0.before_proj")),
     }
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ..core.errors import WeightloomError
-from ..core.wording import size_text, some
+from ..core.wording import first_few, size_text
 from .stored import SourceFile
 
 MAX_HEADER_BYTES = 32 * 10**6
@@ -35,7 +35,9 @@ def check_names(name: str, names: Collection[str]) -> None:
             "Check that it is a model file."
         )
     if odd := [key for key in names if key == "__metadata__" or as_text(key) != key]:
-        raise WeightloomError(f"{name} has a tensor name that no safetensors file can hold: {some(odd, 1)}. Rename it.")
+        raise WeightloomError(
+            f"{name} has a tensor name that no safetensors file can hold: {first_few(odd, 1)}. Rename it."
+        )
 
 
 def as_text(value: str) -> str:

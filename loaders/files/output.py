@@ -21,7 +21,7 @@ from pathlib import Path
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.wording import some
+from ..core.wording import first_few
 from . import hub, staging
 from .container import GGUF_SUFFIX, SUFFIXES, open_container
 from .shards import UNFINISHED, entries
@@ -156,7 +156,7 @@ class Output:
             self._swap(temporary, report, components)
         else:
             self._replaceable(())
-            staging.patiently(lambda: temporary.replace(path))
+            staging.retry_while_locked(lambda: temporary.replace(path))
         return path
 
     def _swap(self, temporary: Path, report: Report, components: Sequence[Component]) -> None:
@@ -176,7 +176,9 @@ class Output:
             _move_all(moves, [self.path / component.name / UNFINISHED for component in components])
         for component in components:
             if variants := [path.name for path in entries(self.path / component.name) if component.is_variant(path)]:
-                report.warn(f"{component.name} still has the earlier model as {some(variants, 2)}, which was left.")
+                report.warn(
+                    f"{component.name} still has the earlier model as {first_few(variants, 2)}, which was left."
+                )
 
 
 def _move_all(moves: Sequence[tuple[Path, Path]], markers: Sequence[Path]) -> None:
@@ -200,7 +202,7 @@ def _move_all(moves: Sequence[tuple[Path, Path]], markers: Sequence[Path]) -> No
         raise
     for marker in markers:
         staging.flush_folder(marker.parent)
-        staging.patiently(marker.unlink)
+        staging.retry_while_locked(marker.unlink)
 
 
 def _kinds_of(names: Iterable[str]) -> set[str]:
@@ -220,7 +222,7 @@ def _refuse_anothers_folder(root: Path, component: Component) -> None:
         raise refusal("is a link or a file, not a folder of its own")
     models = [path for path in entries(folder) if path.suffix.lower() in SUFFIXES]
     if others := [path.name for path in models if not (component.is_weights(path) or component.is_variant(path))]:
-        raise refusal(f"holds other models ({some(others, 2)})")
+        raise refusal(f"holds other models ({first_few(others, 2)})")
     if (folder / UNFINISHED).exists():
         return
     if models and not (folder / CONFIG).exists():
@@ -243,7 +245,7 @@ def _refuse_if_in_use(path: Path) -> None:
         _winapi.CloseHandle(_winapi.CreateFile(str(path), _winapi.GENERIC_WRITE, 0, 0, _winapi.OPEN_EXISTING, 0, 0))
 
     try:
-        staging.patiently(open_alone, seconds=2)
+        staging.retry_while_locked(open_alone, seconds=2)
     except OSError as error:
         if error.errno == errno.EACCES:
             cause = "read-only" if error.winerror == 5 else "open in another program, such as ComfyUI"
@@ -260,7 +262,7 @@ def remove_source(file: SourceFile, is_as_copied: bool, report: Report) -> bool:
         report.warn(f"{file.name} changed during the job, so it was not removed.")
     else:
         try:
-            staging.patiently(file.path.unlink, seconds=2)
+            staging.retry_while_locked(file.path.unlink, seconds=2)
             return True
         except OSError as error:
             report.warn(f"{file.name} could not be removed ({error.strerror}). Delete it by hand.")

@@ -21,7 +21,7 @@ import torch
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import InMemory, Plain
-from ..core.wording import some
+from ..core.wording import first_few
 from .stored import FileWeight, SourceFile
 
 _MAX_NESTING = 4
@@ -146,4 +146,4 @@ def _check_tensor(file: SourceFile, name: str, tensor: torch.Tensor) -> None:
         cause, remedy = f"{tensor.dtype}, a type that safetensors lacks", "Save it again in bf16 or fp32"
     else:
         return
-    raise WeightloomError(f"{file.name} holds {some([name])} as {cause}. {remedy}.")
+    raise WeightloomError(f"{file.name} holds {first_few([name])} as {cause}. {remedy}.")

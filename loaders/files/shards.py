@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from ..core.errors import WeightloomError
 from ..core.weights import Plain
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from .container import Container, open_container, read_json
 from .limits import MAX_TENSORS, check_names
 from .stored import SourceFile, display_name, unreadable
@@ -132,7 +132,7 @@ def _from_index(path: Path) -> ShardSet:
         relative = PureWindowsPath(name)
         if relative.anchor or ".." in relative.parts or ":" in name or not relative.parts or not name.isprintable():
             raise WeightloomError(
-                f"{file.name} points outside its folder, at {some([ascii(name)])}. "
+                f"{file.name} points outside its folder, at {first_few([ascii(name)])}. "
                 "Put the shards beside it, and correct it."
             )
         shards.append(path.parent.joinpath(*relative.parts))
@@ -151,7 +151,8 @@ def open_set(shard_set: ShardSet, *, any_type: bool = False) -> Tensors:
     missing = [shard.name for shard in shard_set.shards if not _exists(shard)]
     if missing and (shard_set.index or len(shard_set.shards) > 1):
         raise WeightloomError(
-            f"{name} is missing {counted(len(missing), 'shard')}: {some(missing)}. Download the rest into its folder."
+            f"{name} is missing {counted(len(missing), 'shard')}: {first_few(missing)}. "
+            "Download the rest into its folder."
         )
     weights: dict[str, Plain] = {}
     homes: dict[str, str] = {}
@@ -162,7 +163,7 @@ def open_set(shard_set: ShardSet, *, any_type: bool = False) -> Tensors:
         for key in container.weights:
             if key in homes:
                 raise WeightloomError(
-                    f"{name} has {some([key])} in two shards, {homes[key]} and {shard.name}. "
+                    f"{name} has {first_few([key])} in two shards, {homes[key]} and {shard.name}. "
                     "They come from different saves; download the set again."
                 )
             homes[key] = shard.name
@@ -172,7 +173,7 @@ def open_set(shard_set: ShardSet, *, any_type: bool = False) -> Tensors:
         metadata = {**container.metadata, **metadata}
         containers.append(container)
     if absent := sorted(shard_set.listed - weights.keys()):
-        raise WeightloomError(f"{name} lists {some(absent)}, which no shard holds. Download the set again.")
+        raise WeightloomError(f"{name} lists {first_few(absent)}, which no shard holds. Download the set again.")
     if not weights:
         raise WeightloomError(f"{name} holds no tensors. Check that it is the model file.")
     index = SourceFile.at(shard_set.index) if shard_set.index else None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..core.errors import WeightloomError
-from ..core.wording import some
+from ..core.wording import first_few
 from . import hub
 from .container import SUFFIXES
 from .shards import UNFINISHED, ShardSet, entries, find_set, indexed_sets, is_index, refuse_unfinished
@@ -114,12 +114,12 @@ def one_set(path: Path) -> ShardSet:
     if not sets:
         raise WeightloomError(f"The folder {path.name} holds no model files. Choose the folder or file that does.")
     if len(sets) > 1:
-        names = some(shard_set.shards[0].name for shard_set in sets)
+        names = first_few(shard_set.shards[0].name for shard_set in sets)
         raise WeightloomError(f"The folder {path.name} holds several models ({names}). Choose one of its files.")
     return sets[0]
 
 
-def beside(path: Path, *names: str) -> Path | None:
+def find_sidecar(path: Path, *names: str) -> Path | None:
     """The first of these that exists in a source's folder or in the pipeline folder above it."""
     folder = path if path.is_dir() else path.parent
     candidates = (base / name for base in (folder, folder.parent) for name in names)

@@ -101,7 +101,7 @@ def _clear_leftovers(folder: Path) -> None:
                 _remove(keep)
 
 
-def patiently(action: Callable[[], object], seconds: float | None = None) -> None:
+def retry_while_locked(action: Callable[[], object], seconds: float | None = None) -> None:
     """On Windows an antivirus or the search indexer holds a new file for a moment, and nobody can move it meanwhile."""
     deadline, pause = time.monotonic() + (PATIENCE_SECONDS if seconds is None else seconds), 0.02
     while True:
@@ -120,7 +120,7 @@ def move(source: Path, target: Path) -> None:
     if os.path.lexists(target):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
     try:
-        patiently(lambda: source.rename(target))
+        retry_while_locked(lambda: source.rename(target))
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from error

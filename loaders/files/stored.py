@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Described, Plain, Shape, Stored, uses
-from ..core.wording import some
+from ..core.wording import first_few
 
 if TYPE_CHECKING:
     import torch
@@ -123,7 +123,7 @@ class OfUnknownType(FileWeight):
     def __init__(self, file: SourceFile, key: str, dtype: str, offset: int, length: int) -> None:
         super().__init__(file, key, "U8", (length,), offset)
         self.refusal = (
-            f"{file.name} stores {some([key])} as {dtype}, a type that Weightloom cannot read. "
+            f"{file.name} stores {first_few([key])} as {dtype}, a type that Weightloom cannot read. "
             "Use the loader that it was made for, or the bf16 or FP8 model here."
         )
 

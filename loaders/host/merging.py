@@ -85,7 +85,7 @@ def _waiting_model(merged: Checkpoint, pattern: _Pattern, report: Report, disabl
     model = pattern.empty_model(stored, report)
     patcher = new_patcher(model, merged, disable_dynamic, pattern.device)
     origin = Origin(merged.recipe, stored.policy.precision, merged.metadata, merged)
-    defer(model, partial(fill_model, stored=stored, handed=origin.handed, dynamic=patcher.is_dynamic()))
+    defer(model, partial(fill_model, stored=stored, record=origin.record, dynamic=patcher.is_dynamic()))
     origin.attach(patcher, _computed_model, merged, pattern)
     return patcher
 

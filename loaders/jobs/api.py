@@ -21,7 +21,7 @@ from ..files.output import Output
 from ..files.sources import Source, files_behind, locate
 from ..merge.methods import BY_RATIO, OF_MANY, read_shares
 from ..quant.precision import Precision
-from ..recipe.lora import Lora, check_count
+from ..recipe.lora import Lora, OtherModel, check_count
 from ..recipe.model_card import read_card
 from ..recipe.tree import DEFAULT_DENSITY, FromFile, Merged, Recipe, steps_in, with_loras
 from ..sinks.save import SaveOptions, save
@@ -209,16 +209,14 @@ def write(
     *,
     measure: bool = False,
 ) -> Report:
-    report, together = Report(), bool(companions)
+    report = Report()
+    other = OtherModel.SAME_REPORT if companions else OtherModel.ABSENT
     with SourceHashes() as hashes:
         # Hashing runs while torch is being imported and the LoRAs are being matched.
         for step in steps_in(recipe):
             with suppress(WeightloomError):  # building says what is wrong
                 if isinstance(step, FromFile) and not (path := locate(step.source)).is_dir():
                     hashes.start(files_behind(path))
-        model, *others = (
-            build(one, report, alone=not together, with_other=together, measure=measure)
-            for one in (recipe, *companions)
-        )
+        model, *others = (build(one, report, other=other, measure=measure) for one in (recipe, *companions))
         save(model, output, options, report, hashes, progress or no_progress, others)
     return report

@@ -12,7 +12,7 @@ from ..building.opening import open_model
 from ..building.unknown import open_as_is, unknown_model
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.wording import counted, size_text, some
+from ..core.wording import counted, first_few, size_text
 from ..families import FAMILIES
 from ..families.all_in_one import stock_objection
 from ..families.checkpoint import Checkpoint
@@ -72,7 +72,7 @@ class Inspection:
             "Parameters": self.parameters and f"{self.parameters:,}",
             "Sizes": pairs(self.sizes),
             "Size at each precision": ", ".join(f"{name} {size_text(size)}" for name, size in self.bytes_at.items()),
-            "Shards": len(self.shards) > 1 and f"{len(self.shards)} ({some(self.shards, 2)})",
+            "Shards": len(self.shards) > 1 and f"{len(self.shards)} ({first_few(self.shards, 2)})",
             "Holds": len(self.components) > 1 and ", ".join(self.components),
             "Goes with": pairs(self.goes_with),
             "LoRA": self.lora and pairs(self.lora),
@@ -171,7 +171,7 @@ def _describe(contents: Contents, result: Inspection, report: Report) -> None:
         summarise(Checkpoint(contents.name, (unknown or contents.opened[0]).weights), "Unknown model")
         checkpoint = open_model(FromFile(contents.path), report, contents)
         result.kind, result.prefix, result.bytes_at = "model", checkpoint.prefix, sizes_of(checkpoint)
-        summarise(checkpoint, *checkpoint.rules.describe({}))
+        summarise(checkpoint, *checkpoint.family_or_generic.describe({}))
         if relative := relative_in(checkpoint):
             report.note(f"It is {relative.label}; {relative.remedy}.")
         report.note("Weightloom has no loader for it, but can convert it, merge it and bake LoRAs into it.")

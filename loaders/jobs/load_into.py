@@ -19,6 +19,7 @@ from ..families.survey import survey
 from ..files.sources import Source
 from ..lora.apply import apply_loras
 from ..quant.precision import Precision
+from ..recipe.lora import OtherModel
 from ..recipe.tree import FromFile
 from ..sinks.fidelity import report_fidelity
 from ..sinks.module_slots import ModuleSlots
@@ -52,7 +53,7 @@ def load_into(
     else:
         effects = stream_into(slots, source, as_loras(loras), report, progress or no_progress)
     slots.finish()
-    report_fidelity(report, slots.outline.rules, effects, slots.noise)
+    report_fidelity(report, slots.empty_model.family_or_generic, effects, slots.noise)
     return report
 
 
@@ -62,8 +63,8 @@ def _open(source: Source, slots: ModuleSlots, loras: Loras, report: Report) -> C
     def opened(family: Family | None) -> Checkpoint:
         recipe = FromFile(source, (family.name,) if family else ())
         model = open_model(recipe, report, contents, whole=False) if family else open_as_is(contents)
-        model = apply_loras(model, as_loras(loras), report, alone=True)
-        return model if slots.outline.extra_parts else model.without_extra_parts(report)
+        model = apply_loras(model, as_loras(loras), report, other=OtherModel.ABSENT)
+        return model if slots.empty_model.extra_parts else model.without_extra_parts(report)
 
     for owner in FAMILIES:
         if (part := owner.companions.part) and part.family is slots.family and contents.of([owner]):
@@ -76,7 +77,7 @@ def _open(source: Source, slots: ModuleSlots, loras: Loras, report: Report) -> C
 
 def _without_idle(checkpoint: Checkpoint, slots: ModuleSlots, weights: dict[str, Weight]) -> dict[str, Weight]:
     """A library may build a model without the layers that its file holds but never uses."""
-    idle = checkpoint.rules.naming.idle(checkpoint)
+    idle = checkpoint.family_or_generic.naming.idle(checkpoint)
     if idle and not any(name.startswith(idle) for name in slots.shapes):
         return {name: weight for name, weight in weights.items() if not name.startswith(idle)}
     return weights

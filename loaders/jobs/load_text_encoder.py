@@ -13,7 +13,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.qwen3 import QWEN3, transformers_config
 from ..families.settings import own_settings
-from ..files.sources import Source, beside, locate
+from ..files.sources import Source, find_sidecar, locate
 from ..recipe.tree import FromFile
 from .api import Loras
 from .load_into import load_into
@@ -33,7 +33,7 @@ class TextEncoder:
 
 
 def _folder_with(path: Path, subfolders: tuple[str, ...], files: tuple[str, ...]) -> Path | None:
-    found = beside(path, *(f"{subfolder}/{file}" for subfolder in subfolders for file in files))
+    found = find_sidecar(path, *(f"{subfolder}/{file}" for subfolder in subfolders for file in files))
     return found.parent if found else None
 
 

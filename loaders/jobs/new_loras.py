@@ -10,6 +10,7 @@ from ..core.report import Progress, Report, no_progress
 from ..files.output import Output
 from ..files.sources import Source
 from ..lora_export.plan import from_models, from_stack
+from ..recipe.lora import OtherModel
 from ..recipe.lora_export import DEFAULT_RANK, Extracted, LoraSize, Stacked, read_size
 from ..recipe.model_card import read_card
 from ..recipe.tree import FromFile
@@ -76,11 +77,15 @@ def write_lora(
     report = Report()
     if isinstance(recipe, Stacked):
         model, encoder = (
-            build(base, report, alone=False) if base else None for base in (recipe.model, recipe.text_encoder)
+            build(base, report, other=OtherModel.ELSEWHERE) if base else None
+            for base in (recipe.model, recipe.text_encoder)
         )
         plan = from_stack(recipe.loras, model, encoder, recipe.size, report)
     else:
-        pairs = [(build(tuned, report, alone=False), build(base, report, alone=False)) for tuned, base in recipe.pairs]
+        pairs = [
+            (build(tuned, report, other=OtherModel.ELSEWHERE), build(base, report, other=OtherModel.ELSEWHERE))
+            for tuned, base in recipe.pairs
+        ]
         plan = from_models(pairs, recipe.size, report)
     save_new_lora(plan, output, {}, device, report, progress or no_progress, card, original)
     return report

@@ -21,6 +21,7 @@ from ..files.sources import Source, components_of, locate, one_set
 from ..files.stored import SourceFile, display_name
 from ..quant.precision import Precision
 from ..recipe.as_json import Json, SaveRecipe, from_json, lora_from_json
+from ..recipe.lora import OtherModel
 from ..recipe.metadata import FORMAT_VERSION, RECIPE_FIELD, is_made_anew
 from ..recipe.model_card import read_card
 from ..sinks.file_job import Original
@@ -181,7 +182,9 @@ def _at_precision(fields: Json, name: str) -> Json:
 def _save(
     saved: SaveRecipe, output: Output, options: SaveOptions, report: Report, hashes: SourceHashes, progress: Progress
 ) -> None:
-    model, *companions = (build(recipe, report, alone=False) for recipe in (saved.model, *saved.companions))
+    model, *companions = (
+        build(recipe, report, other=OtherModel.ELSEWHERE) for recipe in (saved.model, *saved.companions)
+    )
     save(model, output, options, report, hashes, progress, companions)
 
 

@@ -14,7 +14,7 @@ from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
 from ..core.weights import Plain, Stored
-from ..core.wording import counted, size_text, some
+from ..core.wording import counted, first_few, size_text
 from ..families.all_in_one import stock_objection
 from ..families.identify import find_components
 from ..files.container import Container, open_container, parse_json
@@ -160,7 +160,7 @@ def _named_tensors(opened: list[_Opened], report: Report) -> tuple[dict[str, Pla
         for key, weight in one.tensors.weights.items():
             if (name := one.prefix + key) in homes:
                 raise WeightloomError(
-                    f"{some([name])} is a duplicate: it is in both {homes[name]} and {one.tensors.name}. "
+                    f"{first_few([name])} is a duplicate: it is in both {homes[name]} and {one.tensors.name}. "
                     "Give one of them a prefix, as in PREFIX=SOURCE."
                 )
             homes[name], originals[name] = one.tensors.name, weight
@@ -197,7 +197,8 @@ def _joined(opened: list[_Opened]) -> dict[str, str]:
             for key, value in values.items():
                 if settings.setdefault(one.prefix + component + key, value) != value:
                     raise WeightloomError(
-                        f"{one.tensors.name} and another source are LoRAs with different settings ({some([key])}). "
+                        f"{one.tensors.name} and another source are LoRAs with different settings "
+                        f"({first_few([key])}). "
                         "Give one of them a prefix, as in PREFIX=SOURCE."
                     )
     if layers:
@@ -220,7 +221,7 @@ def _lost_from(container: Container, metadata: Mapping[str, str]) -> list[str]:
         "a second tensor of the same name": container.clashing,
         "metadata that another source has too": fields,
     }
-    return [f"{what} ({some(names, 3)})" for what, names in lost.items() if names]
+    return [f"{what} ({first_few(names, 3)})" for what, names in lost.items() if names]
 
 
 def _not_wholly_copied(opened: list[_Opened], metadata: Mapping[str, str], report: Report) -> dict[_Opened, str]:
@@ -259,7 +260,7 @@ def _compare(
             job.advance(found.nbytes)
         if not same:
             raise WeightloomError(
-                f"{label} was not saved: {some([name])} differs from its source when read back. "
+                f"{label} was not saved: {first_few([name])} differs from its source when read back. "
                 "The drive may be failing; check it, or save to another."
             )
 

@@ -10,7 +10,7 @@ from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report
 from ..core.weights import InMemory, Plain, Weight
-from ..core.wording import some
+from ..core.wording import first_few
 from ..families.checkpoint import LoraEffect
 from ..families.identify import is_stray
 from ..families.layout import NATIVE
@@ -21,7 +21,7 @@ from ..lora.plan import plan_loras
 from ..quant.markers import INPUT_SCALE, SIDE_TENSORS, attach_scales, cuts
 from ..quant.quantised import MARKER, SCALE
 from ..quant.unreadable import refuse_unreadable
-from ..recipe.lora import Lora
+from ..recipe.lora import Lora, OtherModel
 from ..sinks.module_slots import ModuleSlots
 
 
@@ -34,7 +34,7 @@ def stream_into(
         stream.add(shard)
     stream.use("The set of shards", stream.waiting)
     if stream.extra_parts:
-        report.warn(f"Left out {some(stream.extra_parts)}, a part that {slots.label} does not have.")
+        report.warn(f"Left out {first_few(stream.extra_parts)}, a part that {slots.label} does not have.")
     slots.check("The set of shards", {}, complete=True)
     return [plan.effect for plan in stream.plans]
 
@@ -42,14 +42,14 @@ def stream_into(
 class _Stream:
     def __init__(self, slots: ModuleSlots, loras: Sequence[Lora], report: Report, progress: Progress) -> None:
         self._slots, self._family, self._progress = slots, slots.family, progress
-        outline = slots.outline
+        outline = slots.empty_model
         layouts = (NATIVE, *(self._family.naming.layouts if self._family else ()))
         # Each spelling of a weight, and all the tensors that it takes to make that weight in that layout.
         self._groups = {name: layout.names(n) for layout in layouts for n in outline for name in layout.names(n)}
         self._groups |= {name: [name] for name in (self._family.naming.tied if self._family else ())}
         self._absent = slots.absent_part
         target = replace(target_of(outline), only_a_part=self._absent is not None)
-        self.plans = plan_loras(loras, target, report, alone=True)
+        self.plans = plan_loras(loras, target, report, other=OtherModel.ABSENT)
         self._prefix: str | None = None
         self._metadata: dict[str, str] = {}
         self._seen: set[str] = set()
@@ -63,7 +63,7 @@ class _Stream:
         name = container.file.name
         if twice := sorted(self._seen & container.weights.keys()):
             raise WeightloomError(
-                f"{name} has a duplicate of {some(twice)} from an earlier shard. Give each shard once."
+                f"{name} has a duplicate of {first_few(twice)} from an earlier shard. Give each shard once."
             )
         self._seen |= container.weights.keys()
         self._metadata |= container.metadata
@@ -107,14 +107,20 @@ class _Stream:
     def _is_needed(self, source: str, key: str) -> bool:
         name, (module, _, suffix) = key.removeprefix(self._prefix or ""), key.rpartition(".")
         part = self._family.extra_part(name) if self._family and self._prefix is not None else None
-        if part and part not in self._slots.outline.extra_parts and suffix != "scaled_fp8" and not self._is_unused(key):
+        if (
+            part
+            and part not in self._slots.empty_model.extra_parts
+            and suffix != "scaled_fp8"
+            and not self._is_unused(key)
+        ):
             self.extra_parts[part] = None
             return False
         if suffix in SIDE_TENSORS and f"{module}.weight" in self._used:
             if SIDE_TENSORS[suffix] in (INPUT_SCALE, MARKER):  # a module has no use for them
                 return False
             raise WeightloomError(
-                f"{source} has a {suffix} for {some([module])}, which showed no sign of needing one and was filled "
+                f"{source} has a {suffix} for {first_few([module])}, "
+                "which showed no sign of needing one and was filled "
                 "from an earlier shard. Give this shard first, or give the whole folder."
             )
         return not self._is_unused(key)

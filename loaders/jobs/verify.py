@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
-from ..core.wording import counted, size_text, some
+from ..core.wording import counted, first_few, size_text
 from ..files.container import PICKLE_SUFFIXES, Container, read_json
 from ..files.formats import SAFETENSORS, Gguf
 from ..files.hashes import block_buffer, sha256_of
@@ -72,7 +72,7 @@ def _verify_model(path: Path, report: Report, progress: Progress) -> str:
     for tensors in ours:
         _check_folder(tensors, path, report)
     if others := [tensors.shards[0].path.parent.name for tensors in sets if not _is_ours(tensors)]:
-        report.warn(f"In {name}, {some(others)} was not checked, because Weightloom did not save it.")
+        report.warn(f"In {name}, {first_few(others)} was not checked, because Weightloom did not save it.")
     containers = [container for tensors in ours for container in tensors.containers]
     total, done = sum(container.file.size - container.data_start for container in containers), 0
 
@@ -149,14 +149,14 @@ def _check_folder(tensors: Tensors, named: Path, report: Report) -> None:
     for other in saved.keys() - {own} if named == folder.parent else ():
         sibling = next((entry for entry in entries(named) if entry.name == other), None)
         if sibling is None:
-            raise WeightloomError(f"{named.name} is missing {some([other])}, which was saved with it. {_AGAIN}")
+            raise WeightloomError(f"{named.name} is missing {first_few([other])}, which was saved with it. {_AGAIN}")
         _check_component(sibling, saved[other])
 
 
 def _check_component(folder: Path, saved: Mapping[str, str]) -> None:
     shown, present = f"{folder.parent.name}/{folder.name}", {entry.name: entry for entry in entries(folder)}
     if missing := sorted(saved.keys() - present.keys()):
-        raise WeightloomError(f"{shown} is missing {some(missing)}. {_AGAIN}")
+        raise WeightloomError(f"{shown} is missing {first_few(missing)}. {_AGAIN}")
     if CONFIG in saved:
         found = {CONFIG: config_proof(read_json(SourceFile.at(present[CONFIG])))}
         tensors = open_set(one_set(folder))
@@ -166,4 +166,4 @@ def _check_component(folder: Path, saved: Mapping[str, str]) -> None:
     else:  # a tokenizer
         found = {name: sha256_of(SourceFile.at(present[name])) for name in saved}
     if different := sorted(name for name in {*found, *saved} if found.get(name) != saved.get(name)):
-        raise WeightloomError(f"In {shown}, {some(different)} has been changed or is from another save. {_AGAIN}")
+        raise WeightloomError(f"In {shown}, {first_few(different)} has been changed or is from another save. {_AGAIN}")

@@ -11,7 +11,7 @@ from ..core.meter import Meter, sample
 from ..core.report import Report
 from ..core.weights import Computed, Fill, InMemory, Reading, Weight
 from ..families.checkpoint import Checkpoint
-from ..recipe.lora import Lora
+from ..recipe.lora import Lora, OtherModel
 from ..recipe.metadata import inherited, joined_triggers
 from ..recipe.tree import WithLoras
 from .maths import Apply, Factors, grown, grown_shape, prepare, read_factors, reads_whole_weight, rows_of
@@ -97,7 +97,12 @@ class Adapted(Computed):
 
 
 def target_of(checkpoint: Checkpoint) -> Target:
-    return Target(checkpoint.name, checkpoint.shapes, checkpoint.rules, checkpoint.rules.kind == "text_encoder")
+    return Target(
+        checkpoint.name,
+        checkpoint.shapes,
+        checkpoint.family_or_generic,
+        checkpoint.family_or_generic.kind == "text_encoder",
+    )
 
 
 def adapt(weights: Mapping[str, Weight], plans: Iterable[LoraPlan]) -> dict[str, Weight]:
@@ -130,10 +135,9 @@ def apply_loras(
     loras: Sequence[Lora],
     report: Report,
     *,
-    alone: bool,
+    other: OtherModel,
     other_names: Mapping[str, Slot] | None = None,
-    with_other: bool = False,
 ) -> Checkpoint:
     target = replace(target_of(checkpoint), other_names=other_names or {})
-    plans = plan_loras(loras, target, report, alone=alone, with_other=with_other)
+    plans = plan_loras(loras, target, report, other=other)
     return record(replace(checkpoint, weights=adapt(checkpoint.weights, plans)), plans)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Plain, Shape
-from ..core.wording import some
+from ..core.wording import first_few
 from ..families.attention_config import is_attention_config
 from ..families.relatives import is_embedding
 from ..files.shards import Tensors
@@ -97,9 +97,9 @@ def read_lora(tensors: Tensors) -> LoraFile:
         elif key.role == "reshape_weight":
             growing.add(key.module)
         elif key.role in grouped.setdefault(key.module, {}):
-            raise WeightloomError(f"{source} holds two adapters for {some([key.module])}. Save them apart.")
+            raise WeightloomError(f"{source} holds two adapters for {first_few([key.module])}. Save them apart.")
         elif weight.dtype not in dtypes.FLOATS and key.role != "alpha":
-            raise WeightloomError(f"{source} stores {some([name])} as integers. Use the unquantised LoRA.")
+            raise WeightloomError(f"{source} stores {first_few([name])} as integers. Use the unquantised LoRA.")
         else:
             grouped[key.module][key.role] = weight
             if key.spelling.lower() == "lora_a":
@@ -117,7 +117,7 @@ def read_lora(tensors: Tensors) -> LoraFile:
 
 def unknown_type(source: str, names: list[str], remedy: str = "") -> WeightloomError:
     return WeightloomError(
-        f"{source} has tensors of an adapter type that Weightloom does not know: {some(names, 2)}. "
+        f"{source} has tensors of an adapter type that Weightloom does not know: {first_few(names, 2)}. "
         + (remedy or "Convert it to a plain LoRA with the tool that trained it.")
     )
 
@@ -127,7 +127,7 @@ def _usual_form(source: str, name: str, tensors: Roles) -> dict[str, Plain]:
         roles = without_cores(tensors)
     except ValueError as error:
         raise WeightloomError(
-            f"{source} has a {error} tensor that does not go with the rest of {some([name])}. Export it again."
+            f"{source} has a {error} tensor that does not go with the rest of {first_few([name])}. Export it again."
         ) from None
     # Older LyCORIS has each of GLoRA's two products the other way round.
     if "a1" in roles and roles["a1"].rows < roles["a1"].columns:
@@ -139,17 +139,17 @@ def _usual_form(source: str, name: str, tensors: Roles) -> dict[str, Plain]:
 def _kind(source: str, name: str, tensors: Roles) -> str:
     roles = set(tensors) - _BESIDE
     if "alpha" in tensors and tensors["alpha"].numel != 1:
-        raise WeightloomError(f"{source} has an alpha that is not one number, in {some([name])}. Export it again.")
+        raise WeightloomError(f"{source} has an alpha that is not one number, in {first_few([name])}. Export it again.")
     if roles or set(tensors) - {"alpha"} == {"diff_b"}:
         for label, kind in KINDS.items():
             if roles - kind.optional in kind.complete:
                 return "BOFT" if label == "OFT" and len(tensors["oft_blocks"].shape) == 4 else label
     whole = (full for kind in KINDS.values() for full in kind.complete if full > roles - kind.optional)
     if (wanted := min(whole, key=len, default=None)) is None:
-        raise WeightloomError(f"{source} mixes adapter types in {some([name])}. Export it again.")
+        raise WeightloomError(f"{source} mixes adapter types in {first_few([name])}. Export it again.")
     has, lacks = ([_FILE_NAMES.get(role, role) for role in sorted(names)] for names in (roles, wanted - roles))
     what = f"has {' and '.join(has)} but no {' or '.join(lacks)}" if roles else "has no weights"
-    raise WeightloomError(f"{source} is incomplete: layer {some([name])} {what}. Export it again.")
+    raise WeightloomError(f"{source} is incomplete: layer {first_few([name])} {what}. Export it again.")
 
 
 def describe_modules(modules: Iterable[Module]) -> tuple[str, str]:

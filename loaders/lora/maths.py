@@ -11,7 +11,7 @@ import torch
 from ..core.errors import WeightloomError
 from ..core.kernels import largest
 from ..core.weights import CHUNK_ELEMENTS, Fill, Shape
-from ..core.wording import some
+from ..core.wording import first_few
 from .kinds import KINDS, ROTATIONS, is_by_column
 from .rotation import rotated, rotations_from
 from .update import Update
@@ -26,7 +26,7 @@ def read_factors(update: Update) -> dict[str, torch.Tensor]:
     factors = {role: weight.read() for role, weight in update.tensors.items()}
     if not all(math.isfinite(largest(factor)) for factor in factors.values()):
         raise WeightloomError(
-            f"{update.source} has NaN or infinity in {some([update.module])}. "
+            f"{update.source} has NaN or infinity in {first_few([update.module])}. "
             "Those are broken numbers, from training that went wrong. Use an earlier save of it."
         )
     if update.kind in ROTATIONS:

@@ -13,7 +13,7 @@ from typing import Any
 from ..core.errors import WeightloomError
 from ..core.numbers import read_number
 from ..core.report import Report
-from ..core.wording import some
+from ..core.wording import first_few
 from ..files.container import parse_json, read_json
 from ..files.shards import Tensors
 from ..files.stored import SourceFile
@@ -58,10 +58,10 @@ def read_config(tensors: Tensors, report: Report | None = None) -> PeftConfig | 
             ) from None
         if fields:
             return PeftConfig(f"the header's {HEADER_FIELD}", _by_component(fields))
-    return _config_beside(tensors, report or Report())
+    return _sidecar_config(tensors, report or Report())
 
 
-def _config_beside(tensors: Tensors, report: Report) -> PeftConfig | None:
+def _sidecar_config(tensors: Tensors, report: Report) -> PeftConfig | None:
     """In a shared loras folder, a config must neither rescale nor block its neighbours."""
     path = tensors.shards[0].path.with_name(CONFIG_FILE)
     has_pefts_name = tensors.shards[0].path.stem == "adapter_model"
@@ -149,7 +149,7 @@ def _peft_scale(config: Mapping[str, Any], name: str, module: Module) -> PeftSca
     rank = _for_module(config, "rank_pattern", name, config.get("r", module.rank))
     if module.rank and rank != module.rank:
         raise ValueError(
-            f"the rank of {some([name])} is {rank:g}, but its tensors have rank {module.rank}. "
+            f"the rank of {first_few([name])} is {rank:g}, but its tensors have rank {module.rank}. "
             "That config belongs to another LoRA or was edited; restore the right one, or remove it"
         )
     if rank < 1:
@@ -200,5 +200,7 @@ def _for_module(config: Mapping[str, Any], field: str, name: str, default: objec
         number = math.nan
     if not abs(number) <= MAX_ALPHA:
         what = field.removesuffix("_pattern")
-        raise ValueError(f"the {what} of {some([name])} is missing, not a number or over {MAX_ALPHA:g}. Correct it")
+        raise ValueError(
+            f"the {what} of {first_few([name])} is missing, not a number or over {MAX_ALPHA:g}. Correct it"
+        )
     return number

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Plain
-from ..core.wording import counted, some, with_article
+from ..core.wording import counted, first_few, with_article
 from ..families import attention_config
 from ..families.blocks import weights_by_name
 from ..families.checkpoint import LoraEffect
@@ -19,7 +19,7 @@ from ..families.relatives import relative_in
 from ..families.survey import survey
 from ..files.shards import Tensors
 from ..quant.unreadable import refuse_unreadable
-from ..recipe.lora import Lora, telling_apart
+from ..recipe.lora import Lora, OtherModel, telling_apart
 from ..recipe.metadata import provenance, trigger_words
 from ..recipe.tree import Provenance
 from .depth import remap
@@ -58,28 +58,24 @@ def open_lora(lora: Lora) -> Tensors:
     if not contents.is_lora:
         raise WeightloomError(
             f"{contents.name} is not a LoRA, or is an adapter type that Weightloom does not know: its tensors have "
-            f"names such as {some(list(contents.sets[0].weights)[:2])}. Choose a LoRA, LoHa, LoKr or DoRA file."
+            f"names such as {first_few(list(contents.sets[0].weights)[:2])}. Choose a LoRA, LoHa, LoKr or DoRA file."
         )
     return contents.sets[0]
 
 
 def plan_loras(
-    loras: Sequence[Lora], target: Target, report: Report, *, alone: bool = False, with_other: bool = False
+    loras: Sequence[Lora], target: Target, report: Report, *, other: OtherModel = OtherModel.ELSEWHERE
 ) -> list[LoraPlan]:
     """For those that change anything here."""
     labelled = zip(loras, telling_apart(loras), strict=True)
-    plans = (plan_lora(lora, label, target, report, alone=alone, with_other=with_other) for lora, label in labelled)
+    plans = (plan_lora(lora, label, target, report, other=other) for lora, label in labelled)
     return [plan for plan in plans if plan]
 
 
 def plan_lora(
-    lora: Lora, label: str | None, target: Target, report: Report, *, alone: bool = False, with_other: bool = False
+    lora: Lora, label: str | None, target: Target, report: Report, *, other: OtherModel = OtherModel.ELSEWHERE
 ) -> LoraPlan | None:
-    """`label` is what to call it, if not by its file's name.
-
-    A file may hold modules for both a model and its text encoder. `alone` says that the other one
-    is nowhere in this job, and `with_other` that this same report covers it.
-    """
+    """Plan one LoRA, or return None if it changes nothing here. `label` replaces its file's name in messages."""
     tensors = open_lora(lora)
     tensors = replace(tensors, name=label or tensors.name)
     strength = lora.strength_for(text=target.text)
@@ -87,12 +83,13 @@ def plan_lora(
     file = read_lora(tensors)
     modules = file.modules
     mine = [module for module in modules if target.owns(module.name)]
-    if not mine and alone and target.family.is_generic and any(target.find(module.name) for module in modules):
+    is_only_model = other is OtherModel.ABSENT
+    if not mine and is_only_model and target.family.is_generic and any(target.find(module.name) for module in modules):
         target, strength = replace(target, text=True), lora.strength_for(text=True)  # the file is a text encoder
         mine = modules
     if not mine:
-        if not with_other:
-            _explain_nothing_here(tensors, modules, target, report, alone)
+        if other is not OtherModel.SAME_REPORT:
+            _explain_nothing_here(tensors, modules, target, report, other)
         return None
     if strength == 0:
         report.note(f"{source} has strength 0 for {target.name}, so it was left out.")
@@ -127,10 +124,10 @@ def plan_lora(
         f"({kinds}, {rank}, {_dialect(places)}, {' and '.join(origins)}.)"
     )
     if multipliers:
-        typed = some([" ".join(lora.block_weights.split())])
+        typed = first_few([" ".join(lora.block_weights.split())])
         off = f", which set {counted(len(zeroed), 'layer')} to 0" if zeroed else ""
         report.note(f"{source} has the block weights {typed}{off}.")
-    if len(mine) < len(modules) and not with_other:
+    if len(mine) < len(modules) and other is not OtherModel.SAME_REPORT:
         say = report.warn if is_all_in_one(target.family) else report.note  # whose encoders seem to be included
         say(_other_part(source, len(modules) - len(mine), target))
     if target.text and lora.block_weights.strip():
@@ -174,14 +171,16 @@ def _for_another_model(tensors: Tensors, target: Target, detail: str = "") -> We
     if model and model in target.family.label:
         model = f"another size of {model}"
     what = f"is a LoRA for {model}, and matches nothing" if model else "matches nothing"
-    example = detail or f"its layers have names such as {some(list(tensors.weights)[:1])}"
+    example = detail or f"its layers have names such as {first_few(list(tensors.weights)[:1])}"
     wanted = "a LoRA made for that model" if target.family.is_generic else with_article(target.family.label) + " LoRA"
     return WeightloomError(
         f"{tensors.name} {what} in {target.label}: {example}. Choose {wanted}.{_spelling_hint(target)}"
     )
 
 
-def _explain_nothing_here(tensors: Tensors, modules: list[Module], target: Target, report: Report, alone: bool) -> None:
+def _explain_nothing_here(
+    tensors: Tensors, modules: list[Module], target: Target, report: Report, other: OtherModel
+) -> None:
     """One stack is often wired to both loaders, and most LoRAs have no text-encoder modules."""
     family = family_of(module.name for module in modules)
     fits = family is not None
@@ -189,7 +188,7 @@ def _explain_nothing_here(tensors: Tensors, modules: list[Module], target: Targe
         fits = family is not None and family.label == served
     elif target.text:
         fits = made_for(tensors.weights, {}) is not None
-    if alone or not fits:
+    if other is OtherModel.ABSENT or not fits:
         raise _for_another_model(tensors, target)
     (report.note if target.text else report.warn)(_other_part(tensors.name, len(modules), target))
 
@@ -218,7 +217,8 @@ def _place(
         return {name: place for name, place in found.items() if not is_doubtful(place[0])}
     for wrapper in filter(is_doubtful, wrappers):
         report.warn(
-            f"{tensors.name} has {some([wrapper])} before every name, which was taken for its trainer's word for the "
+            f"{tensors.name} has {first_few([wrapper])} before every name, "
+            "which was taken for its trainer's word for the "
             f"whole model. If it is a part that {target.name} lacks, do not use this LoRA."
         )
     return found
@@ -229,7 +229,7 @@ def _unmatched(
 ) -> list[str]:
     names = [module.name for module in modules if module.name not in places]
     if junk := [name for name in names if is_stray(name) or is_stray(f"{name}.weight")]:
-        report.note(f"Left out of {source}, since the model never uses it: {some(junk, 2)}.")
+        report.note(f"Left out of {source}, since the model never uses it: {first_few(junk, 2)}.")
     names = [name for name in names if name not in junk]
     if target.only_a_part and (part := target.family.companions.part):
         names = [name for name in names if not any(folder in name for folder in part.folders)]
@@ -249,13 +249,16 @@ def _report_left_out(
             raise unknown_type(source, file.unknown, remedy)
         report.warn(str(unknown_type(source, file.unknown, "Their layers were left out.")))
     if unmatched:
-        message = f"{source} has {counted(len(unmatched), 'layer')} with no place in {target.label}: {some(unmatched)}."
+        message = (
+            f"{source} has {counted(len(unmatched), 'layer')} with no place in {target.label}: {first_few(unmatched)}."
+        )
         if not lora.allow_unmatched:
             raise WeightloomError(f"{message}{_spelling_hint(target)} {remedy}")
         report.warn(f"{message} They were left out.")
     if file.embeddings:
         report.warn(
-            f"{source} has bundled embeddings ({some(file.embeddings, 2)}), which are no part of the LoRA and were "
+            f"{source} has bundled embeddings ({first_few(file.embeddings, 2)}), "
+            "which are no part of the LoRA and were "
             "left out. To use them, copy the file to models/embeddings and name it in the prompt."
         )
 
@@ -268,7 +271,7 @@ def _check_fit(tensors: Tensors, modules: list[Module], places: Mapping[str, tup
     if misfits:
         module, slot = misfits[0]
         shapes = ", ".join(f"{role} {list(t.shape)}" for role, t in module.tensors.items() if role != "alpha")
-        detail = f"{some([module.name])} has the wrong shape ({shapes}) for a weight of {list(slot.shape)}"
+        detail = f"{first_few([module.name])} has the wrong shape ({shapes}) for a weight of {list(slot.shape)}"
     if not placed and target.only_a_part:
         return
     if len(misfits) == len(placed) and not (len(placed) == 1 == len(modules)):
@@ -281,4 +284,4 @@ def _dialect(places: Mapping[str, tuple[str, Slot]]) -> str:
     layouts = {slot.layout for _, slot in places.values()}
     wrappers = sorted({wrapper for wrapper, _ in places.values() if wrapper})
     names = " and ".join(sorted(layouts - {"native"}) or ["native"])
-    return f"{names} names" + (f" under {some(wrappers, 2)}" if wrappers else "")
+    return f"{names} names" + (f" under {first_few(wrappers, 2)}" if wrappers else "")

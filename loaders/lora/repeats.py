@@ -9,7 +9,7 @@ import torch
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from .maths import prepare, read_factors
 from .update import Update
 
@@ -35,14 +35,15 @@ def without_repeats(updates: Sequence[Update], report: Report) -> list[Update]:
         else:
             how = "two entries" if slot.shape == other.slot.shape else "both fused and split entries"
             raise WeightloomError(
-                f"{update.source} has {how} for one layer, {some([other.module, update.module])}, and they differ. "
+                f"{update.source} has {how} for one layer, {first_few([other.module, update.module])}, "
+                "and they differ. "
                 "Export it again with only one of them."
             )
     if repeats:
         names = list(dict.fromkeys(update.module for update in repeats))
         report.note(
             f"{repeats[0].source} holds some layers twice, fused and split or under two names. They agree, so each was "
-            f"applied once, leaving out {counted(len(names), 'layer')}: {some(names, 2)}."
+            f"applied once, leaving out {counted(len(names), 'layer')}: {first_few(names, 2)}."
         )
     dropped = set(map(id, repeats))
     return [update for update in updates if id(update) not in dropped]

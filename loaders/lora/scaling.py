@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.errors import WeightloomError
 from ..core.numbers import read_number
-from ..core.wording import some
+from ..core.wording import first_few
 from ..files.container import parse_json
 from ..files.shards import Tensors
 from .file import Module
@@ -86,7 +86,9 @@ class Scaling:
             return self._of_full_lokr(alpha)
         if alpha is not None and not abs(alpha) <= MAX_ALPHA:
             what = f"{alpha:g}, over the limit of {MAX_ALPHA:g}," if math.isfinite(alpha) else "NaN or infinity"
-            raise WeightloomError(f"{self._source} has {what} in the alpha of {some([module.name])}. Export it again.")
+            raise WeightloomError(
+                f"{self._source} has {what} in the alpha of {first_few([module.name])}. Export it again."
+            )
         if module.kind in ROTATIONS:
             return self._of_rotation(module, alpha or 0.0)
         if alpha is None or rank is None:

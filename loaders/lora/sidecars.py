@@ -26,7 +26,7 @@ def _sibling(lora: Path, ending: str) -> Path:
     return lora.parent / (lora.stem + ending)
 
 
-def notes_beside(lora: Path) -> dict[str, SourceFile]:
+def sidecar_notes(lora: Path) -> dict[str, SourceFile]:
     """By ending."""
     paths = {ending: _sibling(lora, ending) for ending in _TRIGGER_FIELDS}
     return {ending: SourceFile.at(path) for ending, path in paths.items() if os.path.isfile(path)}
@@ -34,7 +34,7 @@ def notes_beside(lora: Path) -> dict[str, SourceFile]:
 
 def triggers_for_prompt(lora: Path, metadata: Mapping[str, str], report: Report) -> str:
     """Only what someone has stated. The commonest training tags are a guess, and do not belong in a prompt."""
-    for ending, file in notes_beside(lora).items():
+    for ending, file in sidecar_notes(lora).items():
         try:
             value: Any = read_json(file)
         except WeightloomError as error:
@@ -48,7 +48,7 @@ def triggers_for_prompt(lora: Path, metadata: Mapping[str, str], report: Report)
     return stated_triggers(metadata)
 
 
-def picture_beside(lora: Path) -> Path | None:
+def sidecar_picture(lora: Path) -> Path | None:
     """Not one that is a link to some other folder."""
     pictures = (_sibling(lora, middle + suffix) for middle in (".preview", "") for suffix in PICTURE_TYPES)
     found = (picture for picture in pictures if os.path.isfile(picture))

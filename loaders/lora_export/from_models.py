@@ -9,7 +9,7 @@ from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Described, Fill, Plain, Reading, Weight, uses
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from ..families.attention_config import is_attention_config, report_left_out
 from ..families.checkpoint import Checkpoint
 from ..families.generic import is_marker
@@ -28,7 +28,7 @@ class _Tuning(Difference):
     def filler(self, reading: Reading) -> Fill:
         after, before = self.sources
         coarser = max(self.sources, key=lambda weight: dtypes.ROUNDING.get(weight.dtype, 0))
-        if not isinstance(coarser, Plain) or coarser.narrow or after.dtype == before.dtype:
+        if not isinstance(coarser, Plain) or coarser.is_low_precision or after.dtype == before.dtype:
             return super().filler(reading)
         fill_after, fill_before, dtype = reading.of(after), reading.of(before), dtypes.to_torch(coarser.dtype)
 
@@ -46,7 +46,7 @@ class _Tuning(Difference):
 def differences(tuned: Checkpoint, base: Checkpoint, report: Report, *, text: bool) -> list[Change]:
     """Under the base's names, since that is what the LoRA will be applied to."""
     refuse_other_family(tuned, base, "compared")
-    family = base.rules
+    family = base.family_or_generic
     weights = _shared(tuned, base) if family.is_generic else aligned(tuned, base, report)
     shapes = {
         name: weight.shape
@@ -82,7 +82,7 @@ def _warn_of_the_rest(tuned: Checkpoint, base: Checkpoint, others: list[str], re
     ]:
         report.warn(
             f"A LoRA cannot hold {counted(len(others), 'tensor')} of {tuned.name} that {base.name} lacks or has in "
-            f"another shape: {some(others, 3)}."
+            f"another shape: {first_few(others, 3)}."
         )
     added_configs = [name for name in tuned if is_attention_config(name) and name not in base]
     if added_configs:
@@ -96,7 +96,7 @@ def _rounding(after: Weight, before: Weight) -> tuple[float, bool]:
     stored = [_stored_in(weight) for weight in (after, before)]
     apart = [stored[0][key] if key in stored[0] else stored[1][key] for key in stored[0].keys() ^ stored[1].keys()]
     errors = [w.codec.typical_error if isinstance(w, Quantised) else dtypes.ROUNDING.get(w.dtype, 0) for w in apart]
-    return max(errors, default=0.0), any(weight.narrow for weight in apart)
+    return max(errors, default=0.0), any(weight.is_low_precision for weight in apart)
 
 
 def _stored_in(weight: Weight) -> dict[object, Described]:

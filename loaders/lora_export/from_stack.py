@@ -10,7 +10,7 @@ import torch
 from ..core.errors import WeightloomError
 from ..core.meter import Meter
 from ..core.weights import Blank, Weight
-from ..core.wording import some
+from ..core.wording import first_few
 from ..lora.apply import Adapted
 from ..lora.maths import grown_shape, read_factors
 from ..lora.names import Target
@@ -27,7 +27,8 @@ def changes_of(
     for update in (update for plan in plans for update in plan.updates):
         if grown_shape(target.shapes[update.slot.weight], update) != target.shapes[update.slot.weight]:
             raise WeightloomError(
-                f"{update.source} widens {some([update.module])}, which a plain LoRA cannot. Bake it into the model."
+                f"{update.source} widens {first_few([update.module])}, which a plain LoRA cannot. "
+                "Bake it into the model."
             )
         by_weight.setdefault(update.slot.weight, []).append(update)
     changes = []

@@ -31,7 +31,7 @@ class _Opened:
     modules: list[Module]
 
 
-def outline_for(loras: Sequence[Lora], *, text: bool, taken: frozenset[str] = frozenset()) -> Target | None:
+def infer_target(loras: Sequence[Lora], *, text: bool, taken: frozenset[str] = frozenset()) -> Target | None:
     """For their text-encoder modules, or for the others. None if they have no such modules."""
     files = []
     for lora in (lora for lora in loras if lora.strength_for(text=text)):

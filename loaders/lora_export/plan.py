@@ -15,13 +15,13 @@ from ..lora.apply import target_of
 from ..lora.depth import DEPTH_FIELD
 from ..lora.names import Slot
 from ..lora.plan import LoraPlan, plan_loras
-from ..recipe.lora import Lora
+from ..recipe.lora import Lora, OtherModel
 from ..recipe.lora_export import Extracted, LoraSize, Stacked
 from ..recipe.metadata import TAGS_FIELD, common_tags, inherited, joined_triggers
 from .changes import Change
 from .from_models import differences
 from .from_stack import changes_of
-from .infer_target import outline_for
+from .infer_target import infer_target
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def from_stack(
     report: Report,
     other_names: Mapping[str, Slot] | None = None,
 ) -> NewLoraPlan:
-    if model and not encoder and model.rules.kind == "text_encoder":
+    if model and not encoder and model.family_or_generic.kind == "text_encoder":
         model, encoder = None, model
     changes: list[Change] = []
     plans: dict[Lora, LoraPlan] = {}
@@ -61,11 +61,11 @@ def from_stack(
         if base:
             names = {} if text else other_names or {}
             target = replace(target_of(base), text=text, other_names=names, taken=taken.__contains__)
-        elif (outline := outline_for(loras, text=text, taken=taken)) is None:
+        elif (outline := infer_target(loras, text=text, taken=taken)) is None:
             continue
         else:
             target = outline
-        found = plan_loras(loras, target, report, with_other=True)
+        found = plan_loras(loras, target, report, other=OtherModel.SAME_REPORT)
         prefix = "" if base is None and target.family.is_generic else target.family.lora.prefix(target.shapes)
         changes += changes_of(found, target, base.weights if base else None, prefix)
         for plan in found:
@@ -90,15 +90,19 @@ def from_models(pairs: Sequence[tuple[Checkpoint, Checkpoint]], size: LoraSize, 
     """Each pair is a tuned model and its base: a diffusion model, a text encoder, or one of each."""
     changes = []
     for tuned, base in pairs:
-        if base.rules.kind == "vae":
+        if base.family_or_generic.kind == "vae":
             raise WeightloomError(f"{base.name} is a VAE, which ComfyUI applies no LoRA to. Choose two models.")
-        changes += differences(tuned, base, report, text=len(pairs) > 1 and base.rules.kind == "text_encoder")
+        changes += differences(
+            tuned, base, report, text=len(pairs) > 1 and base.family_or_generic.kind == "text_encoder"
+        )
     tuned, base = pairs[0]
     recipe = Extracted(size, tuple((after.recipe, before.recipe) for after, before in pairs))
     licensed = [checkpoint.metadata for pair in pairs for checkpoint in pair]
-    metadata = _metadata(base.rules, base.sizes.get("depth", 0), licensed, [after.metadata for after, _ in pairs])
+    metadata = _metadata(
+        base.family_or_generic, base.sizes.get("depth", 0), licensed, [after.metadata for after, _ in pairs]
+    )
     equal = (
         f"{tuned.name} and {base.name} have the same weights, apart from any rounding, so there is nothing to extract. "
         "Choose a changed model and the base that it came from."
     )
-    return NewLoraPlan(base.rules, changes, recipe, metadata, equal)
+    return NewLoraPlan(base.family_or_generic, changes, recipe, metadata, equal)

@@ -12,7 +12,7 @@ from ..core.devices import cpu_after_failure
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report
 from ..core.weights import Weight, fill_for
-from ..core.wording import size_text, some
+from ..core.wording import first_few, size_text
 from ..recipe.lora_export import LoraSize
 from .changes import Change
 from .svd import Components, energy, joined, of_matrix, of_product
@@ -81,7 +81,7 @@ class Fitter:
         results, done, total = [], 0, sum(change.values.numel for change in changes)
         for change in changes:
             self.progress(done, total)
-            results.append(self._patiently(change, rank))
+            results.append(self._with_cpu_fallback(change, rank))
             done += change.values.numel
         results = [fitted for fitted in results if fitted.total]
         while room is not None and results:
@@ -92,10 +92,10 @@ class Fitter:
             rank = min(self.size.rank or 1 << 30, 2 * rank)
             for index, fitted in enumerate(results):
                 self.progress(total, total)
-                results[index] = self._patiently(fitted.change, rank) if fitted.may_have_more else fitted
+                results[index] = self._with_cpu_fallback(fitted.change, rank) if fitted.may_have_more else fitted
         return results
 
-    def _patiently(self, change: Change, rank: int) -> Fitted:
+    def _with_cpu_fallback(self, change: Change, rank: int) -> Fitted:
         try:
             return self._fit(change, rank)
         except RuntimeError as error:
@@ -157,7 +157,8 @@ class Fitter:
 def _finite(change: Change, size: float) -> float:
     if not math.isfinite(size):
         raise WeightloomError(
-            f"The change to {some([change.place.weight])} has NaN or infinity. An input holds those, or a strength is "
+            f"The change to {first_few([change.place.weight])} has NaN or infinity. An input holds those, "
+            "or a strength is "
             "far too high. Lower the strength, or use another save of that input."
         )
     return size

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ..core.report import Chart, Report
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from ..recipe.lora_export import LoraSize
 from .rank_allocation import Fitted
 
@@ -50,7 +50,7 @@ def give_account(results: Sequence[Fitted], compared: int, size: LoraSize, repor
 
 def _name_what_is_special(results: Sequence[Fitted], size: LoraSize, report: Report) -> None:
     def names(found: Sequence[Fitted]) -> str:
-        return f"{counted(len(found), 'weight')} ({some((fitted.change.place.weight for fitted in found), 2)})"
+        return f"{counted(len(found), 'weight')} ({first_few((fitted.change.place.weight for fitted in found), 2)})"
 
     others = [fitted for fitted in results if not fitted.change.place.is_layer]
     if held := [fitted for fitted in others if fitted.kept]:

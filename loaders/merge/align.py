@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Shape, Weight
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from ..families.checkpoint import Checkpoint
 from ..families.generic import is_marker
 
 
 def aligned(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mapping[str, Weight]:
     """`frame` is the input whose names and shapes the result has."""
-    family = frame.rules
+    family = frame.family_or_generic
     refuse_other_family(checkpoint, frame, "merged")
     if family.is_generic:
         _check_same_tensors(checkpoint, frame, report)
@@ -22,7 +22,7 @@ def aligned(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mappin
     weights = _at_depth(checkpoint, frame, report)
     sizes = {**frame.sizes, **checkpoint.sizes}.keys() - {"depth"}
     if different := sorted(size for size in sizes if frame.sizes.get(size) != checkpoint.sizes.get(size)):
-        listed = some(f"{size} {checkpoint.sizes.get(size)} against {frame.sizes.get(size)}" for size in different)
+        listed = first_few(f"{size} {checkpoint.sizes.get(size)} against {frame.sizes.get(size)}" for size in different)
         raise WeightloomError(
             f"{checkpoint.name} and {frame.name} differ in size ({listed}). Choose models of one size."
         )
@@ -42,7 +42,7 @@ def _label(checkpoint: Checkpoint) -> str:
 
 
 def _at_depth(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mapping[str, Weight]:
-    family = frame.rules
+    family = frame.family_or_generic
     depth, wanted = checkpoint.sizes.get("depth", 0), frame.sizes.get("depth", 0)
     if depth == wanted:
         return checkpoint.weights
@@ -74,10 +74,10 @@ def _check_same_tensors(checkpoint: Checkpoint, frame: Checkpoint, report: Repor
     if different := [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]:
         raise WeightloomError(
             f"{checkpoint.name} and {frame.name} differ in the names or shapes of {counted(len(different), 'tensor')} "
-            f"({some(different, 2)}). Choose models of one kind and size, in one layout."
+            f"({first_few(different, 2)}). Choose models of one kind and size, in one layout."
         )
     if markers := sorted(filter(is_marker, checkpoint.weights.keys() ^ frame.weights.keys())):
         report.warn(
-            f"Only one of {frame.name} and {checkpoint.name} is marked {some(markers)}, so they are sampled in "
+            f"Only one of {frame.name} and {checkpoint.name} is marked {first_few(markers)}, so they are sampled in "
             f"different ways. The result is marked as {frame.name} is."
         )

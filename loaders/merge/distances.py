@@ -42,7 +42,7 @@ def report_distances(merged: Checkpoint, inputs: Sequence[Checkpoint], report: R
     # For each block, the products of every two of the inputs and the result.
     products: dict[str, torch.Tensor] = {}
     same = set(combinations(range(len(inputs)), 2))
-    for block, inside in by_block(names, merged.rules).items():
+    for block, inside in by_block(names, merged.family_or_generic).items():
         rows = torch.stack(
             [torch.cat([_first_rows(one[name]) for name in inside]) for one in (*by_input, merged.weights)]
         )

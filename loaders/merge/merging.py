@@ -9,7 +9,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.stacking import ComputedStack
 from ..core.weights import Computed, Fill, Reading, Weight
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from ..families.blocks import weights_by_name
 from ..families.checkpoint import Checkpoint
 from ..families.generic import is_marker
@@ -77,17 +77,19 @@ def merge_checkpoints(
     everything = [*models, *([base] if base else [])]
     frame = models[frame_of(models, step.method)]
     by_input = [aligned(checkpoint, frame, report) for checkpoint in everything]
-    ratios = weights_by_name(step.block_ratios, "block ratios", frame.weights, frame.rules)
+    ratios = weights_by_name(step.block_ratios, "block ratios", frame.weights, frame.family_or_generic)
     # An extra part that only some of them have is carried through.
-    extra = {name: w for one in reversed(models) for name, w in one.weights.items() if one.rules.extra_part(name)}
+    extra = {
+        name: w for one in reversed(models) for name, w in one.weights.items() if one.family_or_generic.extra_part(name)
+    }
     weights: dict[str, Weight] = {}
     for name, own in {**frame.weights, **extra}.items():
         found = [one[name] if name in one and one[name].shape == own.shape else None for one in by_input]
-        if not own.is_float or name in frame.rules.naming.extras or is_marker(name):
+        if not own.is_float or name in frame.family_or_generic.naming.extras or is_marker(name):
             weights[name] = by_input[0].get(name, own)
             continue
         merged = _merged(name, method, step, found, ratios.get(name, step.ratio)) or own
-        pieces = len(frame.rules.diffusers.names(name))
+        pieces = len(frame.family_or_generic.diffusers.names(name))
         if isinstance(merged, Mixed) and merged.needs_whole and pieces > 1:  # q, k and v apart, as in any layout
             rows = own.rows // pieces
             merged = ComputedStack([merged.on_rows(start, start + rows) for start in range(0, own.rows, rows)])
@@ -136,7 +138,7 @@ def _explain(
     step: Merged, method: Method, models: Sequence[Checkpoint], base: Checkpoint | None, report: Report
 ) -> None:
     everything = [*models, *([base] if base else [])]
-    listed = some((f"{one.name} × {share:g}" for one, share in zip(models, step.shares, strict=False)), 12)  # noqa: RUF001
+    listed = first_few((f"{one.name} × {share:g}" for one, share in zip(models, step.shares, strict=False)), 12)  # noqa: RUF001
     settings: Mapping[str, object] = {"ratio": step.ratio, "density": step.density, "seed": step.seed, "all": listed}
     formula = method.formula.format(*(model.name for model in models), base=base.name if base else "", **settings)
     ratios = " ".join(step.block_ratios.split())
@@ -146,6 +148,6 @@ def _explain(
         report.note(f"A block that not every model has {fate}.")
     parts = dict.fromkeys(part for model in models for part in model.extra_parts)
     if lone := [part for part in parts if any(part not in one.extra_parts for one in everything)]:
-        report.note(f"Not every model has {some(lone)}, so that {fate}.")
+        report.note(f"Not every model has {first_few(lone)}, so that {fate}.")
     if any(own_settings(one) != own_settings(models[0]) for one in everything):
         report.warn(f"The models' configs differ, as in rope_theta. The result has the settings of {models[0].name}.")

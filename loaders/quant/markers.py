@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core import dtypes
 from ..core.weights import Plain, Quant, Weight
-from ..core.wording import some
+from ..core.wording import first_few
 from ..files.container import parse_json
 from ..files.stored import OfUnknownType, small_bytes
 from .codecs import CODECS
@@ -79,7 +79,7 @@ def attach_scales(name: str, tensors: Mapping[str, Plain], metadata: Mapping[str
         except ValueError as error:
             remedy = error.remedy if isinstance(error, _UnknownError) else _DAMAGED
             shape = tensors[key].shape if key in tensors else ()
-            weights[key] = Unreadable(shape, f"{name} cannot be read at {some([module])}: {error}. {remedy}")
+            weights[key] = Unreadable(shape, f"{name} cannot be read at {first_few([module])}: {error}. {remedy}")
     return weights | _of_other_tools(name, tensors)
 
 

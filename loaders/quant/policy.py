@@ -44,7 +44,7 @@ class Capabilities:
     unscaled_fp8: bool = False
     stays_quantised: bool = False
     """Whether `keep` quantises a changed layer again, rather than leaving it in bf16."""
-    beside_quantised: str | None = None
+    dtype_of_the_rest: str | None = None
     """The type that all other layers must have when it quantises."""
     checks_values: bool = False
     """Whether even unchanged tensors are searched for NaN and infinity."""
@@ -153,8 +153,8 @@ class Policy:
         may_quantise = layer.quantisable and not layer.kept and len(weight.shape) == 2 and weight.numel > 0
         if precision.quantises and may_quantise and (codec := self._fitting(weight, layer)):
             return self._quantise(name, weight, layer, codec, self._rotation(weight, codec))
-        if not weight.narrow:
-            return self._cast(name, weight, (precision.quantises and self._sink.beside_quantised) or weight.dtype)
+        if not weight.is_low_precision:
+            return self._cast(name, weight, (precision.quantises and self._sink.dtype_of_the_rest) or weight.dtype)
         if held := self._as_it_is(weight, layer):
             if layer.kept:
                 self._warnings[_KEPT_TOO_LATE] += 1
@@ -222,6 +222,6 @@ class Policy:
         is_in_form = isinstance(weight, Quantised) and weight.codec is codec and (weight.quant.rotation or not rotation)
         if is_in_form and (held := self._as_it_is(weight, layer)):
             return held
-        if weight.narrow:
+        if weight.is_low_precision:
             self._warnings[_ROUNDED_AGAIN] += 1
         return self.rounder.quantise(name, weight, codec, quant)

@@ -62,6 +62,6 @@ def foreign_layers(names: Mapping[str, Described]) -> dict[str, Quantiser]:
     # SDNQ's symmetric formats have only a .scale, which is also a norm's name, but then the weight is no float.
     for layer in (name.removesuffix(".scale") for name in names if name.endswith(".scale")):
         weight = names.get(f"{layer}.weight")
-        if weight and (weight.narrow or not weight.is_float):
+        if weight and (weight.is_low_precision or not weight.is_float):
             layers.setdefault(layer, SDNQ)
     return layers

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from ..core.errors import WeightloomError
@@ -12,6 +13,17 @@ from ..core.numbers import MAX_BLOCKS, check_factor
 from ..files.sources import Source
 
 MAX_LORAS = 400
+
+
+class OtherModel(Enum):
+    """A LoRA file may change both a diffusion model and its text encoder. This says where the other one is."""
+
+    ABSENT = auto()
+    """Nowhere in this job. So a LoRA that changes nothing here is an error."""
+    ELSEWHERE = auto()
+    """Perhaps in another node or step. The report says which layers were left for it."""
+    SAME_REPORT = auto()
+    """In this job, whose report covers both."""
 
 
 @dataclass(frozen=True)

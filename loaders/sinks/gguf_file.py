@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Plain, Stored, Weight, uses
-from ..core.wording import some, with_article
+from ..core.wording import first_few, with_article
 from ..families.attention_config import without_attention_configs
 from ..families.checkpoint import Checkpoint, main_precision
 from ..families.generic import is_all_in_one
@@ -41,7 +41,7 @@ def wants_gguf(checkpoint: Checkpoint, precision: Precision) -> bool:
 def _needed_type(name: str, weight: Weight, *, keeps: bool) -> str | None:
     """ComfyUI-GGUF unpacks only in the layers that it replaces, and to it bf16 is a packed type."""
     is_in_a_layer = name.endswith((".weight", ".bias"))
-    if is_in_a_layer and (len(weight.shape) == 2 or (keeps and len(weight.shape) == 1 and not weight.narrow)):
+    if is_in_a_layer and (len(weight.shape) == 2 or (keeps and len(weight.shape) == 1 and not weight.is_low_precision)):
         return None
     return "F16" if is_in_a_layer and len(weight.shape) > 2 and weight.dtype == "F16" else "F32"
 
@@ -49,7 +49,7 @@ def _needed_type(name: str, weight: Weight, *, keeps: bool) -> str | None:
 def store_as_gguf(
     checkpoint: Checkpoint, precision: Precision, report: Report, device: torch.device | str
 ) -> tuple[StoredModel, dict[str, Stored], Gguf]:
-    family, precision = checkpoint.rules, precision.after(checkpoint.loaded_as)
+    family, precision = checkpoint.family_or_generic, precision.after(checkpoint.loaded_as)
     if is_all_in_one(family):
         raise WeightloomError(f"{checkpoint.name} holds several models, and a GGUF file one. Add --component model.")
     if not (family.gguf.architecture or family.is_generic):
@@ -72,7 +72,7 @@ def store_as_gguf(
     model = store(replace(checkpoint, weights=weights), precision, _GGUF, report, device, types)
     if odd := [name for name, weight in model.weights.items() if not weight.quant and weight.dtype not in _PLAIN_TYPES]:
         raise WeightloomError(
-            f"{checkpoint.name} has {some(odd, 2)} in a type that GGUF lacks. Save it as .safetensors."
+            f"{checkpoint.name} has {first_few(odd, 2)} in a type that GGUF lacks. Save it as .safetensors."
         )
     tensors = {
         family.gguf.layout.names(name)[0]: Blocks(w.data, w.quant.format, w.shape) if w.quant else w.data

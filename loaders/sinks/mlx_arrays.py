@@ -18,7 +18,7 @@ _MLX = Capabilities("MLX")
 def to_mlx(checkpoint: Checkpoint, precision: Precision, progress: Progress, *, decoder_only: bool) -> dict[str, Any]:
     import mlx.core as mx
 
-    family = checkpoint.rules
+    family = checkpoint.family_or_generic
     skipped = (*family.naming.extras, *(("encoder.", *family.naming.encoder_only) if decoder_only else ()))
     wanted = {name: weight for name, weight in checkpoint.weights.items() if not name.startswith(skipped)}
     weights = family.diffusers.from_native(without_attention_configs(wanted, checkpoint.name, "MLX", Report()))

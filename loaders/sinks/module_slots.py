@@ -11,7 +11,7 @@ from ..core.devices import has_types
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report
 from ..core.weights import Blank, Weight
-from ..core.wording import counted, some
+from ..core.wording import counted, first_few
 from ..families import FAMILIES
 from ..families.attention_config import without_attention_configs
 from ..families.blocks import select_layers
@@ -25,7 +25,7 @@ from ..quant.quantised import SCALE, Encoded, Runner
 from .quantised_linear import QuantisedLinear
 
 # Quantised layers compute in bf16, so everything around them has to.
-_MODULE = Capabilities("a torch module", Runner.MODULE, beside_quantised="BF16")
+_MODULE = Capabilities("a torch module", Runner.MODULE, dtype_of_the_rest="BF16")
 
 
 class ModuleSlots:
@@ -40,7 +40,7 @@ class ModuleSlots:
         self._filled: set[str] = set()
         if empty := [name for name, buffer in module.named_buffers() if buffer.is_meta and name not in self.shapes]:
             raise WeightloomError(
-                f"{self.label} has buffers on the meta device that no file holds: {some(empty)}. "
+                f"{self.label} has buffers on the meta device that no file holds: {first_few(empty)}. "
                 "Build it under accelerate's init_empty_weights(), which leaves buffers real."
             )
         blanks: dict[str, Weight] = {name: Blank(shape) for name, shape in self.shapes.items()}
@@ -56,18 +56,18 @@ class ModuleSlots:
         layouts = found.family.naming.layouts if found else ()
         self._layout = next((layout for layout in layouts if found and layout.name == found.layout), NATIVE)
         inside = {name.removeprefix(self._prefix): w for name, w in blanks.items() if name.startswith(self._prefix)}
-        self.outline = Checkpoint(
+        self.empty_model = Checkpoint(
             self.label, self.family.to_native(self.label, inside) if self.family else inside, family=self.family
         )
         """The module's own shapes under our names."""
         part = self.family.companions.part if self.family else None
-        self.absent_part = part if part and not part.is_in(self.outline) else None
+        self.absent_part = part if part and not part.is_in(self.empty_model) else None
         """A part of its model that is another module."""
-        self._kept = select_layers(precision.keep_layers, self.outline) if precision.quantises else set()
+        self._kept = select_layers(precision.keep_layers, self.empty_model) if precision.quantises else set()
         if precision.quantises and not any(map(self._may_quantise, self.shapes)):
             report.warn(f"No layer of {self.label} is known to be safe to quantise, so it is loaded as bf16.")
         elif precision.quantises:
-            self.outline.rules.explain_quantising(self.label, report)
+            self.empty_model.family_or_generic.explain_quantising(self.label, report)
 
     def _find_ties(self) -> dict[str, list[str]]:
         """Every name's group. init_empty_weights breaks ties, so transformers' record of them counts too."""
@@ -90,7 +90,7 @@ class ModuleSlots:
         def refuse(what: str, names: list[str]) -> None:
             if names:
                 raise WeightloomError(
-                    f"{source} does not fit {self.label}: {counted(len(names), what)} ({some(names, 3)}). "
+                    f"{source} does not fit {self.label}: {counted(len(names), what)} ({first_few(names, 3)}). "
                     "Check that the module was built with this model's config."
                 )
 
@@ -118,7 +118,11 @@ class ModuleSlots:
 
     def _may_quantise(self, name: str) -> bool:
         native = self._native(name)
-        return self.outline.rules.may_quantise(native) and native not in self._kept and self._is_linear(name)
+        return (
+            self.empty_model.family_or_generic.may_quantise(native)
+            and native not in self._kept
+            and self._is_linear(name)
+        )
 
     def _store(self, source: str, name: str, weight: Weight) -> Encoded:
         self._policy.rounder.source = source

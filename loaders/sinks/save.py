@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..core.errors import WeightloomError
 from ..core.report import Progress, Report, no_progress
-from ..core.wording import size_text, some
+from ..core.wording import first_few, size_text
 from ..families.all_in_one import prefixes_for
 from ..families.attention_config import without_attention_configs
 from ..families.checkpoint import Checkpoint
@@ -81,7 +81,7 @@ def save(
     companions: Sequence[Checkpoint] = (),
 ) -> Path:
     """With a text encoder and a VAE as `companions`, it is an all-in-one file."""
-    family, everything = checkpoint.rules, (checkpoint, *companions)
+    family, everything = checkpoint.family_or_generic, (checkpoint, *companions)
     as_gguf = options.layout == "native" and output.path.suffix.lower() == GGUF_SUFFIX
     prefix = None if options.prefix is None else key_prefix(options.prefix)
     _check_kind(checkpoint, output, options, as_gguf=as_gguf, all_in_one=bool(companions))
@@ -157,31 +157,31 @@ def _inherited_from(checkpoint: Checkpoint, companions: Sequence[Checkpoint]) ->
 
 def _for_companion(precision: Precision, companion: Checkpoint) -> Precision:
     """The layers to keep are the diffusion model's, and a VAE is never quantised."""
-    if companion.rules.kind == "vae" and precision.quantises:
+    if companion.family_or_generic.kind == "vae" and precision.quantises:
         return KEEP
     return Precision(precision.name, convrot=precision.convrot)
 
 
 def _say_what_is_unusual(checkpoint: Checkpoint, report: Report, *, in_config: bool) -> None:
-    family, settings = checkpoint.rules, own_settings(checkpoint)
+    family, settings = checkpoint.family_or_generic, own_settings(checkpoint)
     if settings and not in_config and not family.config.implied.keys() & checkpoint.extra_parts:
         report.warn(f"{checkpoint.name} has {listed(settings)}. The stock loaders will ignore that.")
     if checkpoint.extra_parts:
-        report.note(f"Carried {some(checkpoint.extra_parts)} through, which a plain {family.label} does not have.")
+        report.note(f"Carried {first_few(checkpoint.extra_parts)} through, which a plain {family.label} does not have.")
 
 
 def _folder_plan(checkpoint: Checkpoint, renamed: Checkpoint) -> FolderPlan:
-    assert checkpoint.rules.config.folders
-    *others, main = checkpoint.rules.config.folders(checkpoint)
+    assert checkpoint.family_or_generic.config.folders
+    *others, main = checkpoint.family_or_generic.config.folders(checkpoint)
     main = replace(main, config={**main.config, **own_settings(checkpoint)})
-    return FolderPlan(checkpoint.rules, [*others, main], renamed.weights)
+    return FolderPlan(checkpoint.family_or_generic, [*others, main], renamed.weights)
 
 
 def _check_kind(
     checkpoint: Checkpoint, output: Output, options: SaveOptions, *, as_gguf: bool, all_in_one: bool
 ) -> None:
-    if checkpoint.rules.config.folders is None:
-        label = checkpoint.rules.label
+    if checkpoint.family_or_generic.config.folders is None:
+        label = checkpoint.family_or_generic.label
         raise WeightloomError(f"{checkpoint.name} is {label}, which is not converted. Use `weightloom repack`.")
     if all_in_one and (
         as_gguf or options.precision.is_gguf or options.layout != "native" or options.prefix is not None
@@ -206,7 +206,7 @@ def _check_folder(checkpoint: Checkpoint, precision: Precision) -> None:
     if checkpoint.sizes.get("encoder") == 0:
         raise WeightloomError(f"{checkpoint.name} is only a decoder, which diffusers cannot load. Use layout native.")
     precision = precision.after(checkpoint.loaded_as)
-    narrow = any(weight.narrow for weight in checkpoint.weights.values())
+    narrow = any(weight.is_low_precision for weight in checkpoint.weights.values())
     if precision.quantises or (precision.name == "keep" and narrow):
         raise WeightloomError(
             f"{checkpoint.name} would be saved quantised, and a diffusers folder cannot hold that. "

@@ -34,7 +34,9 @@ class StoredModel:
 
     def summary(self) -> str:
         size = size_text(sum(weight.nbytes for weight in self.weights.values()))
-        return " · ".join([*self.source.rules.describe(self.source.sizes), main_precision(self.weights.values()), size])
+        return " · ".join(
+            [*self.source.family_or_generic.describe(self.source.sizes), main_precision(self.weights.values()), size]
+        )
 
     def note_needs(self, report: Report) -> None:
         """For a file, which will be run elsewhere."""
@@ -44,7 +46,7 @@ class StoredModel:
 
     def report_fidelity(self, report: Report) -> None:
         """Once every weight has been read."""
-        report_fidelity(report, self.source.rules, self.source.loras, self.policy.rounder.noise)
+        report_fidelity(report, self.source.family_or_generic, self.source.loras, self.policy.rounder.noise)
 
 
 def store(
@@ -56,7 +58,7 @@ def store(
     types: Mapping[str, str | None] | None = None,
 ) -> StoredModel:
     """`types` are those that the sink insists on."""
-    precision, family = precision.after(checkpoint.loaded_as), checkpoint.rules
+    precision, family = precision.after(checkpoint.loaded_as), checkpoint.family_or_generic
     kept: set[str] = set()
     if precision.quantises:
         kept = select_layers(precision.keep_layers, checkpoint)

@@ -22,7 +22,7 @@ from ...recipe.tree import EDITED, PATCHED, Opaque
 from ..api import host
 from ..loading.deferred import is_waiting
 from ..loading.origin import ORIGIN
-from ..lora.runtime_lora import CALLBACK_KEY, kept_beside
+from ..lora.runtime_lora import CALLBACK_KEY, runtime_changes
 from ..patcher.live import Live, read_live
 from ..patcher.patches import LoraChanges, host_patches, our_changes
 from .settings import others_objects
@@ -86,7 +86,7 @@ def bake(patcher: Any, kind: str, report: Report) -> Checkpoint:
                 for entry in patcher.patches.get(key, ())
             ),
             *patcher.weight_wrapper_patches.get(key, ()),
-            *filter(None, [kept_beside(patcher, key)]),
+            *filter(None, [runtime_changes(patcher, key)]),
             *(partial(_with_bypass, adapter) for adapter in bypassed.get(key, ())),
         ]
         for step in steps:

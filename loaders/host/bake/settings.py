@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ...core.report import Report
-from ...core.wording import some
+from ...core.wording import first_few
 from ..api import host
 from ..loading.origin import ORIGIN
-from ..lora.runtime_lora import CALLBACK_KEY, FORCE_FORWARD, without_beside
+from ..lora.runtime_lora import CALLBACK_KEY, FORCE_FORWARD, without_runtime_lora
 from ..patcher.patches import OURS, layer_of
 
 _COMPILE_WRAPPER, _COMPILE_OPTION = "torch.compile", "torch_compile_kwargs"
@@ -22,7 +22,7 @@ def others_objects(patcher: Any) -> dict[str, Any]:
     """The object patches that other nodes made."""
     found = {}
     for name, value in patcher.object_patches.items():
-        theirs = without_beside(value)
+        theirs = without_runtime_lora(value)
         is_ours = hasattr(value, OURS) or name.endswith(FORCE_FORWARD) or (theirs is None and value is not None)
         if not is_ours:
             found[name] = theirs
@@ -42,7 +42,7 @@ def settings_of(patcher: Any) -> str:
     for table in (_without(patcher.wrappers, CALLBACK_KEY), _without(patcher.callbacks, CALLBACK_KEY)):
         names += [event for event, by_key in table.items() if any(by_key.values())]
     names += ["conditioning hooks"] * bool(patcher.hook_patches)
-    return some((str(name) for name in names if name != "manual_cast_dtype"), 8)  # every CLIP has that one
+    return first_few((str(name) for name in names if name != "manual_cast_dtype"), 8)  # every CLIP has that one
 
 
 def carry_settings(source: Any, result: Any, report: Report) -> None:
@@ -68,4 +68,6 @@ def carry_settings(source: Any, result: Any, report: Report) -> None:
         else:
             result.add_object_patch(name, value)
     if left:
-        report.warn(f"The merge is a new model, so it lacks {some(left)}. Put the node that adds that after the merge.")
+        report.warn(
+            f"The merge is a new model, so it lacks {first_few(left)}. Put the node that adds that after the merge."
+        )

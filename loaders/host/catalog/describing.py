@@ -22,8 +22,8 @@ from ...jobs.inspection import Inspection, inspect
 from ...lora.apply import target_of
 from ...lora.names import Target
 from ...lora.plan import open_lora, plan_loras
-from ...lora.sidecars import picture_beside, triggers_for_prompt
-from ...recipe.lora import Lora
+from ...lora.sidecars import sidecar_picture, triggers_for_prompt
+from ...recipe.lora import Lora, OtherModel
 from ...recipe.tree import FromFile
 from . import dropdowns
 from .lora_stack import LoraName
@@ -52,7 +52,7 @@ def _wired(names: Sequence[str]) -> list[tuple[Checkpoint, Target]]:
         with suppress(WeightloomError):
             found.append(_opened(dropdowns.resolve("any_model", name), dropdowns.fingerprint("any_model", name)))
     found.sort(key=lambda one: one[0].sizes.get("depth", 0))
-    return list({checkpoint.rules.name: (checkpoint, target) for checkpoint, target in found}.values())
+    return list({checkpoint.family_or_generic.name: (checkpoint, target) for checkpoint, target in found}.values())
 
 
 def describe_file(path: Path) -> Description:
@@ -65,7 +65,9 @@ def describe_load(path: Path, families: Sequence[Family], adapter: Path | None, 
     report = Report()
     checkpoint = open_model(FromFile(path, names_of(families), adapter), report)
     problems = [
-        problem for model, _ in _wired(wired) if (problem := mismatch(model, checkpoint, checkpoint.rules.kind))
+        problem
+        for model, _ in _wired(wired)
+        if (problem := mismatch(model, checkpoint, checkpoint.family_or_generic.kind))
     ]
     return Description(checkpoint.summary(), problems, report.warnings)
 
@@ -81,7 +83,8 @@ def describe_lora(name: LoraName, wired: Sequence[str]) -> Description:
     for model, target in [] if problems else models:
         try:
             # One stack often goes to a model and its encoder, so having nothing for the encoder is no fault.
-            plan_loras([lora], target, report, with_other=target.text and len(models) > 1)
+            other = OtherModel.SAME_REPORT if target.text and len(models) > 1 else OtherModel.ELSEWHERE
+            plan_loras([lora], target, report, other=other)
             fits.append(True)
         except WeightloomError as error:
             if model.family or _is_for_a_known_family(found):  # otherwise the host may know names that we do not
@@ -109,5 +112,5 @@ def _is_for_a_known_family(lora: Inspection) -> bool:
 def preview_of(name: str) -> SourceFile | None:
     """Only from the LoRA folders, and so not from the Hugging Face cache."""
     path = dropdowns.in_model_folders("lora", name)
-    picture = picture_beside(path) if path and path.is_file() else None
+    picture = sidecar_picture(path) if path and path.is_file() else None
     return SourceFile.at(picture) if picture else None

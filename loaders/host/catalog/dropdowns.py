@@ -13,7 +13,7 @@ from ...core.errors import WeightloomError
 from ...families.anima import ADAPTER_FOLDERS
 from ...families.t5 import TOKENIZER_FILES
 from ...files import hub
-from ...files.sources import beside, files_behind
+from ...files.sources import files_behind, find_sidecar
 from ...files.stored import SourceFile
 from ...lora.peft import CONFIG_FILE
 from .listing import Listing, in_folder, in_hub, roots_of
@@ -110,14 +110,18 @@ def fingerprint(shelf_name: str, name: str) -> str:
 def files_of_lora(path: Path) -> list[SourceFile]:
     """Without a look for shards, which would list a folder of thousands on every run."""
     files = files_behind(path) if path.is_dir() else [SourceFile.at(path)]
-    config = beside(path, CONFIG_FILE)
+    config = find_sidecar(path, CONFIG_FILE)
     return [*files, *([SourceFile.at(config)] if config else [])]
 
 
 def _files_of_model(path: Path) -> list[SourceFile]:
     files = files_behind(path)
-    siblings = [beside(path, *ADAPTER_FOLDERS), beside(path, *TOKENIZER_FILES), beside(path, CONFIG_FILE)]
-    for sibling in filter(None, [*siblings, beside(path, "config.json")]):
+    siblings = [
+        find_sidecar(path, *ADAPTER_FOLDERS),
+        find_sidecar(path, *TOKENIZER_FILES),
+        find_sidecar(path, CONFIG_FILE),
+    ]
+    for sibling in filter(None, [*siblings, find_sidecar(path, "config.json")]):
         with suppress(WeightloomError):
             files += files_behind(sibling)
     return files

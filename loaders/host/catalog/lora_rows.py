@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.errors import WeightloomError
 from ...core.numbers import MAX_BLOCKS, MAX_FACTOR, is_factor, read_number
-from ...core.wording import size_text, some
+from ...core.wording import first_few, size_text
 from ...families.blocks import parse_weights
 from ...files.container import parse_any_json
 from ...recipe.lora import MAX_LORAS
@@ -62,7 +62,7 @@ def _row(entry: object) -> Row:
     if not isinstance(entry, dict):
         raise ValueError(f"is not an object. The list should look like {_EXAMPLE}")
     if unknown := [repr(key) for key in entry if key not in _FIELDS]:
-        raise ValueError(f"has {some(unknown)}, which means nothing here. Use {', '.join(_FIELDS)}")
+        raise ValueError(f"has {first_few(unknown)}, which means nothing here. Use {', '.join(_FIELDS)}")
     given = {key: value for key, value in entry.items() if value is not None}
     if not given.get("name"):
         raise ValueError("has no name. Give it the LoRA's file name")

@@ -20,7 +20,7 @@ def load_control(recipe: Recipe, report: Report | None = None, disable_dynamic: 
     source = build(recipe, report)
     origin = Origin(source.recipe, KEEP, source.metadata)
     stored = store_for_host(source, KEEP, report, host("comfy.model_management:get_torch_device")())
-    tensors = state_dict(stored, origin.handed)
+    tensors = state_dict(stored, origin.record)
     model = host("comfy.ldm.lumina.controlnet:ZImage_Control")(
         **block_config(source.sizes),
         n_control_layers=source.sizes["depth"],

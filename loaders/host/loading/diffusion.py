@@ -15,12 +15,13 @@ from ...families.generic import is_marker
 from ...families.settings import honoured
 from ...families.z_image import rope_axes
 from ...quant.precision import PLAIN, Precision
+from ...recipe.lora import OtherModel
 from ...recipe.tree import Recipe
 from ...sinks.stored_model import StoredModel
 from ..api import host
-from .edits import Handed
+from .edits import LoadRecord
 from .origin import Origin
-from .state_dict import check_fits, new_patcher, outline_of, refuse_packed, state_dict, store_for_host
+from .state_dict import check_fits, meta_tensors, new_patcher, refuse_packed, state_dict, store_for_host
 
 # diffusers' names for what a config can set, and the host's.
 _Z_IMAGE_SETTINGS = {
@@ -74,9 +75,9 @@ def _detect_config(stored: StoredModel, report: Report) -> Any:
     norms = {
         name: weight.data.read()
         for name, weight in stored.weights.items()
-        if name.endswith("ffn_norm1.weight") and not weight.narrow
+        if name.endswith("ffn_norm1.weight") and not weight.is_low_precision
     }
-    detected = host("comfy.model_detection:detect_unet_config")(outline_of(stored.weights) | norms, "")
+    detected = host("comfy.model_detection:detect_unet_config")(meta_tensors(stored.weights) | norms, "")
     settings = {_Z_IMAGE_SETTINGS[key]: value for key, value in honoured(source, _Z_IMAGE_SETTINGS, report).items()}
     if source.family is ANIMA:
         return host("comfy.supported_models:Anima")({**detected, **_anima_config(source.sizes)})
@@ -89,7 +90,7 @@ def _set_types(config: Any, stored: StoredModel, device: torch.device) -> torch.
     precision = stored.policy.precision.name
     supported = list(config.supported_inference_dtypes)
     # A precision that the user chose is for storage. Only a file's own type may sway what the host computes in.
-    own = host("comfy.utils:weight_dtype")(outline_of(stored.weights))
+    own = host("comfy.utils:weight_dtype")(meta_tensors(stored.weights))
     own = None if config.quant_config or precision in PLAIN else own
     storage: torch.dtype = host("comfy.model_management:unet_dtype")(
         model_params=stored.source.parameters, supported_dtypes=supported, weight_dtype=own
@@ -127,11 +128,11 @@ def empty_model(config: Any, stored: StoredModel, device: torch.device, report: 
     """The host's model, with no weights in it yet."""
     source = stored.source
     storage = _set_types(config, stored, device)
-    model = config.get_model(outline_of(stored.weights), "")
+    model = config.get_model(meta_tensors(stored.weights), "")
     if source.family is ANIMA:
         _resize_adapter(model, config, source.sizes, storage)
     check_fits(model.diffusion_model, source)
-    if storage.itemsize == 1 and not any(weight.narrow for weight in stored.weights.values()):
+    if storage.itemsize == 1 and not any(weight.is_low_precision for weight in stored.weights.values()):
         report.warn(
             f"ComfyUI was started with an FP8 option, so it rounds {source.name} to FP8 with no scales, which can "
             "drown a subtle LoRA. Load it with precision fp8_scaled for a finer result, or bf16 for no rounding."
@@ -139,12 +140,12 @@ def empty_model(config: Any, stored: StoredModel, device: torch.device, report: 
     return model
 
 
-def fill_model(model: Any, stored: StoredModel, handed: Handed, *, dynamic: bool) -> None:
+def fill_model(model: Any, stored: StoredModel, record: LoadRecord, *, dynamic: bool) -> None:
     # The plain patcher would copy every tensor. Read in its own types, they can be adopted instead.
     inner = model.diffusion_model
     held = {name: tensor.dtype for name, tensor in (*inner.named_parameters(), *inner.named_buffers())}
     unbuilt = model.get_dtype_inference() if model.model_config.quant_config else model.get_dtype()
-    tensors = state_dict(stored, handed, cast=None if dynamic else lambda name: held.get(name, unbuilt))
+    tensors = state_dict(stored, record, cast=None if dynamic else lambda name: held.get(name, unbuilt))
     model.load_model_weights({name: t for name, t in tensors.items() if not is_marker(name)}, "", assign=True)
     if (offload_device := host("comfy.model_management:unet_offload_device")()).type != "cpu":
         model.to(offload_device)
@@ -155,12 +156,12 @@ def load_model(
 ) -> Any:
     report = report or Report()
     device = host("comfy.model_management:get_torch_device")()
-    source = build(recipe, report, alone=False)
+    source = build(recipe, report, other=OtherModel.ELSEWHERE)
     refuse_packed(source, precision)
     stored = store_for_host(source, precision, report, device)
     model = empty_model(_detect_config(stored, report), stored, device, report)
     patcher, origin = new_patcher(model, source, disable_dynamic), Origin(source.recipe, precision, source.metadata)
-    fill_model(model, stored, origin.handed, dynamic=patcher.is_dynamic())
+    fill_model(model, stored, origin.record, dynamic=patcher.is_dynamic())
     origin.attach(patcher, load_model, recipe, precision)
     stored.report_fidelity(report)
     return patcher

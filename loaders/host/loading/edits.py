@@ -17,7 +17,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
-class Handed:
+class LoadRecord:
     """What a loader gave the host, by weight."""
 
     dtypes: dict[str, str] = field(default_factory=dict)
@@ -41,7 +41,7 @@ def checksum(tensor: torch.Tensor) -> str:
 @dataclass(frozen=True)
 class _Comparison:
     held: Plain
-    handed_as: torch.dtype
+    given_dtype: torch.dtype
     on_edit: Callable[[], None]
 
     def mended(self, rows: torch.Tensor, start: int, *, exact: bool) -> torch.Tensor:
@@ -55,11 +55,11 @@ class _Comparison:
 
     def _unequal(self, rows: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
         bits = _INTEGERS[held.element_size()]  # torch compares no FP8, and finds NaN unequal to itself
-        return rows.to(self.handed_as).to(held.dtype).view(bits) != held.view(bits)
+        return rows.to(self.given_dtype).to(held.dtype).view(bits) != held.view(bits)
 
     def _far(self, rows: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
         """Sums differ in their last bits between devices, which can move a rounded value by one step."""
-        types = torch.finfo(self.handed_as), torch.finfo(held.dtype)
+        types = torch.finfo(self.given_dtype), torch.finfo(held.dtype)
         step = rows.abs() * max(kind.eps for kind in types) + max(kind.smallest_normal * kind.eps for kind in types)
         return (held.float() - rows).abs() > step + 1e-5 * rows.abs().amax(dim=1, keepdim=True)
 
@@ -97,19 +97,19 @@ class _ComputedUnlessEdited(Computed):
 def unless_edited(
     source: Weight,
     held: Plain,
-    handed_as: str,
+    given_dtype: str,
     on_edit: Callable[[], None],
     is_intact: Callable[[], bool] = lambda: False,
 ) -> Weight:
     """The source's values, except in rows that have been edited in memory. `is_intact` may know that none have."""
-    comparison = _Comparison(held, dtypes.to_torch(handed_as), on_edit)
+    comparison = _Comparison(held, dtypes.to_torch(given_dtype), on_edit)
     if isinstance(source, Plain):
         return _PlainUnlessEdited(source, comparison)
     return _ComputedUnlessEdited(source, comparison, is_intact)
 
 
-def differs(source: Weight, held: Plain, handed_as: str, rows: int) -> bool:
+def differs(source: Weight, held: Plain, given_dtype: str, rows: int) -> bool:
     """Whether any of a weight's first rows in memory is not its source's."""
     edits: list[None] = []
-    unless_edited(source, held, handed_as, lambda: edits.append(None)).slice(0, rows).values(torch.device("cpu"))
+    unless_edited(source, held, given_dtype, lambda: edits.append(None)).slice(0, rows).values(torch.device("cpu"))
     return bool(edits)

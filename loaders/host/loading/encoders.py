@@ -16,6 +16,7 @@ from ...families import qwen3, t5
 from ...families.checkpoint import Checkpoint
 from ...families.settings import honoured
 from ...quant.precision import Precision
+from ...recipe.lora import OtherModel
 from ...recipe.tree import Recipe
 from ..api import host
 from .origin import Origin
@@ -73,7 +74,7 @@ def _t5_encoder(checkpoint: Checkpoint, t5_type: str) -> _Encoder:
         raise WeightloomError(f"{checkpoint.name} is umt5, which only Wan uses, not {t5_type}. Set type to wan.")
     if checkpoint.family is t5.T5 and t5_type == "wan":
         raise WeightloomError(f"{checkpoint.name} is T5, but Wan needs umt5. Choose a umt5 file, or another type.")
-    if (tokenizer := checkpoint.rules.companions.tokenizer) and tokenizer.tensor not in checkpoint:
+    if (tokenizer := checkpoint.family_or_generic.companions.tokenizer) and tokenizer.tensor not in checkpoint:
         raise WeightloomError(missing_tokenizer(checkpoint.name, tokenizer))
     return _T5_BY_TYPE[t5_type]
 
@@ -81,13 +82,13 @@ def _t5_encoder(checkpoint: Checkpoint, t5_type: str) -> _Encoder:
 def load_encoder(
     recipe: Recipe, precision: Precision, t5_type: str, report: Report, disable_dynamic: bool = False
 ) -> Any:
-    source = build(recipe, report, alone=False)
+    source = build(recipe, report, other=OtherModel.ELSEWHERE)
     refuse_packed(source, precision)
     is_qwen3 = source.family is qwen3.QWEN3
     encoder = _qwen3_encoder(source) if is_qwen3 else _t5_encoder(source, t5_type)
     origin = Origin(source.recipe, precision, source.metadata)
     stored = store_for_host(source, precision, report, host("comfy.model_management:text_encoder_device")())
-    tensors = state_dict(stored, origin.handed, source.rules.naming.prefix)
+    tensors = state_dict(stored, origin.record, source.family_or_generic.naming.prefix)
     quantisation = host("comfy.utils:detect_layer_quantization")(tensors, "")
     # As in the stock loader, the last norm's type is the type that the encoder is held in.
     dtype = tensors["model.norm.weight" if is_qwen3 else "encoder.final_layer_norm.weight"].dtype

@@ -10,8 +10,9 @@ from ...building.build import build
 from ...core.report import Report
 from ...families.checkpoint import Checkpoint
 from ...quant.precision import Precision
+from ...recipe.lora import OtherModel
 from ...recipe.tree import Recipe, files_in
-from .edits import Handed
+from .edits import LoadRecord
 
 ORIGIN = "weightloom"
 
@@ -26,10 +27,10 @@ class Origin:
     metadata: Mapping[str, str]
     merged: Checkpoint | None = None
     """A merge's result. Its inputs were live models, which no recipe can build again."""
-    handed: Handed = field(default_factory=Handed)
+    record: LoadRecord = field(default_factory=LoadRecord)
 
     def checkpoint(self, report: Report) -> Checkpoint:
-        return build(self.recipe, report, alone=False) if self.merged is None else self.merged
+        return build(self.recipe, report, other=OtherModel.ELSEWHERE) if self.merged is None else self.merged
 
     def changed_files(self) -> list[str]:
         return [file.name for file in files_in(self.recipe) if file.changed()]

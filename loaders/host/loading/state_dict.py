@@ -14,7 +14,7 @@ from ...core import dtypes
 from ...core.errors import WeightloomError
 from ...core.report import Report
 from ...core.weights import Computed, Described, Stored
-from ...core.wording import counted, size_text, some
+from ...core.wording import counted, first_few, size_text
 from ...families.attention_config import is_attention_config
 from ...families.checkpoint import Checkpoint
 from ...families.sizing import size_at
@@ -29,7 +29,7 @@ from ...sinks.gguf_file import wants_gguf
 from ...sinks.stored_model import StoredModel, store
 from ..api import host
 from ..execution import compute_device, free_gpu_memory, progress_bar
-from .edits import Handed, checksum, is_read_only
+from .edits import LoadRecord, checksum, is_read_only
 
 _UNPACKED = ("int8_convrot", "fp8_scaled", "bf16")
 
@@ -68,9 +68,9 @@ def _refuse_newer_formats(model: StoredModel) -> None:
 
 
 def state_dict(
-    model: StoredModel, handed: Handed, prefix: str = "", cast: Callable[[str], torch.dtype] | None = None
+    model: StoredModel, record: LoadRecord, prefix: str = "", cast: Callable[[str], torch.dtype] | None = None
 ) -> dict[str, torch.Tensor]:
-    """Read a model for the host, and note in `handed` what it was given.
+    """Read a model for the host, and note in `record` what it was given.
 
     An unchanged tensor is the host's own mapped one, which its offloader can stream from the file.
     With `cast`, each is instead read into memory in the type that the model will hold it in.
@@ -93,21 +93,21 @@ def state_dict(
     for name, weight in model.weights.items():
         parts = {prefix + key: read(name, weight, part) for key, part in weight.parts(name).items()}
         tensors |= parts
-        handed.dtypes[name] = weight.dtype
+        record.dtypes[name] = weight.dtype
         if weight.quant:
             data, *scales, _marker = parts.values()
-            handed.checksums[name] = dict(zip(weight.scales, map(checksum, scales), strict=True))
+            record.checksums[name] = dict(zip(weight.scales, map(checksum, scales), strict=True))
             if not is_read_only(data):
-                handed.checksums[name]["weight"] = checksum(data)
+                record.checksums[name]["weight"] = checksum(data)
         elif isinstance(model.source.weights[name], Computed):
-            handed.checksums[name] = {"weight": checksum(parts[prefix + name])}
+            record.checksums[name] = {"weight": checksum(parts[prefix + name])}
         done += weight.numel
         progress(done, total)
     model.policy.rounder.release()
     return tensors
 
 
-def outline_of(weights: Mapping[str, Described]) -> dict[str, torch.Tensor]:
+def meta_tensors(weights: Mapping[str, Described]) -> dict[str, torch.Tensor]:
     """Enough for the host to tell what a model is: shapes and types, and zeros for the vectors that it looks into."""
     return {
         name: torch.zeros(
@@ -137,7 +137,7 @@ def loading(checkpoint: Checkpoint) -> Iterator[None]:
     except RuntimeError as error:
         if not (names := re.findall(r"size mismatch for (\S+):", str(error))):
             raise
-        raise unbuildable(checkpoint, f"they differ at {some(names, 2)}") from None
+        raise unbuildable(checkpoint, f"they differ at {first_few(names, 2)}") from None
 
 
 def check_fits(module: torch.nn.Module, checkpoint: Checkpoint, absent: tuple[str, ...] = ()) -> None:
@@ -158,15 +158,19 @@ def check_fits(module: torch.nn.Module, checkpoint: Checkpoint, absent: tuple[st
                 built[f"{name}.bias"] = (layer.out_features,)
     # An unknown model's buffers and markers are among its weights too.
     ours = {name: shape for name, shape in checkpoint.shapes.items() if checkpoint.family or name in built}
-    names = (name for name in {**ours, **built} if not name.startswith((*absent, *checkpoint.rules.naming.extras)))
+    names = (
+        name
+        for name in {**ours, **built}
+        if not name.startswith((*absent, *checkpoint.family_or_generic.naming.extras))
+    )
     names = (name for name in names if not is_attention_config(name))
     if different := [name for name in names if ours.get(name) != built.get(name)]:
-        raise unbuildable(checkpoint, f"they differ at {some(different, 2)}")
+        raise unbuildable(checkpoint, f"they differ at {first_few(different, 2)}")
 
 
 def unbuildable(checkpoint: Checkpoint, detail: str) -> WeightloomError:
     return WeightloomError(
-        f"{checkpoint.name} has sizes that ComfyUI's {checkpoint.rules.label} cannot take: {detail}. "
+        f"{checkpoint.name} has sizes that ComfyUI's {checkpoint.family_or_generic.label} cannot take: {detail}. "
         "Use a model of the published size."
     )
 

@@ -32,7 +32,7 @@ class _NoEncoder(torch.nn.Module):
 
 def _check_sizes(checkpoint: Checkpoint) -> None:
     """The host reads some widths from the file and has the others built in."""
-    family, sizes = checkpoint.rules, checkpoint.sizes
+    family, sizes = checkpoint.family_or_generic, checkpoint.sizes
     needed = dict(family.published[0])
     if family is WAN_21_VAE:
         needed |= {"width": sizes["width"], "encoder": sizes["width"], "out_channels": sizes["out_channels"]}
@@ -47,7 +47,7 @@ def load_vae(recipe: Recipe, report: Report) -> Any:
     source = build(recipe, report)
     _check_sizes(source)
     origin = Origin(source.recipe, KEEP, source.metadata)
-    tensors = state_dict(store_for_host(source, KEEP, report, torch.device("cpu")), origin.handed)
+    tensors = state_dict(store_for_host(source, KEEP, report, torch.device("cpu")), origin.record)
     decoder_only = not source.sizes["encoder"]
     if decoder_only and source.family is WAN_21_VAE:  # the host counts the image's channels on this one
         tensors["encoder.conv1.weight"] = torch.zeros(source.sizes["width"], 3, 3, 3, 3)
@@ -55,7 +55,11 @@ def load_vae(recipe: Recipe, report: Report) -> Any:
         vae = host("comfy.sd:VAE")(sd=tensors)
     if vae.first_stage_model is None:
         raise unbuildable(source, "it does not recognise them")
-    check_fits(vae.first_stage_model, source, ("encoder.", *source.rules.naming.encoder_only) if decoder_only else ())
+    check_fits(
+        vae.first_stage_model,
+        source,
+        ("encoder.", *source.family_or_generic.naming.encoder_only) if decoder_only else (),
+    )
     if decoder_only:
         vae.first_stage_model.encoder = _NoEncoder(source.name)
         report.note("This file can decode, but not encode.")

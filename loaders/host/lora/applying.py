@@ -9,18 +9,18 @@ from typing import Any
 from ...core.meter import Meter
 from ...core.report import Report
 from ...core.weights import Described
-from ...core.wording import counted, some
+from ...core.wording import counted, first_few
 from ...families.generic import generic_family
 from ...lora.maths import grown_shape
 from ...lora.names import Target
 from ...lora.plan import LoraPlan
 from ...quant.ggml import is_ggml
-from ...recipe.lora import Lora
+from ...recipe.lora import Lora, OtherModel
 from ...sinks.fidelity import report_fidelity
-from ..patcher.live import Live, outline
+from ..patcher.live import Live, read_live_shapes
 from ..patcher.patches import OURS, LoraChange, LoraChanges, add_patches, layer_of
 from .lora_cache import prepare_for
-from .runtime_lora import can_keep_beside, keep_beside
+from .runtime_lora import add_runtime_loras, can_take_runtime_lora
 from .spellings import host_spellings
 
 ON_QUANTISED = ("keep_beside", "merge")
@@ -40,13 +40,12 @@ def apply_in_graph(
     applied: set[str] = set()
     taken: set[str] = set()  # a model's modules may be named just like its text encoder's
     for kind, patcher in patchers.items():
-        live = outline(patcher, kind)
+        other = OtherModel.ELSEWHERE if clip is None else OtherModel.SAME_REPORT
+        live = read_live_shapes(patcher, kind)
         if live.elsewhere and kind == "text_encoder":  # several encoders: only the host knows which is which
             live = live.unidentified()
         target = target_in_graph(patcher, live, frozenset(taken))
-        plans, changes = prepare_for(
-            patcher.model, live, loras, target, report, with_other=clip is not None, taken=frozenset(taken)
-        )
+        plans, changes = prepare_for(patcher.model, live, loras, target, report, other=other, taken=frozenset(taken))
         _add(patcher, live, changes, on_quantised, (readers or {}).get(kind, ()), report)
         for plan in plans:
             _set_attention(patcher, live.prefix, plan, report)
@@ -79,16 +78,18 @@ def _add(
     beside, merged, rounded = {}, {}, 0
     for name, changes in by_name.items():
         weight, key = live.weights[name], live.prefix + name
-        is_narrow = weight.narrow and not is_ggml(weight)  # ComfyUI-GGUF patches at each step, and never rounds again
+        is_narrow = weight.is_low_precision and not is_ggml(
+            weight
+        )  # ComfyUI-GGUF patches at each step, and never rounds again
         shape = reduce(grown_shape, (change.update for change in changes), weight.shape)
         if shape != weight.shape:
             merged[key] = LoraChanges(changes, shape)
-        elif is_narrow and may_keep and can_keep_beside(patcher, key, weight.shape):
+        elif is_narrow and may_keep and can_take_runtime_lora(patcher, key, weight.shape):
             beside[key] = LoraChanges(changes)
         else:
             merged[key] = LoraChanges(changes)
             rounded += is_narrow
-    keep_beside(patcher, beside)
+    add_runtime_loras(patcher, beside)
     add_patches(patcher, merged)
     if beside:
         report.note(
@@ -99,7 +100,7 @@ def _add(
             remedy = "They are norms or biases that were cast to FP8; a Weightloom loader's fp8_scaled spares those."
         elif on_quantised == "keep_beside":
             remedy = (
-                f"That is because {some(readers)} would miss a LoRA that is kept beside the weights. "
+                f"That is because {first_few(readers)} would miss a LoRA that is kept beside the weights. "
                 "Weightloom's own save and merge nodes do not, and round only once."
             )
         else:

@@ -17,7 +17,7 @@ from ...lora.maths import read_factors
 from ...lora.names import Target
 from ...lora.plan import LoraPlan, plan_lora
 from ...quant.quantised import Quantised
-from ...recipe.lora import Lora, telling_apart
+from ...recipe.lora import Lora, OtherModel, telling_apart
 from ..catalog.dropdowns import files_of_lora
 from ..patcher.live import Live
 from ..patcher.patches import LoraChange
@@ -43,7 +43,7 @@ def prepare_for(
     target: Target,
     report: Report,
     *,
-    with_other: bool,
+    other: OtherModel,
     taken: frozenset[str],
 ) -> tuple[list[LoraPlan], list[LoraChange]]:
     """`taken` is the modules that the target has been told belong to another model."""
@@ -51,8 +51,8 @@ def prepare_for(
     plans: list[LoraPlan] = []
     changes: list[LoraChange] = []
     for lora, label in zip(loras, telling_apart(loras), strict=True):
-        key: object = (lora, label, with_other, taken, *files_of_lora(locate(lora.source)))
-        now[key] = prepared = before.get(key) or _prepare(lora, label, live, target, with_other)
+        key: object = (lora, label, other, taken, *files_of_lora(locate(lora.source)))
+        now[key] = prepared = before.get(key) or _prepare(lora, label, live, target, other)
         report.take_over(prepared.said)
         if prepared.plan:
             plans.append(plan := replace(prepared.plan))  # a save counts each plan once, however often it was applied
@@ -61,8 +61,8 @@ def prepare_for(
     return plans, changes
 
 
-def _prepare(lora: Lora, label: str | None, live: Live[Described], target: Target, with_other: bool) -> _Prepared:
-    plan = plan_lora(lora, label, target, said := Report(), with_other=with_other)
+def _prepare(lora: Lora, label: str | None, live: Live[Described], target: Target, other: OtherModel) -> _Prepared:
+    plan = plan_lora(lora, label, target, said := Report(), other=other)
     changes = [LoraChange(plan, update, read_factors(update)) for update in plan.updates] if plan else []
     for change in changes:
         _measure(live.weights[change.update.slot.weight], change)

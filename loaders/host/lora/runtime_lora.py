@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import torch
 
 from ...core.errors import WeightloomError
-from ...core.wording import counted, some
+from ...core.wording import counted, first_few
 from ...lora.maths import with_strength_as_data
 from ..api import host
 from ..execution import warn_in_browser
@@ -64,7 +64,7 @@ class _RuntimeLora:
     The host is given its methods and not the object, which torch.compile would know by identity and compile again.
     """
 
-    def __init__(self, layer: Any, changes: Sequence[LoraChange], inner: Callable[..., Any] | None) -> None:
+    def __init__(self, layer: Any, changes: Sequence[LoraChange], inner: Callable[..., torch.Tensor] | None) -> None:
         self.layer = layer
         self.changes = changes
         self.inner = inner
@@ -111,14 +111,13 @@ class _RuntimeLora:
         usual_functions = self.layer.weight_function
         self.layer.weight_function = functions
         try:
-            output: torch.Tensor
             if self.inner:
-                output = self.inner(*args, **kwargs)
-            else:  # by way of the class, since the layer's own attribute is ours
-                output = type(self.layer).forward(self.layer, *args, **kwargs)
+                return self.inner(*args, **kwargs)
+            # By way of the class, since the layer's own attribute is ours.
+            forward: Callable[..., torch.Tensor] = type(self.layer).forward
+            return forward(self.layer, *args, **kwargs)
         finally:
             self.layer.weight_function = usual_functions
-        return output
 
 
 class _PlainRuntimeLora(_RuntimeLora):
@@ -145,7 +144,7 @@ class _PlainRuntimeLora(_RuntimeLora):
         return output
 
 
-def can_keep_beside(patcher: Any, key: str, shape: tuple[int, ...]) -> bool:
+def can_take_runtime_lora(patcher: Any, key: str, shape: tuple[int, ...]) -> bool:
     """Whether a weight can take a runtime LoRA. A norm's cannot: the host's attention reads it directly."""
     return key.endswith(".weight") and len(shape) > 1 and hasattr(layer_of(patcher, key), "weight_function")
 
@@ -154,7 +153,7 @@ def _forward_key(key: str) -> str:
     return key.removesuffix("weight") + "forward"
 
 
-def keep_beside(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
+def add_runtime_loras(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
     """Add these changes to a patcher as runtime LoRAs, after any that its layers have already."""
     if not by_key:
         return
@@ -177,7 +176,7 @@ def keep_beside(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
     _register_with(patcher)
 
 
-def kept_beside(patcher: Any, key: str) -> LoraChanges | None:
+def runtime_changes(patcher: Any, key: str) -> LoraChanges | None:
     """The changes that a runtime LoRA makes to this weight, if it has one."""
     if not key.endswith(".weight"):
         return None
@@ -185,7 +184,7 @@ def kept_beside(patcher: Any, key: str) -> LoraChanges | None:
     return LoraChanges(lora.changes) if lora else None
 
 
-def without_beside(object_patch: object) -> object:
+def without_runtime_lora(object_patch: object) -> object:
     """What another node had put where this object patch is, if it is one of ours; otherwise the patch itself."""
     lora = _runtime_lora_in(object_patch)
     return lora.inner if lora else object_patch
@@ -266,8 +265,9 @@ def _sample_and_check(
     if skipped and len(sigmas) > 1:  # one noise level means no step
         files = dict.fromkeys(change.update.source for lora in skipped.values() for change in lora.changes)
         warn_in_browser(
-            f"{some(files)} did nothing in {counted(len(skipped), 'layer')} that ComfyUI did not run in the usual "
-            f"way: {some(skipped, 2)}. If this workflow uses those layers, set on_quantised to merge in Apply LoRAs."
+            f"{first_few(files)} did nothing in {counted(len(skipped), 'layer')} that ComfyUI did not run in the usual "
+            f"way: {first_few(skipped, 2)}. If this workflow uses those layers, "
+            "set on_quantised to merge in Apply LoRAs."
         )
     return result
 

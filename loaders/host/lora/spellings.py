@@ -13,7 +13,7 @@ from ...families.checkpoint import Checkpoint
 from ...families.generic import diffusion_prefix
 from ...lora.names import Slot
 from ..api import host
-from ..loading.state_dict import outline_of
+from ..loading.state_dict import meta_tensors
 
 
 def host_spellings(model: Any, shapes: Mapping[str, Shape], ours: str, theirs: str, *, text: bool) -> dict[str, Slot]:
@@ -37,7 +37,7 @@ def _swaps_halves(function: Callable[[torch.Tensor], torch.Tensor]) -> bool:
 
 def spellings_for_file(checkpoint: Checkpoint) -> dict[str, Slot]:
     """The host's table needs a model, so this builds one with no weights."""
-    prefix, outline = diffusion_prefix(checkpoint), outline_of(checkpoint.weights)
+    prefix, outline = diffusion_prefix(checkpoint), meta_tensors(checkpoint.weights)
     detect = host("comfy.model_detection:model_config_from_unet")
     try:
         config = detect(outline, prefix, metadata=dict(checkpoint.metadata))

@@ -12,7 +12,7 @@ from ...core.weights import Blank, Described, Weight
 from ...families import FAMILIES
 from ...families.base import Family
 from ...families.identify import check, find_components, is_stray
-from .original_weights import OnlyAShape, held_weights
+from .original_weights import OnlyAShape, original_weights
 
 _LABELS = {"model": "The MODEL", "text_encoder": "The CLIP", "vae": "The VAE"}
 _DIFFUSION_MODEL = "diffusion_model."
@@ -39,14 +39,14 @@ class Live(Generic[W]):
 
 
 def read_live(patcher: Any, kind: str) -> Live[Weight]:
-    return _identified(held_weights(patcher, _LABELS[kind]), kind)
+    return _identified(original_weights(patcher, _LABELS[kind]), kind)
 
 
-def outline(patcher: Any, kind: str) -> Live[Described]:
+def read_live_shapes(patcher: Any, kind: str) -> Live[Described]:
     """Like read_live, for a caller that can do with shapes and so can serve any pack's tensors."""
     tensors: dict[str, Described]
     try:
-        tensors = dict(held_weights(patcher, _LABELS[kind]))
+        tensors = dict(original_weights(patcher, _LABELS[kind]))
     except WeightloomError:
         tensors = {key: OnlyAShape(patcher, key, tensor) for key, tensor in patcher.model.named_parameters()}
     return _identified(tensors, kind)

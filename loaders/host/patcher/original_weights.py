@@ -80,7 +80,7 @@ def has_checksum(weight: Described, expected: str | None) -> bool:
     return expected is not None and isinstance(weight, _Held) and checksum(weight.tensor().detach()) == expected
 
 
-def held_weights(patcher: Any, label: str) -> dict[str, Weight]:
+def original_weights(patcher: Any, label: str) -> dict[str, Weight]:
     quantised = host("comfy.quant_ops:QuantizedTensor")
     parameters = dict(patcher.model.named_parameters(remove_duplicate=False))
     weights: dict[str, Plain] = {}

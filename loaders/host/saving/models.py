@@ -88,7 +88,7 @@ def _baked(value: Any, kind: str, report: Report) -> Checkpoint:
     checkpoint = bake(patcher, kind, report)
     if settings := settings_of(patcher):
         report.warn(f"These are not weights, so the file does not keep them: {settings}.")
-    if (wanted := checkpoint.rules.companions.tokenizer) and wanted.tensor not in checkpoint:
+    if (wanted := checkpoint.family_or_generic.companions.tokenizer) and wanted.tensor not in checkpoint:
         tokenizer = InMemory(value.tokenizer.state_dict()[wanted.tensor])
         checkpoint = replace(checkpoint, weights={**checkpoint.weights, wanted.tensor: tokenizer})
     return checkpoint
@@ -109,8 +109,8 @@ def save_all_in_one(
 def convert_file(recipe: Recipe, chosen: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
     """`chosen` is the source's name in the drop-down, whose folder is all that says what an unknown model is for."""
     checkpoint = build(recipe, report, spellings=spellings_for_file)
-    folder = _FOLDERS.get(checkpoint.rules.kind, _MODELS)
-    if is_all_in_one(checkpoint.rules):
+    folder = _FOLDERS.get(checkpoint.family_or_generic.kind, _MODELS)
+    if is_all_in_one(checkpoint.family_or_generic):
         folder = "checkpoints"
     elif checkpoint.family is None:
         folder = _BY_SOURCE.get(PureWindowsPath(chosen).parts[0], _MODELS)
