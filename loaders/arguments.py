@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--prefix", help="a key prefix instead of the published one, or none")
             sub.add_argument("--keep-layers", default="", metavar="TEXT", help="more layers to leave unquantised")
             sub.add_argument("--convrot", action="store_true", help="rotate columns before rounding to int8")
-            sub.add_argument("--fast-fp8", action="store_true", help="let FP8 layers use the card's FP8 units")
+            sub.add_argument("--fast-fp8", action="store_true", help="let FP8 layers use the GPU's FP8 units")
             _add_device(sub)
         return sub
 

@@ -133,7 +133,7 @@ def is_chosen(value: object) -> bool:
 
 def precision_input(*, saves: bool = False) -> Any:
     about = "Leave it on keep unless you need a smaller model. int8_convrot is half the size of bf16, and loses little."
-    about += " Those that start with q make a GGUF file, for small cards." * saves
+    about += " Those that start with q make a GGUF file, for small GPUs." * saves
     return io.Combo.Input("precision", options=list(PRECISIONS if saves else RUNNABLE), default="keep", tooltip=about)
 
 

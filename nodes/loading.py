@@ -50,7 +50,7 @@ def _merging_inputs() -> list[Any]:
 class WeightloomZImageLoader(_Loader):
     ID = "WeightloomZImageLoader"
     TITLE = "Load Z-Image"
-    ABOUT = "Load Z-Image. It can bake LoRAs in, and make the model smaller for a small card."
+    ABOUT = "Load Z-Image. It can bake LoRAs in, and make the model smaller for a small GPU."
     ALIASES = ("z-image", "zimage", "z image turbo", "unet loader", "load diffusion model", "fp8")
     OUTPUTS = (io.Model,)
     FILES = {"model_name": "model"}
@@ -77,7 +77,7 @@ class WeightloomZImageLoader(_Loader):
 class WeightloomAnimaLoader(_Loader):
     ID = "WeightloomAnimaLoader"
     TITLE = "Load Anima"
-    ABOUT = "Load Anima, or a deeper version of it. It can bake LoRAs in, and make the model smaller for a small card."
+    ABOUT = "Load Anima, or a deeper version of it. It can bake LoRAs in, and make the model smaller for a small GPU."
     ALIASES = ("anima", "cosmos", "unet loader", "load diffusion model", "fp8")
     OUTPUTS = (io.Model,)
     FILES = {"model_name": "model", "llm_adapter_name": "adapter"}

@@ -1,4 +1,4 @@
-"""The host's card, its progress bar and its Cancel button."""
+"""The host's GPU, its progress bar and its Cancel button."""
 
 from __future__ import annotations
 

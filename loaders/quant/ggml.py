@@ -23,7 +23,7 @@ class Ggml(Codec):
     formats: tuple[str, ...] = ()
     side_tensors: tuple[str, ...] = ()
     runner = Runner.GGUF
-    needs = "ComfyUI-GGUF, on any card"
+    needs = "ComfyUI-GGUF, on any GPU"
 
     def __init__(self, block_type: str, typical_error: float = 0.1) -> None:
         self.block_type, self.label, self.typical_error = block_type, block_type.lower(), typical_error

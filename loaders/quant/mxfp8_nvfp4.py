@@ -88,7 +88,7 @@ class Mxfp8(_Packed):
     label, formats, block, dtype = "mxfp8", ("mxfp8",), 32, "F8_E4M3"
     bits, typical_error, multiples = 8.25, 0.0265, (32, 32)
     options = {"group_size": (block,), "block_size": (block,)}
-    needs = "ComfyUI 0.18 or later, on any card. It is fast only on an RTX 50"
+    needs = "ComfyUI 0.18 or later, on any GPU. It is fast only on an RTX 50"
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         has_exponents = SCALE in scales and scales[SCALE].dtype in ("U8", "F8_E8M0")
@@ -114,7 +114,7 @@ class Nvfp4(_Packed):
     options = {"group_size": (block,), "block_size": (block,)}
     can_be_smoothed = True
     side_tensors = (SCALE, OVERALL_SCALE)
-    needs = "ComfyUI 0.8 or later, on any card. It is fast only on an RTX 50"
+    needs = "ComfyUI 0.8 or later, on any GPU. It is fast only on an RTX 50"
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         return self.label if data.dtype == self.dtype and OVERALL_SCALE in scales else None

@@ -26,7 +26,7 @@ class Precision:
     convrot: bool = False
     """Rotate groups of columns before rounding to int8."""
     fast_fp8: bool = False
-    """Let ComfyUI round an FP8 layer's inputs too, and so use the card's FP8 units."""
+    """Let ComfyUI round an FP8 layer's inputs too, and so use the GPU's FP8 units."""
 
     def __post_init__(self) -> None:
         if self.name not in PRECISIONS:

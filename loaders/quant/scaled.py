@@ -66,7 +66,7 @@ class Scaled(Codec):
 class Fp8(Scaled, WritableCodec):
     label, dtype, bits = "fp8_scaled", "F8_E4M3", 8
     runner = Runner.HOST | Runner.MODULE
-    needs = "ComfyUI 0.30 or later, on any card"
+    needs = "ComfyUI 0.30 or later, on any GPU"
     _FORMATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
     formats = tuple(_FORMATS.values())
 

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 LAYOUTS = ("native", "diffusers")
 SHARD_BYTES = 5 * 10**9
 NO_PREFIX = "none"
-# A file has to run on any card.
+# A file has to run on any GPU.
 _FILE = Capabilities("ComfyUI on a GPU", Runner.HOST_GPU, unscaled_fp8=True, stays_quantised=True, checks_values=True)
 
 
