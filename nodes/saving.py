@@ -11,7 +11,7 @@ from ..loaders.core.report import Report
 from ..loaders.host.catalog.lora_stack import loras_in
 from ..loaders.host.saving.models import convert_file, save_all_in_one, save_live
 from ..loaders.recipe.tree import FromFile, with_loras
-from ..loaders.sinks.save import LAYOUTS, SaveOptions
+from ..loaders.sinks.model_file import LAYOUTS, SaveOptions
 from .common import (
     adapter_input,
     allow_unmatched_input,

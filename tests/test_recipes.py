@@ -24,7 +24,7 @@ from weightloom.loaders.quant.precision import Precision
 from weightloom.loaders.quant.rounding import Rounder
 from weightloom.loaders.recipe.as_json import from_json
 from weightloom.loaders.recipe.tree import FromFile, Merged
-from weightloom.loaders.sinks.save import SaveOptions
+from weightloom.loaders.sinks.model_file import SaveOptions
 
 ANIMA, OTHER = (random_model("anima", seed=seed, vocabulary=16) for seed in (0, 1))
 MLP = "blocks.0.mlp.layer1.weight"

@@ -23,7 +23,7 @@ import weightloom
 from weightloom import WeightloomError
 from weightloom.loaders.files import hashes, writer
 from weightloom.loaders.files.output import Output
-from weightloom.loaders.sinks.save import SaveOptions, save
+from weightloom.loaders.sinks.model_file import SaveOptions, save
 
 ANIMA = random_model("anima", vocabulary=16)
 FIELDS = {"modelspec.license": "Model licence", "modelspec.title": "Mine", "modelspec.hash_sha256": "0x1", "other": "x"}

@@ -24,7 +24,7 @@ from ..quant.precision import Precision
 from ..recipe.lora import Lora, OtherModel, check_count
 from ..recipe.model_card import read_card
 from ..recipe.tree import DEFAULT_DENSITY, FromFile, Merged, Recipe, steps_in, with_loras
-from ..sinks.save import SaveOptions, save
+from ..sinks.model_file import SaveOptions, save
 
 LoraLike = Lora | Source | tuple[Source, float]
 """A Lora, a path, or a path and a strength."""

@@ -14,8 +14,8 @@ from ..recipe.lora import OtherModel
 from ..recipe.lora_export import DEFAULT_RANK, Extracted, LoraSize, Stacked, read_size
 from ..recipe.model_card import read_card
 from ..recipe.tree import FromFile
-from ..sinks.file_job import Original
 from ..sinks.lora_file import save_new_lora
+from ..sinks.save_job import Original
 from .api import Loras, as_loras, checked_device, families_for
 
 

@@ -24,8 +24,8 @@ from ..recipe.as_json import Json, SaveRecipe, from_json, lora_from_json
 from ..recipe.lora import OtherModel
 from ..recipe.metadata import FORMAT_VERSION, RECIPE_FIELD, is_made_anew
 from ..recipe.model_card import read_card
-from ..sinks.file_job import Original
-from ..sinks.save import SaveOptions, save
+from ..sinks.model_file import SaveOptions, save
+from ..sinks.save_job import Original
 from .api import checked_device
 
 _MOST_LISTED = 20

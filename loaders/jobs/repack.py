@@ -33,8 +33,8 @@ from ..quant.precision import KEEP, PLAIN
 from ..recipe.as_json import HashOf, Json, provenance_json
 from ..recipe.metadata import RECIPE_FIELD, inherited, is_licence, is_made_anew, provenance
 from ..recipe.model_card import read_card, with_card
-from ..sinks.file_job import FileJob
-from ..sinks.save import key_prefix
+from ..sinks.model_file import key_prefix
+from ..sinks.save_job import FileJob
 from .receipt import Receipt, read_receipt, receipt_place
 from .verify import verify
 

@@ -21,7 +21,7 @@ from ..lora_export.rank_allocation import Fitted, Fitter
 from ..lora_export.report import give_account, kept_share, ranks_of
 from ..quant.rounding import Rounder
 from ..recipe.as_json import lora_to_json
-from .file_job import FileJob, Original
+from .save_job import FileJob, Original
 
 _FITTING_SHARE = 0.9  # of the progress bar
 _PROOF_BYTES = 500

@@ -20,7 +20,7 @@ from ...files.output import SUFFIX
 from ...files.stored import SourceFile
 from ...recipe.tree import Recipe
 from ...sinks.gguf_file import wants_gguf
-from ...sinks.save import SaveOptions, save
+from ...sinks.model_file import SaveOptions, save
 from ..api import host
 from ..bake.baking import bake
 from ..bake.settings import settings_of

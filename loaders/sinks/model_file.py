@@ -27,9 +27,9 @@ from ..recipe.as_json import SaveRecipe, to_json
 from ..recipe.metadata import inherited
 from ..recipe.model_card import without_identity
 from ..recipe.tree import files_in, is_unchanged
-from .file_job import FileJob, Original
 from .folder import FolderPlan
 from .gguf_file import store_as_gguf
+from .save_job import FileJob, Original
 from .stored_model import store
 
 if TYPE_CHECKING:
