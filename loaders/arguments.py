@@ -15,12 +15,14 @@ from .merge.methods import BY_RATIO, METHODS
 from .quant.precision import PLAIN, PRECISIONS
 from .recipe.lora import Lora
 from .recipe.lora_export import DEFAULT_RANK, read_size
+from .sinks.options import LAYOUTS
 
 FOR_MANY = ("weights", "base", "density", "seed")
+"""The options of a merge that only merge_many takes."""
 
 
 def _lora(text: str) -> Lora:
-    """FILE or FILE:STRENGTH, where FILE may itself hold a colon, as in C:\\loras\\a.safetensors."""
+    """Read FILE or FILE:STRENGTH, where FILE may itself hold a colon, as in C:\\loras\\a.safetensors."""
     path, _, strength = text.rpartition(":")
     if os.path.exists(text) or not path:
         return Lora(text)
@@ -43,10 +45,14 @@ def _number(text: str) -> float:
 def _count(text: str) -> int:
     if not _number(text).is_integer():
         raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number")
-    return int(text) if text.isascii() and text.isdigit() else int(_number(text))
+    if text.isascii() and text.isdigit():  # exactly, since a large seed does not fit a float
+        return int(text)
+    return int(_number(text))
 
 
 class _ForLastLora(argparse.Action):
+    """Sets a field of the LoRA that came before this option."""
+
     def __call__(
         self,
         parser: argparse.ArgumentParser,
@@ -73,117 +79,169 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _add_device(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("--device", default="cpu", help="where the arithmetic runs, such as cuda")
+def _add_save_options(command: argparse.ArgumentParser) -> None:
+    """Add the options of every command that writes. save_keywords passes them on."""
+    command.add_argument("-o", "--out", "--output", required=True, help="the file or folder to write")
+    command.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    about = "a field for the header, such as title=My model or thumbnail=picture.png"
+    command.add_argument("--meta", action="append", type=_field, default=[], metavar="KEY=VALUE", help=about)
 
 
-def _add_lora_options(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("--lora", action="append", type=_lora, default=[], metavar="FILE[:STRENGTH]")
-    sub.add_argument("--block-weights", action=_ForLastLora, metavar="TEXT", help="for the LoRA before it")
+def save_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the options of every command that writes, as the Python functions take them."""
+    return {"force": args.force, "metadata": dict(args.meta)}
+
+
+def _add_format_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--precision", default="keep", choices=PRECISIONS)
+    command.add_argument("--layout", default="native", choices=LAYOUTS)
+    command.add_argument("--prefix", help="a key prefix instead of the published one, or none")
+    command.add_argument("--keep-layers", default="", metavar="TEXT", help="more layers to leave unquantised")
+    command.add_argument("--convrot", action="store_true", help="rotate columns before rounding to int8")
+    command.add_argument("--fast-fp8", action="store_true", help="let FP8 layers use the GPU's FP8 units")
+
+
+def format_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the options that choose a model's format, as the Python functions take them."""
+    return given(args, "precision", "layout", "prefix", "keep_layers", "convrot", "fast_fp8")
+
+
+def _add_device(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--device", default="cpu", help="where the arithmetic runs, such as cuda")
+
+
+def _add_lora_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--lora", action="append", type=_lora, default=[], metavar="FILE[:STRENGTH]")
+    command.add_argument("--block-weights", action=_ForLastLora, metavar="TEXT", help="for the LoRA before it")
     about = "blocks that the LoRA before it was trained on"
-    sub.add_argument("--lora-depth", dest="depth", action=_ForLastLora, type=_count, help=about)
-    sub.add_argument("--allow-unmatched", action="store_true", help="go on when some LoRA layers have no place")
+    command.add_argument("--lora-depth", dest="depth", action=_ForLastLora, type=_count, help=about)
+    command.add_argument("--allow-unmatched", action="store_true", help="go on when some LoRA layers have no place")
 
 
-def _add_new_lora_options(sub: argparse.ArgumentParser, rank: int | None, about_rank: str) -> None:
-    sub.add_argument("--rank", type=_count, default=rank, help=about_rank)
-    sub.add_argument("--max-size", type=_size, metavar="SIZE", help="a limit such as 50MB, spent where it helps most")
-    sub.add_argument("--no-diffs", dest="diffs", action="store_false", help="leave out norms, biases and tables")
-    _add_device(sub)
+def _add_new_lora_options(command: argparse.ArgumentParser, rank: int | None, about_rank: str) -> None:
+    command.add_argument("--rank", type=_count, default=rank, help=about_rank)
+    about = "a limit such as 50MB, spent where it helps most"
+    command.add_argument("--max-size", type=_size, metavar="SIZE", help=about)
+    command.add_argument("--no-diffs", dest="diffs", action="store_false", help="leave out norms, biases and tables")
+    _add_device(command)
+
+
+def _inspect_command(command: argparse.ArgumentParser) -> None:
+    command.add_argument("paths", nargs="+", metavar="PATH")
+    command.add_argument("--json", action="store_true")
+
+
+def _convert_command(command: argparse.ArgumentParser) -> None:
+    _add_save_options(command)
+    _add_format_options(command)
+    _add_device(command)
+    command.add_argument("source")
+    _add_lora_options(command)
+    command.add_argument("--llm-adapter", metavar="FILE", help="take Anima's LLM adapter from this file")
+    command.add_argument("--component", help="which model to take from a file that holds several, such as vae")
+    command.add_argument("--text-encoder", metavar="FILE", help="with --vae, write an all-in-one checkpoint")
+    command.add_argument("--vae", metavar="FILE")
+
+
+def _merge_command(command: argparse.ArgumentParser) -> None:
+    _add_save_options(command)
+    _add_format_options(command)
+    _add_device(command)
+    command.add_argument("models", nargs="+", metavar="MODEL")
+    command.add_argument("--method", default="blend", choices=METHODS)
+    command.add_argument("--ratio", type=_number, help="for blend and add_difference; 0.5 by default")
+    command.add_argument("--weights", metavar="LIST", help="for the other methods: one for each model, such as 1,1,2")
+    command.add_argument("--base", metavar="FILE", help="for ties and dare: what the models were trained from")
+    command.add_argument("--density", type=_number, help="for ties and dare: the share of each change to keep")
+    command.add_argument("--seed", type=_count, help="for dare")
+    command.add_argument("--block-ratios", default="", metavar="TEXT", help='such as "0-9=0.2, llm_adapter=0"')
+    _add_lora_options(command)
+
+
+def _rebuild_command(command: argparse.ArgumentParser) -> None:
+    _add_save_options(command)
+    command.add_argument("source", metavar="FILE", help="a file that Weightloom saved, or its recipe as JSON")
+    command.add_argument("--search", action="append", default=[], metavar="FOLDER", help="where the sources are")
+    command.add_argument("--precision", choices=PRECISIONS, help="instead of the recipe's")
+    _add_device(command)
+
+
+def _lora_command(command: argparse.ArgumentParser) -> None:
+    _add_save_options(command)
+    command.add_argument("lora", nargs="+", action="extend", type=_lora, metavar="LORA[:STRENGTH]")
+    _add_lora_options(command)
+    command.add_argument("--model", metavar="BASE", help="the model that they are for; DoRA and OFT need it")
+    command.add_argument("--text-encoder", metavar="FILE", help="the same for their text-encoder layers")
+    _add_new_lora_options(command, 0, "the most for any layer; 0, the default, loses nothing")
+
+
+def _extract_command(command: argparse.ArgumentParser) -> None:
+    _add_save_options(command)
+    command.add_argument("tuned", metavar="TUNED")
+    command.add_argument("base", metavar="BASE")
+    command.add_argument("--component", help="which model to take from files that hold several, such as text_encoder")
+    _add_new_lora_options(command, None, f"the most for any layer; {DEFAULT_RANK} unless --max-size is given")
+
+
+def _repack_command(command: argparse.ArgumentParser) -> None:
+    _add_save_options(command)
+    command.add_argument("--precision", default="keep", choices=("keep", *PLAIN))
+    command.add_argument("sources", nargs="+", metavar="[PREFIX=]SOURCE[:PRECISION]")
+    command.add_argument("--remove-sources", action="store_true", help="delete shards and indexes once OUT is verified")
+
+
+def _verify_command(command: argparse.ArgumentParser) -> None:
+    command.add_argument("paths", nargs="+", metavar="PATH")
+
+
+# Each command's summary, and the function that adds its options.
+_COMMANDS = {
+    "inspect": ("say what a model or LoRA is, from its headers", _inspect_command),
+    "convert": ("merge LoRAs into a model and change its precision or layout", _convert_command),
+    "merge": ("merge models of one kind", _merge_command),
+    "rebuild": ("make a file again from its recipe", _rebuild_command),
+    "lora": ("save LoRAs as one plain LoRA: to fix, combine or shrink them", _lora_command),
+    "extract": ("save the difference of two models as a LoRA", _extract_command),
+    "repack": ("join shards and components of any model into one file", _repack_command),
+    "verify": ("check saved files and folders against their proofs", _verify_command),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="weightloom", description="Inspect, merge, quantise and save model files.")
     commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, summary: str, *, writes: bool = False, saves: bool = False) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
-        if writes or saves:
-            sub.add_argument("-o", "--out", "--output", required=True, help="the file or folder to write")
-            sub.add_argument("--force", action="store_true", help="replace OUT if it exists")
-            about = "a field for the header, such as title=My model or thumbnail=picture.png"
-            sub.add_argument("--meta", action="append", type=_field, default=[], metavar="KEY=VALUE", help=about)
-        if saves:
-            sub.add_argument("--precision", default="keep", choices=PRECISIONS)
-            sub.add_argument("--layout", default="native", choices=("native", "diffusers"))
-            sub.add_argument("--prefix", help="a key prefix instead of the published one, or none")
-            sub.add_argument("--keep-layers", default="", metavar="TEXT", help="more layers to leave unquantised")
-            sub.add_argument("--convrot", action="store_true", help="rotate columns before rounding to int8")
-            sub.add_argument("--fast-fp8", action="store_true", help="let FP8 layers use the GPU's FP8 units")
-            _add_device(sub)
-        return sub
-
-    sub = command("inspect", "say what a model or LoRA is, from its headers")
-    sub.add_argument("paths", nargs="+", metavar="PATH")
-    sub.add_argument("--json", action="store_true")
-
-    sub = command("convert", "merge LoRAs into a model and change its precision or layout", saves=True)
-    sub.add_argument("source")
-    _add_lora_options(sub)
-    sub.add_argument("--llm-adapter", metavar="FILE", help="take Anima's LLM adapter from this file")
-    sub.add_argument("--component", help="which model to take from a file that holds several, such as vae")
-    sub.add_argument("--text-encoder", metavar="FILE", help="with --vae, write an all-in-one checkpoint")
-    sub.add_argument("--vae", metavar="FILE")
-
-    sub = command("merge", "merge models of one kind", saves=True)
-    sub.add_argument("models", nargs="+", metavar="MODEL")
-    sub.add_argument("--method", default="blend", choices=METHODS)
-    sub.add_argument("--ratio", type=_number, help="for blend and add_difference; 0.5 by default")
-    sub.add_argument("--weights", metavar="LIST", help="for the other methods: one for each model, such as 1,1,2")
-    sub.add_argument("--base", metavar="FILE", help="for ties and dare: what the models were trained from")
-    sub.add_argument("--density", type=_number, help="for ties and dare: the share of each change to keep")
-    sub.add_argument("--seed", type=_count, help="for dare")
-    sub.add_argument("--block-ratios", default="", metavar="TEXT", help='such as "0-9=0.2, llm_adapter=0"')
-    _add_lora_options(sub)
-
-    sub = command("rebuild", "make a file again from its recipe", writes=True)
-    sub.add_argument("source", metavar="FILE", help="a file that Weightloom saved, or its recipe as JSON")
-    sub.add_argument("--search", action="append", default=[], metavar="FOLDER", help="where the sources are")
-    sub.add_argument("--precision", choices=PRECISIONS, help="instead of the recipe's")
-    _add_device(sub)
-
-    sub = command("lora", "save LoRAs as one plain LoRA: to fix, combine or shrink them", writes=True)
-    sub.add_argument("lora", nargs="+", action="extend", type=_lora, metavar="LORA[:STRENGTH]")
-    _add_lora_options(sub)
-    sub.add_argument("--model", metavar="BASE", help="the model that they are for; DoRA and OFT need it")
-    sub.add_argument("--text-encoder", metavar="FILE", help="the same for their text-encoder layers")
-    _add_new_lora_options(sub, 0, "the most for any layer; 0, the default, loses nothing")
-
-    sub = command("extract", "save the difference of two models as a LoRA", writes=True)
-    sub.add_argument("tuned", metavar="TUNED")
-    sub.add_argument("base", metavar="BASE")
-    sub.add_argument("--component", help="which model to take from files that hold several, such as text_encoder")
-    _add_new_lora_options(sub, None, f"the most for any layer; {DEFAULT_RANK} unless --max-size is given")
-
-    sub = command("repack", "join shards and components of any model into one file", writes=True)
-    sub.add_argument("--precision", default="keep", choices=("keep", *PLAIN))
-    sub.add_argument("sources", nargs="+", metavar="[PREFIX=]SOURCE[:PRECISION]")
-    sub.add_argument("--remove-sources", action="store_true", help="delete shards and indexes once OUT is verified")
-
-    sub = command("verify", "check saved files and folders against their proofs")
-    sub.add_argument("paths", nargs="+", metavar="PATH")
+    for name, (summary, add_options) in _COMMANDS.items():
+        description = summary.capitalize() + "."
+        add_options(commands.add_parser(name, help=summary, description=description, allow_abbrev=False))
     return parser
 
 
 def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Return those of these options that have a value, so that the rest take the Python function's default."""
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
-def _misused(args: argparse.Namespace) -> str | None:
-    """An option that a merge's method would ignore."""
+def _merge_misuse(args: argparse.Namespace) -> str | None:
+    """Return what is wrong with a merge's options: too many models, or an option that its method would ignore."""
     if args.method in BY_RATIO and not 2 <= len(args.models) <= 3:
         return f"{args.method} takes two or three models; for more, use --method average"
-    idle = (
-        FOR_MANY
-        if args.method in BY_RATIO
-        else ("ratio", *["density", "seed"] * (not METHODS[args.method].against_base))
-    )
-    return next((f"--{name} does nothing with --method {args.method}" for name in given(args, *idle)), None)
+    if args.method in BY_RATIO:
+        ignored = given(args, *FOR_MANY)
+    elif METHODS[args.method].against_base:
+        ignored = given(args, "ratio")
+    else:
+        ignored = given(args, "ratio", "density", "seed")
+    if ignored:
+        return f"--{next(iter(ignored))} does nothing with --method {args.method}"
+    return None
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Read a command line, or exit with status 2."""
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.command == "merge" and (problem := _misused(args)):
-        parser.error(problem)
+    if args.command == "merge":
+        problem = _merge_misuse(args)
+        if problem:
+            parser.error(problem)
     return args

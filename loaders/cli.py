@@ -13,16 +13,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
-from .arguments import FOR_MANY, given, parse
+from .arguments import FOR_MANY, format_keywords, given, parse, save_keywords
 from .core.errors import WeightloomError
 from .core.report import Progress, Report, no_progress
 from .jobs.inspection import inspect_all
 from .merge.methods import BY_RATIO
 from .recipe.lora import Lora
-
-_SAVE_OPTIONS = ("precision", "layout", "prefix", "keep_layers", "convrot", "fast_fp8", "device", "force")
 
 
 @contextmanager
@@ -41,86 +38,111 @@ def _progress_bar() -> Iterator[Progress]:
         yield show
 
 
+# Each command imports its own job, since some of those import torch, which takes seconds.
+
+
+def _convert(args: argparse.Namespace, progress: Progress) -> Report:
+    from .jobs.api import convert
+
+    options = given(args, "llm_adapter", "component", "text_encoder", "vae", "device")
+    options |= format_keywords(args) | save_keywords(args)
+    return convert(args.source, args.out, loras=_loras(args), progress=progress, **options)
+
+
+def _merge(args: argparse.Namespace, progress: Progress) -> Report:
+    from .jobs.api import merge, merge_many
+
+    options = given(args, "method", "block_ratios", "ratio", *FOR_MANY, "device")
+    options |= format_keywords(args) | save_keywords(args)
+    if args.method in BY_RATIO:
+        return merge(*args.models, out=args.out, loras=_loras(args), progress=progress, **options)
+    return merge_many(args.models, args.out, loras=_loras(args), progress=progress, **options)
+
+
+def _rebuild(args: argparse.Namespace, progress: Progress) -> Report:
+    from .jobs.rebuild import rebuild
+
+    options = given(args, "search", "precision", "device") | save_keywords(args)
+    return rebuild(args.source, args.out, progress=progress, **options)
+
+
+def _save_lora(args: argparse.Namespace, progress: Progress) -> Report:
+    from .jobs.new_loras import save_lora
+
+    options = given(args, "model", "text_encoder", "rank", "max_size", "diffs", "device") | save_keywords(args)
+    return save_lora(_loras(args), args.out, progress=progress, **options)
+
+
+def _extract(args: argparse.Namespace, progress: Progress) -> Report:
+    from .jobs.new_loras import extract_lora
+
+    options = given(args, "component", "rank", "max_size", "diffs", "device") | save_keywords(args)
+    return extract_lora(args.tuned, args.base, args.out, progress=progress, **options)
+
+
 def _repack(args: argparse.Namespace, progress: Progress) -> Report:
     from .jobs.repack import CASTS, Part, repack
 
+    pattern = rf"(?:(?P<prefix>[\w.-]*)=)?(?P<source>.*?)(?::(?P<cast>{'|'.join(CASTS)}))?"
     parts = []
     for text in args.sources:
-        match = re.fullmatch(rf"(?:([\w.-]*)=)?(.*?)(?::({'|'.join(CASTS)}))?", text, re.DOTALL)
-        parts.append(Part(text) if os.path.exists(text) or not match else Part(match[2], match[1] or "", match[3]))
-    return repack(
-        parts,
-        args.out,
-        precision=args.precision,
-        remove_sources=args.remove_sources,
-        force=args.force,
-        progress=progress,
-        metadata=dict(args.meta),
-    )
+        match = re.fullmatch(pattern, text, re.DOTALL)
+        if os.path.exists(text) or not match:  # a file's own name may hold = or :
+            parts.append(Part(text))
+        else:
+            parts.append(Part(match["source"], match["prefix"] or "", match["cast"]))
+    options = given(args, "precision", "remove_sources") | save_keywords(args)
+    return repack(parts, args.out, progress=progress, **options)
+
+
+def _verify(args: argparse.Namespace, progress: Progress) -> Report:
+    from .jobs.verify import verify
+
+    return verify(*args.paths, progress=progress)
+
+
+_JOBS = {
+    "convert": _convert,
+    "merge": _merge,
+    "rebuild": _rebuild,
+    "lora": _save_lora,
+    "extract": _extract,
+    "repack": _repack,
+    "verify": _verify,
+}
 
 
 def _loras(args: argparse.Namespace) -> list[Lora]:
     return [replace(lora, allow_unmatched=args.allow_unmatched) for lora in args.lora]
 
 
-def _new_lora(args: argparse.Namespace, progress: Progress) -> Report:
-    from .jobs.new_loras import extract_lora, save_lora
-
-    options = {name: getattr(args, name) for name in ("rank", "max_size", "diffs", "device", "force")}
-    options["metadata"] = dict(args.meta)
-    if args.command == "extract":
-        return extract_lora(args.tuned, args.base, args.out, component=args.component, progress=progress, **options)
-    bases = {"model": args.model, "text_encoder": args.text_encoder}
-    return save_lora(_loras(args), args.out, progress=progress, **bases, **options)
-
-
-def _run_job(args: argparse.Namespace, progress: Progress) -> Report:
-    from .jobs import api
-    from .jobs.verify import verify
-
-    if args.command == "verify":
-        return verify(*args.paths, progress=progress)
-    if args.command == "repack":
-        return _repack(args, progress)
-    if args.command in ("lora", "extract"):
-        return _new_lora(args, progress)
-    common: dict[str, Any] = {"progress": progress, "metadata": dict(args.meta)}
-    if args.command == "rebuild":
-        from .jobs.rebuild import rebuild
-
-        return rebuild(args.source, args.out, **given(args, "search", "precision", "device", "force"), **common)
-    options: dict[str, Any] = given(args, *_SAVE_OPTIONS) | common | {"loras": _loras(args)}
-    if args.command == "convert":
-        return api.convert(
-            args.source, args.out, **given(args, "llm_adapter", "component", "text_encoder", "vae"), **options
-        )
-    options |= given(args, "method", "block_ratios", "ratio", *FOR_MANY)
-    if args.method in BY_RATIO:
-        return api.merge(*args.models, out=args.out, **options)
-    return api.merge_many(args.models, args.out, **options)
-
-
-def _inspect(args: argparse.Namespace) -> list[str]:
-    """Returns the first problem of each model."""
-    found = inspect_all(args.paths)
+def _inspect(args: argparse.Namespace) -> int:
+    """Describe each model, and return the exit status. Each one's first problem goes to stderr."""
+    inspections = inspect_all(args.paths)
     if args.json:
-        described = [one.as_dict() for one in found]
-        print(json.dumps(described[0] if len(found) == 1 else described, indent=2))
-    elif reports := [str(replace(one, problems=one.problems[1:]).as_report()) for one in found if one.shards]:
-        print("\n\n".join(reports))
-    return [one.problems[0] for one in found if one.problems]
+        described = [inspection.as_dict() for inspection in inspections]
+        print(json.dumps(described[0] if len(described) == 1 else described, indent=2))
+    else:
+        opened = [inspection for inspection in inspections if inspection.shards]
+        reports = [replace(inspection, problems=inspection.problems[1:]).as_report() for inspection in opened]
+        if reports:
+            print(*reports, sep="\n\n")
+
+    problems = [inspection.problems[0] for inspection in inspections if inspection.problems]
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
 
 
 def run(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
     try:
         args = parse(argv)
-        if args.command != "inspect":
-            with _progress_bar() as progress:
-                report = _run_job(args, progress)
-            print(report)
-        elif problems := _inspect(args):
-            print(*problems, sep="\n", file=sys.stderr)
-            return 1
+        if args.command == "inspect":
+            return _inspect(args)
+        with _progress_bar() as progress:
+            report = _JOBS[args.command](args, progress)
+        print(report)
     except WeightloomError as error:
         print(error, file=sys.stderr)
         return 1

@@ -35,7 +35,7 @@ _TEXT_CHECKS: dict[str, Callable[[str], object]] = {
 
 
 class Node(io.ComfyNode):  # type: ignore[misc]
-    """A subclass gives `inputs` and `run`."""
+    """The base of every node. A subclass fills in the names below, and gives `inputs` and `run`."""
 
     ID: ClassVar[str]
     TITLE: ClassVar[str]
@@ -44,18 +44,22 @@ class Node(io.ComfyNode):  # type: ignore[misc]
     OUTPUTS: ClassVar[tuple[Any, ...]] = ()
     OUTPUT_NAMES: ClassVar[dict[Any, str]] = {}
     FILES: ClassVar[dict[str, str]] = {}
-    """The shelf of the catalog that each file input chooses from."""
+    """For each file input, the drop-down list that it chooses from."""
     LOADS: ClassVar[tuple[Family, ...]] = ()
+    """The families that a loader takes."""
     ALWAYS_RUNS: ClassVar[bool] = False
+    """Whether it is an output node, which runs with nothing connected after it."""
     SAVES_A_FILE: ClassVar[bool] = False
     HIDDEN: ClassVar[tuple[Any, ...]] = ()
 
     @classmethod
     def inputs(cls) -> list[Any]:
+        """Return the schema's inputs. Saved workflows depend on their order, so a new one goes last."""
         raise NotImplementedError
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        """Do the node's work, and return its outputs."""
         raise NotImplementedError
 
     @classmethod
@@ -80,30 +84,36 @@ class Node(io.ComfyNode):  # type: ignore[misc]
             outputs = cls.run(report, **inputs)
         for warning in report.warnings:
             logging.getLogger("weightloom").warning(warning)
-        # The browser's Assets panel counts every object in a node's output as a file, so it is sent text.
-        shown = (
-            json.dumps(report.as_dict() | {"saved": cls.SAVES_A_FILE}) if was_queued_in_browser() else report.as_dict()
-        )
+        shown: object = report.as_dict()
+        if was_queued_in_browser():  # whose Assets panel counts every object in a node's output as a file
+            shown = json.dumps(report.as_dict() | {"saved": cls.SAVES_A_FILE})
         return io.NodeOutput(*outputs, ui={"weightloom": [shown], "text": [str(report)]})
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
-        chosen = ((shelf, inputs.get(name, "")) for name, shelf in cls.FILES.items())
-        return ",".join(dropdowns.fingerprint(shelf, value) for shelf, value in chosen if is_chosen(value))
+        """Return text that changes when a chosen file does, so that the host runs the node again."""
+        fingerprints = []
+        for name, dropdown in cls.FILES.items():
+            if is_chosen(inputs.get(name)):
+                fingerprints.append(dropdowns.fingerprint(dropdown, inputs[name]))
+        return ",".join(fingerprints)
 
     @classmethod
     def node_id(cls) -> str | None:
-        """For a node that asks for it in HIDDEN, and runs in a workflow."""
+        """Return the node's id in the running workflow, if it asks for that in HIDDEN."""
         return cls.hidden.unique_id if cls.hidden else None
 
     @classmethod
     def file_input(cls, name: str, tooltip: str, first: str | None = None) -> Any:
-        return io.Combo.Input(
-            name, options=[*filter(None, [first]), *dropdowns.names_on(cls.FILES[name])], tooltip=tooltip
-        )
+        """Return a drop-down of files. `first` is an entry to put above them."""
+        options = list(dropdowns.names_on(cls.FILES[name]))
+        if first:
+            options.insert(0, first)
+        return io.Combo.Input(name, options=options, tooltip=tooltip)
 
     @classmethod
     def path(cls, name: str, inputs: dict[str, Any]) -> Path:
+        """Return the file that is chosen in this input."""
         return dropdowns.resolve(cls.FILES[name], inputs[name])
 
     @classmethod
@@ -112,7 +122,7 @@ class Node(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def check(cls, **values: object) -> bool | str:
-        """What can be known when queueing. A value that comes through a link is None here.
+        """Check inputs when a job is queued: return True, or what is wrong. A linked input is None here.
 
         For a file it stands in for the host's check, which would refuse a folder, an index or another shard.
         """
@@ -128,13 +138,17 @@ class Node(io.ComfyNode):  # type: ignore[misc]
 
 
 def is_chosen(value: object) -> bool:
+    """Whether a drop-down's value names a file."""
     return isinstance(value, str) and value not in (FROM_THE_MODEL, "None", "none", "")
 
 
 def precision_input(*, saves: bool = False) -> Any:
     about = "Leave it on keep unless you need a smaller model. int8_convrot is half the size of bf16, and loses little."
-    about += " Those that start with q make a GGUF file, for small GPUs." * saves
-    return io.Combo.Input("precision", options=list(PRECISIONS if saves else RUNNABLE), default="keep", tooltip=about)
+    options = list(RUNNABLE)
+    if saves:
+        options = list(PRECISIONS)
+        about += " Those that start with q make a GGUF file, for small GPUs."
+    return io.Combo.Input("precision", options=options, default="keep", tooltip=about)
 
 
 def lora_stack_input() -> Any:
@@ -184,5 +198,9 @@ def fast_fp8_input() -> Any:
 
 
 def chosen_precision(inputs: dict[str, Any]) -> Precision:
-    switches = (inputs.get(name, False) for name in ("convrot", "fast_fp8"))
-    return Precision(inputs.get("precision", "keep"), inputs.get("keep_layers", ""), *switches)
+    return Precision(
+        inputs.get("precision", "keep"),
+        keep_layers=inputs.get("keep_layers", ""),
+        convrot=inputs.get("convrot", False),
+        fast_fp8=inputs.get("fast_fp8", False),
+    )

@@ -8,9 +8,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders.core.errors import WeightloomError
-from ..loaders.core.report import Report
 from ..loaders.host.catalog.lora_stack import loras_in
-from ..loaders.host.saving.loras import difference_in_graph, save_from_graph, stack_in_graph
+from ..loaders.host.saving.loras import TunedAndBase, save_difference, save_stack
+from ..loaders.host.saving.request import SaveRequest
 from ..loaders.recipe.lora_export import DEFAULT_RANK, MAX_RANK, LoraSize, read_size
 from .common import LoraStack
 from .writing import Writer
@@ -59,10 +59,9 @@ class WeightloomSaveLora(Writer):
         ]
 
     @classmethod
-    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
-        bases = inputs.get("base_model"), inputs.get("base_clip")
-        plan = stack_in_graph(loras_in(inputs["lora_stack"], report), *bases, _size(inputs), report)
-        return save_from_graph(plan, inputs["filename_prefix"], cls.metadata(inputs), cls.card(inputs), report)
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
+        loras = loras_in(inputs["lora_stack"], request.report)
+        return save_stack(request, loras, inputs.get("base_model"), inputs.get("base_clip"), _size(inputs))
 
 
 class WeightloomExtractLora(Writer):
@@ -89,10 +88,11 @@ class WeightloomExtractLora(Writer):
         ]
 
     @classmethod
-    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
-        clip, base_clip = inputs.get("clip"), inputs.get("base_clip")
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
+        clip = inputs.get("clip")
+        base_clip = inputs.get("base_clip")
         if (clip is None) != (base_clip is None):
             raise WeightloomError("Only one of clip and base_clip is connected. Connect both, or neither.")
-        clips = None if clip is None else (clip, base_clip)
-        plan = difference_in_graph((inputs["model"], inputs["base_model"]), clips, _size(inputs), report)
-        return save_from_graph(plan, inputs["filename_prefix"], cls.metadata(inputs), cls.card(inputs), report)
+        models = TunedAndBase(inputs["model"], inputs["base_model"])
+        clips = None if clip is None else TunedAndBase(clip, base_clip)
+        return save_difference(request, models, clips, _size(inputs))

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from comfy_api.latest import io
 
-from ..loaders.core.report import Report
 from ..loaders.host.catalog.lora_stack import loras_in
 from ..loaders.host.saving.models import convert_file, save_all_in_one, save_live
+from ..loaders.host.saving.request import SaveRequest
 from ..loaders.recipe.tree import FromFile, with_loras
-from ..loaders.sinks.model_file import LAYOUTS, SaveOptions
+from ..loaders.sinks.options import LAYOUTS, ModelFormat
 from .common import (
     adapter_input,
     allow_unmatched_input,
@@ -25,6 +25,8 @@ from .writing import Writer
 
 
 class _ModelWriter(Writer):
+    """The base of the nodes that write a model, with the inputs that choose its format."""
+
     @classmethod
     def file_inputs(cls, default_prefix: str) -> list[Any]:
         return [
@@ -52,36 +54,34 @@ class _ModelWriter(Writer):
         ]
 
     @classmethod
-    def options(cls, inputs: dict[str, Any]) -> SaveOptions:
+    def model_format(cls, inputs: dict[str, Any]) -> ModelFormat:
         prefix = inputs.get("key_prefix", "").strip() or None
-        return SaveOptions(
-            chosen_precision(inputs),
-            inputs.get("layout", "native"),
-            prefix,
-            metadata=cls.metadata(inputs),
-            card=cls.card(inputs),
-        )
+        return ModelFormat(chosen_precision(inputs), inputs.get("layout", "native"), prefix)
 
 
 class _LiveWriter(_ModelWriter):
-    SAVES: ClassVar[tuple[str, Any, str, str]]
-    """The input's name and type, the kind of model, and its folder."""
+    """Saves one MODEL, CLIP or VAE from the graph."""
+
+    INPUT_NAME: ClassVar[str]
+    INPUT_TYPE: ClassVar[Any]
+    KIND: ClassVar[str]
+    DEFAULT_PREFIX: ClassVar[str]
 
     @classmethod
     def inputs(cls) -> list[Any]:
-        name, kind, _, folder = cls.SAVES
-        source = kind.Input(name, tooltip="From any loader, with whatever LoRAs and merges the graph added.")
-        return [
-            source,
-            *cls.file_inputs(f"{folder}/weightloom"),
+        tooltip = "From any loader, with whatever LoRAs and merges the graph added."
+        inputs = [
+            cls.INPUT_TYPE.Input(cls.INPUT_NAME, tooltip=tooltip),
+            *cls.file_inputs(cls.DEFAULT_PREFIX),
             *cls.advanced_inputs(),
-            *[fast_fp8_input()] * (kind is io.Model),
-            cls.card_input(),
         ]
+        if cls.KIND == "model":
+            inputs.append(fast_fp8_input())
+        return [*inputs, cls.card_input()]
 
     @classmethod
-    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
-        return save_live(inputs[cls.SAVES[0]], cls.SAVES[2], inputs["filename_prefix"], cls.options(inputs), report)
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
+        return save_live(request, inputs[cls.INPUT_NAME], cls.KIND, cls.model_format(inputs))
 
 
 class WeightloomSaveModel(_LiveWriter):
@@ -89,7 +89,10 @@ class WeightloomSaveModel(_LiveWriter):
     TITLE = "Save Model"
     ABOUT = "Save the model that you built, with its LoRAs and merges baked in."
     ALIASES = ("save model", "export", "gguf", "quantize", "quantise", "fp8", "bake lora")
-    SAVES = ("model", io.Model, "model", "diffusion_models")
+    INPUT_NAME = "model"
+    INPUT_TYPE = io.Model
+    KIND = "model"
+    DEFAULT_PREFIX = "diffusion_models/weightloom"
 
 
 class WeightloomSaveTextEncoder(_LiveWriter):
@@ -97,7 +100,10 @@ class WeightloomSaveTextEncoder(_LiveWriter):
     TITLE = "Save Text Encoder"
     ABOUT = "Save a Qwen3 or T5 text encoder, with its LoRAs baked in."
     ALIASES = ("save clip", "export text encoder", "save qwen", "save t5")
-    SAVES = ("clip", io.Clip, "text_encoder", "clip")
+    INPUT_NAME = "clip"
+    INPUT_TYPE = io.Clip
+    KIND = "text_encoder"
+    DEFAULT_PREFIX = "clip/weightloom"
 
 
 class WeightloomSaveVAE(_LiveWriter):
@@ -105,7 +111,10 @@ class WeightloomSaveVAE(_LiveWriter):
     TITLE = "Save VAE"
     ABOUT = "Save a Wan, Qwen-Image or Flux VAE. A VAE is never quantised."
     ALIASES = ("save vae", "export vae")
-    SAVES = ("vae", io.Vae, "vae", "vae")
+    INPUT_NAME = "vae"
+    INPUT_TYPE = io.Vae
+    KIND = "vae"
+    DEFAULT_PREFIX = "vae/weightloom"
 
 
 class WeightloomSaveCheckpoint(_ModelWriter):
@@ -129,9 +138,8 @@ class WeightloomSaveCheckpoint(_ModelWriter):
         ]
 
     @classmethod
-    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
-        parts = inputs["model"], inputs["clip"], inputs["vae"]
-        return save_all_in_one(*parts, inputs["filename_prefix"], cls.options(inputs), report)
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
+        return save_all_in_one(request, inputs["model"], inputs["clip"], inputs["vae"], cls.model_format(inputs))
 
 
 class WeightloomConvert(_ModelWriter):
@@ -161,9 +169,8 @@ class WeightloomConvert(_ModelWriter):
         return cls.check(file_name=file_name, llm_adapter_name=llm_adapter_name, filename_prefix=filename_prefix)
 
     @classmethod
-    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
-        loras = loras_in(inputs.get("lora_stack"), report, allow_unmatched=inputs.get("allow_unmatched", False))
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
+        allow_unmatched = inputs.get("allow_unmatched", False)
+        loras = loras_in(inputs.get("lora_stack"), request.report, allow_unmatched=allow_unmatched)
         source = FromFile(cls.path("file_name", inputs), llm_adapter=cls.adapter_path(inputs))
-        return convert_file(
-            with_loras(source, loras), inputs["file_name"], inputs["filename_prefix"], cls.options(inputs), report
-        )
+        return convert_file(request, with_loras(source, loras), inputs["file_name"], cls.model_format(inputs))

@@ -10,8 +10,10 @@ from comfy_api.latest import io
 
 from ..loaders.core.report import Report
 from ..loaders.host.graph import upstream_signature
-from ..loaders.host.saving.models import SavedFiles, workflow_metadata
+from ..loaders.host.saving.request import SaveRequest, workflow_metadata
+from ..loaders.host.saving.saved_files import SavedFiles
 from ..loaders.recipe.model_card import THUMBNAIL_FIELD, read_card
+from ..loaders.sinks.options import SaveOptions
 from .common import Node
 from .model_card import Card
 
@@ -19,18 +21,23 @@ _SAVED = SavedFiles()
 
 
 class Writer(Node):
-    """A subclass gives `inputs` and `write`."""
+    """The base of every node that writes a file. A subclass gives `inputs` and `write`."""
 
-    ALWAYS_RUNS = SAVES_A_FILE = True
+    ALWAYS_RUNS = True
+    SAVES_A_FILE = True
     HIDDEN = (io.Hidden.unique_id,)
 
     @classmethod
-    def write(cls, report: Report, inputs: dict[str, Any]) -> Path:
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
+        """Do the save, and return where it went."""
         raise NotImplementedError
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        _SAVED.remember(upstream_signature(cls.node_id()), cls.write(report, inputs))
+        options = SaveOptions(card=_checked_card(inputs.get("card") or {}), workflow=cls._workflow(inputs))
+        graph = upstream_signature(cls.node_id())
+        path = cls.write(SaveRequest(inputs["filename_prefix"], options, report), inputs)
+        _SAVED.remember(graph, path)
         return []
 
     @classmethod
@@ -39,7 +46,9 @@ class Writer(Node):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
-        return f"{super().fingerprint_inputs(**inputs)} {_SAVED.losses(upstream_signature(cls.node_id()))}"
+        sources = super().fingerprint_inputs(**inputs)
+        losses = _SAVED.losses(upstream_signature(cls.node_id()))
+        return f"{sources} {losses}"
 
     @classmethod
     def prefix_input(cls, default: str) -> Any:
@@ -57,15 +66,15 @@ class Writer(Node):
         return Card.Input("card", optional=True, tooltip="Your title, name and picture for the file, from Model Card.")
 
     @classmethod
-    def card(cls, inputs: dict[str, Any]) -> dict[str, str]:
-        card = inputs.get("card") or {}
-        # Checked again, since any pack can make one. Its thumbnail is data by now, and never a path.
-        thumbnail = {
-            key: value for key, value in card.items() if key == THUMBNAIL_FIELD and str(value).startswith("data:")
-        }
-        return read_card({key: value for key, value in card.items() if "thumbnail" not in key.lower()}) | thumbnail
+    def _workflow(cls, inputs: dict[str, Any]) -> dict[str, str]:
+        if not inputs.get("embed_workflow", True) or cls.hidden is None:
+            return {}
+        return workflow_metadata(cls.hidden.prompt, cls.hidden.extra_pnginfo)
 
-    @classmethod
-    def metadata(cls, inputs: dict[str, Any]) -> dict[str, str]:
-        embeds = inputs.get("embed_workflow", True) and cls.hidden is not None
-        return workflow_metadata(cls.hidden.prompt, cls.hidden.extra_pnginfo) if embeds else {}
+
+def _checked_card(card: dict[str, Any]) -> dict[str, str]:
+    """Check a model card again, since any pack can make one. Its thumbnail must be data by now, and never a path."""
+    checked = read_card({key: value for key, value in card.items() if "thumbnail" not in key.lower()})
+    if str(card.get(THUMBNAIL_FIELD)).startswith("data:"):
+        checked[THUMBNAIL_FIELD] = card[THUMBNAIL_FIELD]
+    return checked

@@ -83,7 +83,7 @@ def test_an_old_host_gets_one_message(number, refused, host, monkeypatch, caplog
 
 
 def test_disable_metadata_keeps_the_workflow_out(host, monkeypatch):
-    from weightloom.loaders.host.saving.models import workflow_metadata
+    from weightloom.loaders.host.saving.request import workflow_metadata
 
     assert workflow_metadata({"1": {}}, {"workflow": {}}).keys() == {"prompt", "workflow"}
     monkeypatch.setattr("comfy.cli_args.args.disable_metadata", True)

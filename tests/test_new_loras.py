@@ -322,6 +322,6 @@ def test_a_card_that_runs_out_of_memory_hands_over_to_the_cpu(file, out, monkeyp
         return on_the_cpu(fitter, change, rank)
 
     monkeypatch.setattr(rank_allocation.Fitter, "_fit", fit)
-    monkeypatch.setattr("weightloom.loaders.jobs.new_loras.checked_device", str)
+    monkeypatch.setattr("weightloom.loaders.sinks.options._check_device", str)
     report = weightloom.save_lora([file("lora", random_lora({MLP: (256, 64)}))], out, rank=4, device="cuda")
     assert "keeps 100.0%" in report.summary and "cuda ran out of memory" in str(report)

@@ -24,7 +24,7 @@ from weightloom.loaders.quant.precision import Precision
 from weightloom.loaders.quant.rounding import Rounder
 from weightloom.loaders.recipe.as_json import from_json
 from weightloom.loaders.recipe.tree import FromFile, Merged
-from weightloom.loaders.sinks.model_file import SaveOptions
+from weightloom.loaders.sinks.options import ModelFormat, SaveOptions
 
 ANIMA, OTHER = (random_model("anima", seed=seed, vocabulary=16) for seed in (0, 1))
 MLP = "blocks.0.mlp.layer1.weight"
@@ -175,7 +175,7 @@ def test_a_merge_that_is_used_twice_at_every_level_is_computed_and_written_once(
         recipe = Merged("blend", (recipe, recipe), 0.5)
     reads, real = Counter(), FileWeight.raw
     monkeypatch.setattr(FileWeight, "raw", lambda self, *rows: reads.update([(self, rows)]) or real(self, *rows))
-    api.write(recipe, Output(out := tmp_path / "out.safetensors"), SaveOptions(Precision("fp32")))
+    api.write_model(recipe, Output(out := tmp_path / "out.safetensors"), ModelFormat(Precision("fp32")), SaveOptions())
     assert set(reads.values()) == {1}
     assert_same(
         read(out, "net."), {name: t.double().lerp(OTHER[name].double(), 0.25) for name, t in ANIMA.items()}, 1e-6

@@ -23,7 +23,9 @@ import weightloom
 from weightloom import WeightloomError
 from weightloom.loaders.files import hashes, writer
 from weightloom.loaders.files.output import Output
-from weightloom.loaders.sinks.model_file import SaveOptions, save
+from weightloom.loaders.sinks.model_file import save_model
+from weightloom.loaders.sinks.options import ModelFormat, SaveOptions
+from weightloom.loaders.sinks.save_job import start_save
 
 ANIMA = random_model("anima", vocabulary=16)
 FIELDS = {"modelspec.license": "Model licence", "modelspec.title": "Mine", "modelspec.hash_sha256": "0x1", "other": "x"}
@@ -127,9 +129,10 @@ def test_prefix(typed, prefix, source, out):
 def test_from_pretrained_loads_every_folder(family, sizes, folders, tmp_path):
     native, report = random_model(family, **sizes), weightloom.Report()
     checkpoint = weightloom.open_checkpoint(write(tmp_path / "a.safetensors", native))
-    options = SaveOptions(layout="diffusers", shard_bytes=sum(t.nbytes for t in native.values()) // 3)
-    with hashes.SourceHashes() as source_hashes:
-        folder = save(checkpoint, Output(tmp_path / "folder"), options, report, source_hashes)
+    in_shards = ModelFormat(layout="diffusers", shard_bytes=sum(t.nbytes for t in native.values()) // 3)
+    folder = tmp_path / "folder"
+    with start_save(Output(folder), SaveOptions(), report) as job:
+        save_model(job, checkpoint, in_shards)
     assert sorted(path.name for path in folder.iterdir()) == sorted(folders)
     assert len(list(folder.glob("*/*.safetensors"))) > len(folders)
     total = 0
@@ -287,8 +290,9 @@ def test_two_saves_at_once_never_collide(source, out):
                 waited.append(barrier.wait(60))
 
         waited, output = [], Output(out, another=lambda attempt: out.with_name(f"{attempt}.safetensors"))
-        with hashes.SourceHashes() as source_hashes:
-            return save(checkpoint, output, SaveOptions(prefix=prefix), weightloom.Report(), source_hashes, progress)
+        with start_save(output, SaveOptions(progress=progress)) as job:
+            save_model(job, checkpoint, ModelFormat(prefix=prefix))
+        return job.path
 
     with ThreadPoolExecutor(4) as pool:
         for prefix, path in zip("abcd", list(pool.map(one, "abcd")), strict=True):

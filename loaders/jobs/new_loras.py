@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..building.build import build
-from ..core.report import Progress, Report, no_progress
+from ..core.report import Report
+from ..families.checkpoint import Checkpoint
 from ..files.output import Output
 from ..files.sources import Source
 from ..lora_export.plan import from_models, from_stack
 from ..recipe.lora import OtherModel
 from ..recipe.lora_export import DEFAULT_RANK, Extracted, LoraSize, Stacked, read_size
-from ..recipe.model_card import read_card
-from ..recipe.tree import FromFile
+from ..recipe.tree import FromFile, Recipe
 from ..sinks.lora_file import save_new_lora
-from ..sinks.save_job import Original
-from .api import Loras, as_loras, checked_device, families_for
+from ..sinks.options import SaveKeywords, SaveOptions
+from ..sinks.save_job import SaveJob, start_save
+from .api import Loras, as_loras, families_for
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def save_lora(
@@ -29,19 +32,22 @@ def save_lora(
     max_size: int | str | None = None,
     diffs: bool = True,
     device: str = "cpu",
-    force: bool = False,
-    progress: Progress | None = None,
-    metadata: Mapping[str, Any] | None = None,
+    **save_keywords: Unpack[SaveKeywords],
 ) -> Report:
     """Write `loras` as one plain LoRA, to be used at strength 1. With no `rank` and no `max_size` it is exact.
 
     `model` and `text_encoder` are needed only by types that depend on the weights, such as DoRA.
+    It also takes `force`, `progress` and `metadata`.
     """
-    stack, size = as_loras(loras), LoraSize(rank, read_size(max_size), diffs)
-    output = Output.at(out, force=force, named=[model, text_encoder, *(lora.source for lora in stack)])
-    encoder = FromFile(text_encoder, families_for("text_encoder")) if text_encoder is not None else None
-    recipe = Stacked(size, stack, (), FromFile(model) if model is not None else None, encoder)
-    return write_lora(recipe, output, checked_device(device), progress, read_card(metadata))
+    stack = as_loras(loras)
+    size = LoraSize(rank, read_size(max_size), diffs)
+    options = SaveOptions.from_keywords(device, **save_keywords)
+    output = Output.at(out, force=options.force, named=[model, text_encoder, *(lora.source for lora in stack)])
+    base_model = None if model is None else FromFile(model)
+    base_encoder = None if text_encoder is None else FromFile(text_encoder, families_for("text_encoder"))
+    with start_save(output, options) as job:
+        write_lora(job, Stacked(size, stack, (), base_model, base_encoder))
+    return job.report
 
 
 def extract_lora(
@@ -54,38 +60,36 @@ def extract_lora(
     diffs: bool = True,
     component: str | None = None,
     device: str = "cpu",
-    force: bool = False,
-    progress: Progress | None = None,
-    metadata: Mapping[str, Any] | None = None,
+    **save_keywords: Unpack[SaveKeywords],
 ) -> Report:
-    """Write the LoRA that turns `base` into `tuned`. With no `rank` and no `max_size`, its rank is 32."""
-    limit = read_size(max_size)
-    size = LoraSize(rank if rank is not None else 0 if limit else DEFAULT_RANK, limit, diffs)
-    output, take = Output.at(out, force=force, named=[tuned, base]), families_for(component)
-    recipe = Extracted(size, ((FromFile(tuned, take), FromFile(base, take)),))
-    return write_lora(recipe, output, checked_device(device), progress, read_card(metadata))
+    """Write the LoRA that turns `base` into `tuned`. With no `rank` and no `max_size`, its rank is 32.
+
+    It also takes `force`, `progress` and `metadata`.
+    """
+    max_bytes = read_size(max_size)
+    if rank is None:
+        rank = 0 if max_bytes else DEFAULT_RANK
+    size = LoraSize(rank, max_bytes, diffs)
+    options = SaveOptions.from_keywords(device, **save_keywords)
+    output = Output.at(out, force=options.force, named=[tuned, base])
+    families = families_for(component)
+    pair = (FromFile(tuned, families), FromFile(base, families))
+    with start_save(output, options) as job:
+        write_lora(job, Extracted(size, (pair,)))
+    return job.report
 
 
-def write_lora(
-    recipe: Stacked | Extracted,
-    output: Output,
-    device: str,
-    progress: Progress | None,
-    card: Mapping[str, str],
-    original: Original | None = None,
-) -> Report:
-    report = Report()
+def write_lora(job: SaveJob, recipe: Stacked | Extracted) -> None:
+    """Build the models that a LoRA's recipe names, and then make and save the LoRA."""
+
+    def built(model: Recipe) -> Checkpoint:
+        return build(model, job.report, other=OtherModel.ELSEWHERE)
+
     if isinstance(recipe, Stacked):
-        model, encoder = (
-            build(base, report, other=OtherModel.ELSEWHERE) if base else None
-            for base in (recipe.model, recipe.text_encoder)
-        )
-        plan = from_stack(recipe.loras, model, encoder, recipe.size, report)
+        model = built(recipe.model) if recipe.model else None
+        encoder = built(recipe.text_encoder) if recipe.text_encoder else None
+        plan = from_stack(recipe.loras, model, encoder, recipe.size, job.report)
     else:
-        pairs = [
-            (build(tuned, report, other=OtherModel.ELSEWHERE), build(base, report, other=OtherModel.ELSEWHERE))
-            for tuned, base in recipe.pairs
-        ]
-        plan = from_models(pairs, recipe.size, report)
-    save_new_lora(plan, output, {}, device, report, progress or no_progress, card, original)
-    return report
+        pairs = [(built(tuned), built(base)) for tuned, base in recipe.pairs]
+        plan = from_models(pairs, recipe.size, job.report)
+    save_new_lora(job, plan)

@@ -2,44 +2,40 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..core import dtypes
 from ..core.errors import WeightloomError
-from ..core.report import Progress, Report, no_progress
+from ..core.report import Report
 from ..core.weights import Plain, Stored
 from ..core.wording import counted, first_few, size_text
 from ..families.all_in_one import stock_objection
 from ..families.identify import find_components
-from ..files.container import Container, open_container, parse_json
-from ..files.hashes import SourceHashes
+from ..files.container import open_container
 from ..files.output import Output, remove_source
 from ..files.proof import PROOF_FIELD
-from ..files.shards import Tensors, open_set
+from ..files.shards import open_set
 from ..files.sources import Source, components_of, files_behind, locate, one_set
-from ..files.staging import staged
 from ..files.stored import SourceFile, bytes_of
-from ..lora.peft import HEADER_FIELD as PEFT_FIELD
 from ..lora.peft import read_config
-from ..quant.markers import HEADER_FIELD, SIDE_TENSORS
-from ..quant.policy import Capabilities, Layer, Policy
-from ..quant.precision import KEEP, PLAIN
+from ..quant.precision import PLAIN
 from ..recipe.as_json import HashOf, Json, provenance_json
-from ..recipe.metadata import RECIPE_FIELD, inherited, is_licence, is_made_anew, provenance
-from ..recipe.model_card import read_card, with_card
-from ..sinks.model_file import key_prefix
-from ..sinks.save_job import FileJob
+from ..recipe.metadata import RECIPE_FIELD, provenance
+from ..recipe.model_card import with_card
+from ..recipe.tree import Provenance
+from ..sinks.options import SaveKeywords, SaveOptions, key_prefix
+from ..sinks.save_job import Header, SaveJob, start_save
 from .receipt import Receipt, read_receipt, receipt_place
+from .repack_contents import ShardSet, joined_metadata, named_tensors, not_wholly_copied
 from .verify import verify
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 CASTS = ("keep", *PLAIN)
-_REPACK = Capabilities("a repack")
 
 
 @dataclass(frozen=True)
@@ -58,239 +54,189 @@ def repack(
     *,
     precision: str = "keep",
     remove_sources: bool = False,
-    force: bool = False,
-    progress: Progress = no_progress,
-    metadata: Mapping[str, Any] | None = None,
+    **save_keywords: Unpack[SaveKeywords],
 ) -> Report:
     """Write every tensor of every source into `out`, and compare each with its source.
 
     `precision` casts the floating-point tensors. `remove_sources` then deletes the shards and indexes that are wholly
     in `out`, but nothing in a Hugging Face cache. Repeating an interrupted call finishes it.
+    It also takes `force`, `progress` and `metadata`.
     """
-    parts = [part if isinstance(part, Part) else Part(part) for part in sources]
-    parts = [Part(part.source, key_prefix(part.prefix), part.precision or precision) for part in parts]
+    parts = [_as_part(source, precision) for source in sources]
     if not parts or any(part.precision not in CASTS for part in parts):
         raise WeightloomError(f"A repack needs at least one source, and a precision from {', '.join(CASTS)}.")
-    output, report = Output.at(out, force=force, named=[part.source for part in parts]), Report()
-    named = (f"{part.prefix}={os.path.abspath(os.path.expanduser(part.source))}:{part.precision}" for part in parts)
-    card = read_card(metadata)
-    place = receipt_place([str(output.path), *named, *map(ascii, card.items())])
-    with SourceHashes() as hashes:
+    options = SaveOptions.from_keywords(**save_keywords)
+    output = Output.at(out, force=options.force, named=[part.source for part in parts])
+    place = _receipt_place(parts, output, options)
+
+    with start_save(output, options) as job:
         receipt = read_receipt(place)
-        resumes = bool(receipt and receipt.removing and remove_sources)
-        if receipt and (resumes or not force) and _is_done(receipt, parts, output.path, hashes, progress, resumes):
-            report.summary = f"{output.path.name} is already the verified repack of these sources."
+        if receipt and _is_done(job, receipt, parts, resumes_removal=remove_sources and receipt.removing):
+            job.report.summary = f"{output.path.name} is already the verified repack of these sources."
         else:
-            receipt = _write(parts, output, place, hashes, report, progress, card)
+            receipt = _write(job, parts, place)
         if remove_sources:
             receipt.removing = True
             receipt.store(place)
-            _remove(receipt, hashes, report)
-    return report
+            _remove_sources(job, receipt)
+    return job.report
 
 
-@dataclass(frozen=True, eq=False)
-class _Opened:
-    """One set of shards, and what becomes of it."""
-
-    tensors: Tensors
-    prefix: str
-    dtype: str | None
+def _as_part(source: Part | Source, precision: str) -> Part:
+    part = source if isinstance(source, Part) else Part(source)
+    return Part(part.source, key_prefix(part.prefix), part.precision or precision)
 
 
-def _write(
-    parts: list[Part],
-    output: Output,
-    place: Path,
-    hashes: SourceHashes,
-    report: Report,
-    progress: Progress,
-    card: Mapping[str, str],
-) -> Receipt:
-    opened, read = [], []
+def _receipt_place(parts: Sequence[Part], output: Output, options: SaveOptions) -> Path:
+    """Return where this very job's receipt is kept: any other source, prefix, cast or model card has another."""
+    description = [str(output.path)]
     for part in parts:
-        path = locate(part.source)
-        sets = {folder: open_set(one_set(component)) for folder, component in components_of(path).items()}
-        for folder, found in sets.items():
-            if any(container.is_gguf for container in found.containers):
-                raise WeightloomError(f"{found.name} is a GGUF file, which is not repacked. Use `weightloom convert`.")
-            opened.append(
-                _Opened(found, part.prefix + (f"{folder}." if folder else ""), PLAIN.get(part.precision or ""))
-            )
-        files = [file for found in sets.values() for file in found.files]
-        files += [config.file for found in sets.values() if (config := read_config(found)) and config.file]
-        own_recipe = {k: v for found in sets.values() for k, v in found.metadata.items() if k == RECIPE_FIELD}
-        read.append(provenance(path.name, files, own_recipe))
-    originals, tensors = _named_tensors(opened, report)
-    metadata = _joined(opened)
-    kept = _not_wholly_copied(opened, with_card(metadata, card), report)
-    files = [file for source in read for file in source.files]
-    output.check(files)
-    hashes.start(files)
+        description.append(f"{part.prefix}={os.path.abspath(os.path.expanduser(part.source))}:{part.precision}")
+    description += [ascii(field) for field in options.card.items()]
+    return receipt_place(description)
 
-    def recipe(hash_of: HashOf, draft: bool) -> Json:
-        settings = ({"prefix": part.prefix, "precision": part.precision} for part in parts)
-        return {"repack": [provenance_json(one, hash_of) | more for one, more in zip(read, settings, strict=True)]}
 
+def _open_part(part: Part) -> tuple[list[ShardSet], Provenance]:
+    """Return a source's sets of shards, one for each component, and the record of its files for the recipe."""
+    path = locate(part.source)
+    components = {folder: open_set(one_set(component)) for folder, component in components_of(path).items()}
+    sets: list[ShardSet] = []
+    files: list[SourceFile] = []
+    for folder, tensors in components.items():
+        if any(container.is_gguf for container in tensors.containers):
+            raise WeightloomError(f"{tensors.name} is a GGUF file, which is not repacked. Use `weightloom convert`.")
+        prefix = f"{part.prefix}{folder}." if folder else part.prefix
+        sets.append(ShardSet(tensors, prefix, PLAIN.get(part.precision or "keep")))
+        files += tensors.files
+
+    own_recipe = {}
+    for tensors in components.values():
+        config = read_config(tensors)
+        if config and config.file:
+            files.append(config.file)
+        if RECIPE_FIELD in tensors.metadata:
+            own_recipe[RECIPE_FIELD] = tensors.metadata[RECIPE_FIELD]
+    return sets, provenance(path.name, files, own_recipe)
+
+
+def _write(job: SaveJob, parts: Sequence[Part], place: Path) -> Receipt:
+    """Write and compare the output. Its receipt is stored before it is published."""
+    sets: list[ShardSet] = []
+    sources: list[Provenance] = []
+    files: list[SourceFile] = []
+    for part in parts:
+        part_sets, source = _open_part(part)
+        sets += part_sets
+        sources.append(source)
+        files += source.files
+
+    report = job.report
+    originals, tensors = named_tensors(sets, report)
+    metadata = joined_metadata(sets)
+    reasons_to_keep = not_wholly_copied(sets, with_card(metadata, job.options.card), report)
+    job.check_sources(files)
+
+    name = job.output.path.name
+    header = Header(inherited=lambda: metadata, recipe=lambda hash_of, draft: _recipe(parts, sources, hash_of))
     size = sum(tensor.nbytes for tensor in tensors.values())
-    job = FileJob(lambda: metadata, recipe, hashes, progress, 2 * size, card)
-    with staged(output.path, size) as result:
-        written = job.write(result.path, output.path.name, tensors)
-        copy = open_container(result.path)
-        _compare(copy.weights, output.path.name, originals, tensors, job)
-        hashed = {str(file.path): hashes.result(file) for file in files}
-        removable = [str(file.path) for one in opened if one not in kept for file in one.tensors.files]
-        receipt = Receipt(written.proof, copy.metadata[RECIPE_FIELD], hashed, removable, list(kept.values()))
+    job.expect(2 * size)  # it is written, and then compared
+    with job.staging(size) as path:
+        written = job.write_file(header, path, name, tensors)
+        copy = open_container(path)
+        _compare(job, copy.weights, originals, tensors)
+        hashes = {str(file.path): job.hashes.result(file) for file in files}
+        removable = _paths_in([shard_set for shard_set in sets if shard_set not in reasons_to_keep])
+        receipt = Receipt(written.proof, copy.metadata[RECIPE_FIELD], hashes, removable, list(reasons_to_keep.values()))
         receipt.store(place)
-        output.publish(result, report)
-    report.summary = f"Saved {output.path.name} · {counted(len(tensors), 'tensor')} · {size_text(size)} · verified"
+
+    report.summary = f"Saved {name} · {counted(len(tensors), 'tensor')} · {size_text(size)} · verified"
     report.note("Every tensor was read back and compared with its source.")
-    if objection := stock_objection(output.path.name, find_components(copy.weights)[0]):
+    components, _ = find_components(copy.weights)
+    objection = stock_objection(name, components)
+    if objection:
         report.warn(objection)
     return receipt
 
 
-def _named_tensors(opened: list[_Opened], report: Report) -> tuple[dict[str, Plain], dict[str, Stored]]:
-    """Every tensor under its new name: as it is, and as it will be."""
-    originals: dict[str, Plain] = {}
-    tensors: dict[str, Stored] = {}
-    homes: dict[str, str] = {}
-    for one in opened:
-        policy = Policy(one.tensors.name, KEEP, _REPACK, report, masks=True)
-        for key, weight in one.tensors.weights.items():
-            if (name := one.prefix + key) in homes:
-                raise WeightloomError(
-                    f"{first_few([name])} is a duplicate: it is in both {homes[name]} and {one.tensors.name}. "
-                    "Give one of them a prefix, as in PREFIX=SOURCE."
-                )
-            homes[name], originals[name] = one.tensors.name, weight
-            tensors[name] = policy.store(name, weight, Layer(dtype=_cast(key, weight, one.dtype) or weight.dtype)).data
-    return originals, tensors
+def _recipe(parts: Sequence[Part], sources: Sequence[Provenance], hash_of: HashOf) -> Json:
+    entries = []
+    for part, source in zip(parts, sources, strict=True):
+        entries.append({**provenance_json(source, hash_of), "prefix": part.prefix, "precision": part.precision})
+    return {"repack": entries}
 
 
-def _cast(key: str, weight: Plain, dtype: str | None) -> str | None:
-    """Quantised data and its scales mean something only as they are."""
-    is_plain = weight.dtype in dtypes.FLOATS - dtypes.FP8 and key.rpartition(".")[2] not in (
-        *SIDE_TENSORS,
-        "scaled_fp8",
-    )
-    return dtype if is_plain and dtype != weight.dtype else None
-
-
-def _joined(opened: list[_Opened]) -> dict[str, str]:
-    """The first source to have a field gives it. Those that name layers are joined, under the layers' new names."""
-    fields = {key: value for one in reversed(opened) for key, value in one.tensors.metadata.items()}
-    fields |= inherited(container.metadata for one in opened for container in one.tensors.containers)
-    layers: dict[str, object] = {}
-    settings: dict[str, object] = {}
-    for one in opened:
-        for container in (c for c in one.tensors.containers if HEADER_FIELD in c.metadata):
-            try:
-                described = parse_json(container.metadata[HEADER_FIELD])["layers"]
-                layers |= {one.prefix + name: value for name, value in described.items()}
-            except (ValueError, KeyError, AttributeError):
-                raise WeightloomError(
-                    f"{container.file.name} has a damaged {HEADER_FIELD} field. Quantise it again."
-                ) from None
-        config = read_config(one.tensors)
-        for component, values in config.by_component.items() if config else ():
-            for key, value in values.items():
-                if settings.setdefault(one.prefix + component + key, value) != value:
-                    raise WeightloomError(
-                        f"{one.tensors.name} and another source are LoRAs with different settings "
-                        f"({first_few([key])}). "
-                        "Give one of them a prefix, as in PREFIX=SOURCE."
-                    )
-    if layers:
-        fields[HEADER_FIELD] = json.dumps({"format_version": "1.0", "layers": layers})
-    if settings:
-        fields[PEFT_FIELD] = json.dumps(settings)
-    return {key: value for key, value in fields.items() if not is_made_anew(key)}
-
-
-def _lost_from(container: Container, metadata: Mapping[str, str]) -> list[str]:
-    """What the output will lack of one file."""
-    joined = (HEADER_FIELD, PEFT_FIELD)
-    fields = [
-        key
-        for key, value in container.metadata.items()
-        if metadata.get(key) != value and not (is_made_anew(key) or is_licence(key) or key in joined)
-    ]
-    lost = {
-        "entries that are not named tensors": container.left_out,
-        "a second tensor of the same name": container.clashing,
-        "metadata that another source has too": fields,
-    }
-    return [f"{what} ({first_few(names, 3)})" for what, names in lost.items() if names]
-
-
-def _not_wholly_copied(opened: list[_Opened], metadata: Mapping[str, str], report: Report) -> dict[_Opened, str]:
-    """Each with the reason. A set of shards is of no use in part, so it stays or goes whole."""
-    kept = {}
-    for one in opened:
-        lost = []
-        for container in one.tensors.containers:
-            if lacking := " or ".join(_lost_from(container, metadata)):
-                report.warn(f"Not copied from {container.file.name}: {lacking}.")
-                lost.append(f"its {lacking}")
-        casts = {weight.dtype for key, weight in one.tensors.weights.items() if _cast(key, weight, one.dtype)}
-        if casts and (one.dtype != "F32" or "F64" in casts):
-            lost.append(f"its exact values, which were rounded to {dtypes.label(one.dtype or '')}")
-        if lost:
-            kept[one] = f"{one.tensors.name} was kept, because the output does not have {lost[0]}."
-    return kept
+def _paths_in(sets: Sequence[ShardSet]) -> list[str]:
+    paths = []
+    for shard_set in sets:
+        paths += [str(file.path) for file in shard_set.tensors.files]
+    return paths
 
 
 def _compare(
-    written: Mapping[str, Plain],
-    label: str,
-    originals: Mapping[str, Plain],
-    meant: Mapping[str, Stored],
-    job: FileJob,
+    job: SaveJob, copies: Mapping[str, Plain], originals: Mapping[str, Plain], planned: Mapping[str, Stored]
 ) -> None:
+    """Raise unless every tensor that was read back equals its source, in the type that it was to have."""
     for name, original in originals.items():
-        copy = written[name]
-        same = (copy.shape, copy.dtype) == (original.shape, meant[name].dtype)
-        for start, stop in original.spans() if same else ():
-            found = copy.raw(start, stop)
-            expected = original.raw(start, stop)
-            if expected.dtype != found.dtype:
-                expected = expected.float().to(found.dtype)
-            same = same and bytes_of(found).tobytes() == bytes_of(expected).tobytes()
-            job.advance(found.nbytes)
-        if not same:
+        if not _is_copy(job, copies[name], original, planned[name].dtype):
             raise WeightloomError(
-                f"{label} was not saved: {first_few([name])} differs from its source when read back. "
+                f"{job.output.path.name} was not saved: {first_few([name])} differs from its source when read back. "
                 "The drive may be failing; check it, or save to another."
             )
 
 
-def _is_done(
-    receipt: Receipt, parts: list[Part], out: Path, hashes: SourceHashes, progress: Progress, resumes: bool
-) -> bool:
-    """Whether `out` is this very job's intact result. If it `resumes`, some sources may be gone by now."""
-    try:
-        header = open_container(out).metadata
-        if (header.get(PROOF_FIELD), header.get(RECIPE_FIELD)) != (receipt.proof, receipt.recipe):
+def _is_copy(job: SaveJob, copy: Plain, original: Plain, dtype: str) -> bool:
+    if copy.shape != original.shape or copy.dtype != dtype:
+        return False
+    for start, stop in original.spans():
+        found = copy.raw(start, stop)
+        expected = original.raw(start, stop)
+        if expected.dtype != found.dtype:
+            expected = expected.float().to(found.dtype)
+        if bytes_of(found).tobytes() != bytes_of(expected).tobytes():
             return False
-        for part in parts:
-            with suppress(WeightloomError) if resumes else nullcontext():  # a partly deleted set no longer opens
-                if any(str(file.path) not in receipt.sources for file in files_behind(locate(part.source))):
-                    return False
+        job.advance(found.nbytes)
+    return True
+
+
+def _is_done(job: SaveJob, receipt: Receipt, parts: Sequence[Part], *, resumes_removal: bool) -> bool:
+    """Whether the output is this very job's intact result. If it `resumes_removal`, some sources may be gone by now."""
+    if job.options.force and not resumes_removal:
+        return False
+    try:
+        header = open_container(job.output.path).metadata
+        if header.get(PROOF_FIELD) != receipt.proof or header.get(RECIPE_FIELD) != receipt.recipe:
+            return False
+        if not all(_is_in_receipt(part, receipt, may_be_gone=resumes_removal) for part in parts):
+            return False
         for path, sha256 in receipt.sources.items():
-            if (os.path.exists(path) or not resumes) and hashes.result(SourceFile.at(Path(path))) != sha256:
+            if resumes_removal and not os.path.exists(path):
+                continue
+            if job.hashes.result(SourceFile.at(Path(path))) != sha256:
                 return False
-        verify(out, progress=progress)
+        verify(job.output.path, progress=job.options.progress)
     except WeightloomError:
         return False
     return True
 
 
-def _remove(receipt: Receipt, hashes: SourceHashes, report: Report) -> None:
-    removed = 0
+def _is_in_receipt(part: Part, receipt: Receipt, *, may_be_gone: bool) -> bool:
+    """Whether the receipt lists every file that this source has now."""
+    try:
+        files = files_behind(locate(part.source))
+    except WeightloomError:  # a partly deleted set no longer opens
+        return may_be_gone
+    return all(str(file.path) in receipt.sources for file in files)
+
+
+def _remove_sources(job: SaveJob, receipt: Receipt) -> None:
     for reason in receipt.reasons_to_keep:
-        report.warn(reason)
-    for path in filter(os.path.exists, receipt.removable):
+        job.report.warn(reason)
+    removed = 0
+    for path in receipt.removable:
+        if not os.path.exists(path):
+            continue
         file = SourceFile.at(Path(path))
-        removed += remove_source(file, hashes.result(file) == receipt.sources[path], report)
-    report.note(f"Removed {counted(removed, 'source file')}.")
+        is_as_copied = job.hashes.result(file) == receipt.sources[path]
+        if remove_source(file, is_as_copied, job.report):
+            removed += 1
+    job.report.note(f"Removed {counted(removed, 'source file')}.")

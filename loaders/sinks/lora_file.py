@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 
 import torch
 
-from ..core.devices import usable_device
+from ..core.devices import usable_device, working_bytes
 from ..core.errors import WeightloomError
-from ..core.report import Progress, Report, no_progress
+from ..core.report import Progress
 from ..core.weights import InMemory, Shape, Stored
 from ..core.wording import size_text
-from ..files.hashes import SourceHashes
-from ..files.output import Output
-from ..files.staging import staged
 from ..lora_export.plan import NewLoraPlan
 from ..lora_export.rank_allocation import Fitted, Fitter
 from ..lora_export.report import give_account, kept_share, ranks_of
 from ..quant.rounding import Rounder
 from ..recipe.as_json import lora_to_json
-from .save_job import FileJob, Original
+from .save_job import Header, SaveJob
 
 _FITTING_SHARE = 0.9  # of the progress bar
-_PROOF_BYTES = 500
+_PROOF_BYTES = 500  # room for the proof and the hash, which the writer adds to the header
 
 
 class _Identity(Stored):
@@ -38,72 +34,85 @@ class _Identity(Stored):
             yield (torch.arange(start, stop)[:, None] == torch.arange(self.columns)).to(torch.bfloat16)
 
 
+def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
+    """Fit a plan's changes into its rank or size, and write them."""
+    recipe = plan.recipe
+    job.check_sources(recipe.files())
+    header = Header(
+        inherited=lambda: plan.metadata,
+        recipe=lambda hash_of, draft: lora_to_json(recipe, plan.family.name, hash_of, draft=draft),
+    )
+    results, device = _fit(job, plan, header)
+    if not results:
+        raise WeightloomError(plan.if_empty)
+
+    rounder = Rounder("The new LoRA", device, job.report)
+    tensors: dict[str, Stored] = {}
+    for fitted in results:
+        tensors |= _tensors_of(fitted, rounder)
+    if not tensors:
+        raise WeightloomError("Only norms, biases or tables have changed, and diffs are off. Turn them on.")
+
+    data_size = sum(tensor.nbytes for tensor in tensors.values())
+    job.expect(data_size, _part_of_the_bar(job, plan, _FITTING_SHARE, 1))
+    with job.staging(data_size) as path:
+        job.write_file(header, path, job.output.path.name, tensors)
+        file_size = path.stat().st_size
+
+    kind = "LoRA" if plan.family.is_generic else f"{plan.family.label} LoRA"
+    facts = [kind, f"rank {ranks_of(results)}", size_text(file_size), f"keeps {kept_share(results):.1%}"]
+    job.report.summary = " · ".join([f"Saved {job.path.name}", *facts, "verified"])
+    job.report.note("Read back from the disk and compared: every tensor.")
+    give_account(results, len(plan.changes), recipe.size, job.report)
+
+
+def _fit(job: SaveJob, plan: NewLoraPlan, header: Header) -> tuple[list[Fitted], torch.device]:
+    """Return the fitted changes, and the device that the work ended on."""
+    largest = max((change.values.numel for change in plan.changes), default=0)
+    job.options.free_memory(working_bytes(largest, whole=True))
+    device = usable_device(job.options.device, job.report)
+    fitter = Fitter(plan.recipe.size, device, job.report, _part_of_the_bar(job, plan, 0, _FITTING_SHARE))
+    header_bytes = len(json.dumps(job.metadata(header, final=False))) + _PROOF_BYTES
+    results = fitter.fit(plan.changes, header_bytes)
+    return results, fitter.device
+
+
+def _part_of_the_bar(job: SaveJob, plan: NewLoraPlan, start: float, end: float) -> Progress:
+    """Return a Progress that fills the job's bar from `start` to `end`, which are shares of its length."""
+    length = max(1, sum(change.values.nbytes for change in plan.changes))
+
+    def show(done: int, total: int) -> None:
+        share = start + (end - start) * done / max(total, 1)
+        job.options.progress(int(length * share), length)
+
+    return show
+
+
 def _tensors_of(fitted: Fitted, rounder: Rounder) -> dict[str, Stored]:
-    place, values = fitted.change.place, fitted.change.values
+    """Return the tensors that hold one change: a pair of factors for a matrix, and otherwise the difference itself."""
     if not fitted.kept:
         return {}
+    place = fitted.change.place
     if not place.is_matrix:
         role = "diff_b" if place.weight.endswith(".bias") else "diff"
-        return {f"{place.module}.{role}": rounder.cast(place.weight, values, "F32")}
-    up_shape, down_shape = (values.rows, fitted.rank, *[1] * len(place.shape[2:])), (fitted.rank, *place.shape[1:])
-    up: Stored
-    down: Stored
-    if factors := (fitted.components.up, fitted.components.down) if fitted.components else fitted.exact:
-        up, down = InMemory(factors[0].reshape(up_shape)), InMemory(factors[1].reshape(down_shape))
-    elif fitted.rank == values.rows:
-        up, down = _Identity(up_shape), rounder.cast(place.weight, values, "F32")
-    else:
-        up, down = rounder.cast(place.weight, values.part(0, up_shape), "F32"), _Identity(down_shape)
+        return {f"{place.module}.{role}": rounder.cast(place.weight, fitted.change.values, "F32")}
+    up, down = _factors_of(fitted, rounder)
     return {f"{place.module}.lora_A.weight": down, f"{place.module}.lora_B.weight": up}
 
 
-def save_new_lora(
-    plan: NewLoraPlan,
-    output: Output,
-    metadata: Mapping[str, str],
-    device: torch.device | str,
-    report: Report,
-    progress: Progress = no_progress,
-    card: Mapping[str, str] | None = None,
-    original: Original | None = None,
-) -> Path:
-    recipe, work = plan.recipe, max(1, sum(change.values.nbytes for change in plan.changes))
-    output.check(recipe.files())
-    if original:
-        original.check(recipe.files())
+def _factors_of(fitted: Fitted, rounder: Rounder) -> tuple[Stored, Stored]:
+    """Return up and down. A convolution has its kernel in down."""
+    place = fitted.change.place
+    values = fitted.change.values
+    unit_kernel = [1 for _ in place.shape[2:]]
+    up_shape = (values.rows, fitted.rank, *unit_kernel)
+    down_shape = (fitted.rank, *place.shape[1:])
 
-    def progress_of(first: float, last: float) -> Progress:
-        return lambda done, total: progress(int(work * (first + (last - first) * done / max(total, 1))), work)
-
-    with SourceHashes() as hashes:
-        hashes.start(recipe.files())
-        job = FileJob(
-            lambda: {**plan.metadata, **metadata},
-            lambda hash_of, draft: lora_to_json(recipe, plan.family.name, hash_of, draft=draft),
-            hashes,
-            progress_of(_FITTING_SHARE, 1),
-            total=0,  # known once the ranks are
-            card=card,
-            original=original,
-        )
-        fitter = Fitter(recipe.size, usable_device(device, report), report, progress_of(0, _FITTING_SHARE))
-        results = fitter.fit(plan.changes, len(json.dumps(job.metadata(final=False))) + _PROOF_BYTES)
-        if not results:
-            raise WeightloomError(plan.if_empty)
-        rounder = Rounder("The new LoRA", fitter.device, report)
-        del fitter  # and its buffer
-        tensors = {name: tensor for fitted in results for name, tensor in _tensors_of(fitted, rounder).items()}
-        if not tensors:
-            raise WeightloomError("Only norms, biases or tables have changed, and diffs are off. Turn them on.")
-        job.total = sum(tensor.nbytes for tensor in tensors.values())
-        with staged(output.path, job.total) as result:
-            job.write(result.path, output.path.name, tensors)
-            size = result.path.stat().st_size
-            job.advance()  # the last chance to cancel
-            path = output.publish(result, report)
-    kind = "LoRA" if plan.family.is_generic else f"{plan.family.label} LoRA"
-    facts = [kind, f"rank {ranks_of(results)}", size_text(size), f"keeps {kept_share(results):.1%}"]
-    report.summary = " · ".join([f"Saved {path.name}", *facts, "verified"])
-    report.note("Read back from the disk and compared: every tensor.")
-    give_account(results, len(plan.changes), recipe.size, report)
-    return path
+    factors = (fitted.components.up, fitted.components.down) if fitted.components else fitted.exact
+    if factors:
+        up, down = factors
+        return InMemory(up.reshape(up_shape)), InMemory(down.reshape(down_shape))
+    # At full rank the change itself is one factor, and an identity matrix the other.
+    if fitted.rank == values.rows:
+        return _Identity(up_shape), rounder.cast(place.weight, values, "F32")
+    return rounder.cast(place.weight, values.part(0, up_shape), "F32"), _Identity(down_shape)

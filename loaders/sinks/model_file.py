@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ..core.errors import WeightloomError
-from ..core.report import Progress, Report, no_progress
+from ..core.report import Report
+from ..core.weights import Stored
 from ..core.wording import first_few, size_text
 from ..families.all_in_one import prefixes_for
 from ..families.attention_config import without_attention_configs
@@ -17,9 +16,7 @@ from ..families.checkpoint import Checkpoint
 from ..families.settings import listed, own_settings
 from ..files.container import GGUF_SUFFIX
 from ..files.formats import SAFETENSORS, Format
-from ..files.hashes import SourceHashes
-from ..files.output import Output
-from ..files.staging import staged
+from ..files.stored import SourceFile
 from ..quant.policy import Capabilities
 from ..quant.precision import KEEP, Precision
 from ..quant.quantised import Runner
@@ -29,176 +26,220 @@ from ..recipe.model_card import without_identity
 from ..recipe.tree import files_in, is_unchanged
 from .folder import FolderPlan
 from .gguf_file import store_as_gguf
-from .save_job import FileJob, Original
-from .stored_model import store
+from .options import ModelFormat, key_prefix
+from .save_job import Header, SaveJob
+from .stored_model import StoredModel, store
 
-if TYPE_CHECKING:
-    import torch
-
-LAYOUTS = ("native", "diffusers")
-SHARD_BYTES = 5 * 10**9
-NO_PREFIX = "none"
 # A file has to run on any GPU.
 _FILE = Capabilities("ComfyUI on a GPU", Runner.HOST_GPU, unscaled_fp8=True, stays_quantised=True, checks_values=True)
 
 
 @dataclass(frozen=True)
-class SaveOptions:
-    precision: Precision = KEEP
-    layout: str = "native"
-    prefix: str | None = None
-    """What goes before every name in a native file. None is the published one."""
-    device: torch.device | str = "cpu"
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    shard_bytes: int = SHARD_BYTES
-    card: Mapping[str, str] = field(default_factory=dict)
-    original: Original | None = None
-    free_memory: Callable[[int], None] = lambda size: None
-    """Called before the work with the bytes that it needs on the device."""
+class _Contents:
+    """What one save holds."""
 
-    def __post_init__(self) -> None:
-        if self.layout not in LAYOUTS:
-            raise WeightloomError(f"{self.layout!r} is not a layout. Choose {' or '.join(LAYOUTS)}.")
-        if self.layout == "diffusers" and self.prefix is not None:
-            raise WeightloomError("A diffusers folder cannot have a key prefix. Clear it, or use layout native.")
-
-
-def key_prefix(text: str) -> str:
-    """A prefix as a user typed it, with its closing dot."""
-    text = text.strip().strip("\"'")
-    if not re.fullmatch(r"[\w.-]{0,200}", text):
-        raise WeightloomError(f"{text[:60]!r} is not a key prefix. Use letters, digits and dots, as in transformer.")
-    return "" if text.lower() == NO_PREFIX or not text.strip(".") else text.strip(".") + "."
-
-
-def save(
-    checkpoint: Checkpoint,
-    output: Output,
-    options: SaveOptions,
-    report: Report,
-    hashes: SourceHashes,
-    progress: Progress = no_progress,
-    companions: Sequence[Checkpoint] = (),
-) -> Path:
-    """With a text encoder and a VAE as `companions`, it is an all-in-one file."""
-    family, everything = checkpoint.family_or_generic, (checkpoint, *companions)
-    as_gguf = options.layout == "native" and output.path.suffix.lower() == GGUF_SUFFIX
-    prefix = None if options.prefix is None else key_prefix(options.prefix)
-    _check_kind(checkpoint, output, options, as_gguf=as_gguf, all_in_one=bool(companions))
-    usual_prefix = "" if as_gguf else family.naming.prefix or checkpoint.prefix
-    prefixes = prefixes_for(*everything) if companions else (usual_prefix if prefix is None else prefix,)
-    # Renaming comes first where it may split weights, since rounding has to be the last step.
-    layout = family.diffusers if options.layout == "diffusers" else family.naming.saved_layout
-    weights = checkpoint.weights
-    if options.layout == "diffusers":
-        weights = without_attention_configs(weights, checkpoint.name, "a diffusers folder", report)
-    renamed = replace(checkpoint, weights=layout.from_native(weights))
-    folder = _folder_plan(checkpoint, renamed) if options.layout == "diffusers" else None
-    components = folder.components if folder else []
-    read = [file for one in everything for file in files_in(one.recipe)]
-    output.check(read, components)
-    hashes.start(read)  # before torch is imported, which takes seconds
-    if options.original:
-        options.original.check(read)
-
+    models: Sequence[StoredModel]
+    """The main model first."""
+    tensors: Mapping[str, Stored]
+    """Every model's tensors, under their final names."""
     kind: Format = SAFETENSORS
-    if as_gguf:
-        model, tensors, kind = store_as_gguf(checkpoint, options.precision, report, options.device)
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def save_model(
+    job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat, companions: Sequence[Checkpoint] = ()
+) -> None:
+    """Round a checkpoint and write it. With a text encoder and a VAE as `companions`, it is an all-in-one file."""
+    if model_format.prefix is not None:
+        model_format = replace(model_format, prefix=key_prefix(model_format.prefix))
+    if checkpoint.family_or_generic.config.folders is None:
+        label = checkpoint.family_or_generic.label
+        raise WeightloomError(f"{checkpoint.name} is {label}, which is not converted. Use `weightloom repack`.")
+
+    if companions:
+        _save_all_in_one(job, checkpoint, model_format, companions)
+    elif model_format.is_folder:
+        _save_folder(job, checkpoint, model_format)
+    elif _is_named_gguf(job):
+        _save_gguf(job, checkpoint, model_format)
     else:
-        model = store(renamed, options.precision, _FILE, report, options.device)
-        tensors = model.tensors()
-    others = [store(one, _for_companion(options.precision, one), _FILE, report, options.device) for one in companions]
-    by_prefix = zip(prefixes, (tensors, *(other.tensors() for other in others)), strict=True)
-    named = {before + name: tensor for before, own in by_prefix for name, tensor in own.items()}
-    size = sum(tensor.nbytes for tensor in named.values())
-    recipe = SaveRecipe(checkpoint.recipe, family.name, model.policy.precision, options.layout, prefix)
-    recipe = replace(recipe, companions=tuple(one.recipe for one in companions))
-    job = FileJob(
-        lambda: {**_inherited_from(checkpoint, companions), **options.metadata},
-        lambda hash_of, draft: to_json(recipe, hash_of, draft=draft),
-        hashes,
-        progress,
-        size,
-        options.card,
-        options.original,
-    )
-    options.free_memory(max(stored.policy.rounder.working_bytes for stored in (model, *others)))
-    with staged(output.path, size) as result:
-        if folder:
-            folder.leave_tokenizers(output, tensors, report)
-            folder.write(result.path, tensors, job.write, options.shard_bytes)
-            checked = "every shard"
-        else:
-            written = job.write(result.path, output.path.name, named, kind)
-            checked = f"every tensor. The SHA-256 of its data is {written.sha256}"
-        job.advance()  # the last chance to cancel
-        path = output.publish(result, report, components)
-    with_others = f" · with its text encoder and VAE, {size_text(size)}" * bool(companions)
-    report.summary = f"Saved {path.name} · {model.summary()}{with_others} · verified"
-    report.note(f"Read back from the disk and compared: {checked}.")
-    if not folder and (trouble := family.stock_trouble(checkpoint.sizes)):
-        # An all-in-one file is made for the stock loader alone.
-        (report.warn if companions else report.note)(trouble)
-    for stored in (model, *others):
-        _say_what_is_unusual(stored.source, report, in_config=bool(folder))
-        stored.note_needs(report)
-        stored.report_fidelity(report)
-    return path
+        _save_safetensors(job, checkpoint, model_format)
 
 
-def _inherited_from(checkpoint: Checkpoint, companions: Sequence[Checkpoint]) -> dict[str, str]:
-    """A model that was changed is no longer the one that its source's title and author are of."""
-    sources = [one.metadata for one in (checkpoint, *companions)]
-    metadata = {**checkpoint.metadata, **inherited(sources[:1], licences_from=sources[1:])}
-    return (
-        metadata if all(is_unchanged(one.recipe) for one in (checkpoint, *companions)) else without_identity(metadata)
+def _is_named_gguf(job: SaveJob) -> bool:
+    return job.output.path.suffix.lower() == GGUF_SUFFIX
+
+
+def _save_safetensors(job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat) -> None:
+    precision = model_format.precision
+    if precision.is_gguf:
+        raise WeightloomError(f"{precision.name} makes a GGUF file. End the name {job.output.path.name} with .gguf.")
+    prefix = model_format.prefix
+    if prefix is None:
+        prefix = checkpoint.family_or_generic.naming.prefix or checkpoint.prefix
+    renamed = _in_saved_layout(checkpoint)
+    job.check_sources(_source_files([checkpoint]))
+
+    model = store(renamed, precision, _FILE, job.report, job.options.device)
+    _write_file(job, [checkpoint], model_format, _Contents([model], _with_prefix(prefix, model.tensors())))
+
+
+def _save_gguf(job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat) -> None:
+    job.check_sources(_source_files([checkpoint]))
+    model, tensors, kind = store_as_gguf(checkpoint, model_format.precision, job.report, job.options.device)
+    contents = _Contents([model], _with_prefix(model_format.prefix or "", tensors), kind)
+    _write_file(job, [checkpoint], model_format, contents)
+
+
+def _save_all_in_one(
+    job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat, companions: Sequence[Checkpoint]
+) -> None:
+    precision = model_format.precision
+    if _is_named_gguf(job) or precision.is_gguf or model_format.is_folder or model_format.prefix is not None:
+        raise WeightloomError(
+            "An all-in-one checkpoint is a .safetensors file with the stock loader's names. "
+            "Leave out the layout and the prefix, and choose a precision that is not for GGUF."
+        )
+    checkpoints = [checkpoint, *companions]
+    prefixes = prefixes_for(*checkpoints)
+    renamed = _in_saved_layout(checkpoint)
+    job.check_sources(_source_files(checkpoints))
+
+    device = job.options.device
+    models = [store(renamed, precision, _FILE, job.report, device)]
+    for companion in companions:
+        models.append(store(companion, _for_companion(precision, companion), _FILE, job.report, device))
+    tensors: dict[str, Stored] = {}
+    for prefix, model in zip(prefixes, models, strict=True):
+        tensors |= _with_prefix(prefix, model.tensors())
+    _write_file(job, checkpoints, model_format, _Contents(models, tensors))
+
+
+def _save_folder(job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat) -> None:
+    _check_folder(checkpoint, model_format.precision)
+    weights = without_attention_configs(checkpoint.weights, checkpoint.name, "a diffusers folder", job.report)
+    renamed = replace(checkpoint, weights=checkpoint.family_or_generic.diffusers.from_native(weights))
+    folder = _folder_plan(checkpoint, renamed)
+    job.check_sources(_source_files([checkpoint]), folder.components)
+
+    model = store(renamed, model_format.precision, _FILE, job.report, job.options.device)
+    contents = _Contents([model], model.tensors())
+    header = _prepare(job, [checkpoint], model_format, contents)
+    with job.staging(contents.size, folder.components) as path:
+        folder.leave_tokenizers(job.output, contents.tensors, job.report)
+        folder.write(path, contents.tensors, partial(job.write_file, header), model_format.shard_bytes)
+
+    job.report.summary = f"Saved {job.path.name} · {model.summary()} · verified"
+    job.report.note("Read back from the disk and compared: every shard.")
+    _report_on(model, job.report, has_config=True)
+
+
+def _write_file(
+    job: SaveJob, checkpoints: Sequence[Checkpoint], model_format: ModelFormat, contents: _Contents
+) -> None:
+    """Write one or several models as a single file, and report on it."""
+    header = _prepare(job, checkpoints, model_format, contents)
+    with job.staging(contents.size) as path:
+        written = job.write_file(header, path, job.output.path.name, contents.tensors, contents.kind)
+
+    report = job.report
+    is_all_in_one = len(checkpoints) > 1
+    facts = [f"Saved {job.path.name}", contents.models[0].summary()]
+    if is_all_in_one:
+        facts.append(f"with its text encoder and VAE, {size_text(contents.size)}")
+    report.summary = " · ".join([*facts, "verified"])
+    report.note(f"Read back from the disk and compared: every tensor. The SHA-256 of its data is {written.sha256}.")
+
+    trouble = checkpoints[0].family_or_generic.stock_trouble(checkpoints[0].sizes)
+    if trouble and is_all_in_one:  # which is made for the stock loader alone
+        report.warn(trouble)
+    elif trouble:
+        report.note(trouble)
+    for model in contents.models:
+        _report_on(model, report, has_config=False)
+
+
+def _prepare(job: SaveJob, checkpoints: Sequence[Checkpoint], model_format: ModelFormat, contents: _Contents) -> Header:
+    """Size the progress bar, make room on the GPU, and return the header of each file."""
+    job.expect(contents.size)
+    job.options.free_memory(max(model.policy.rounder.working_bytes for model in contents.models))
+
+    main, *companions = checkpoints
+    recipe = SaveRecipe(
+        main.recipe,
+        main.family_or_generic.name,
+        contents.models[0].policy.precision,
+        model_format.layout,
+        model_format.prefix,
+        companions=tuple(companion.recipe for companion in companions),
     )
+    return Header(
+        inherited=partial(_inherited_from, checkpoints),
+        recipe=lambda hash_of, draft: to_json(recipe, hash_of, draft=draft),
+    )
+
+
+def _in_saved_layout(checkpoint: Checkpoint) -> Checkpoint:
+    """Rename the weights as a single file has them. That may split a weight, so it has to come before rounding."""
+    layout = checkpoint.family_or_generic.naming.saved_layout
+    return replace(checkpoint, weights=layout.from_native(checkpoint.weights))
+
+
+def _with_prefix(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _source_files(checkpoints: Sequence[Checkpoint]) -> list[SourceFile]:
+    files: list[SourceFile] = []
+    for checkpoint in checkpoints:
+        files += files_in(checkpoint.recipe)
+    return files
+
+
+def _inherited_from(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
+    """Return the main model's metadata and the others' licences. A changed model loses its title and author."""
+    main, *companions = checkpoints
+    licences = [companion.metadata for companion in companions]
+    metadata = {**main.metadata, **inherited([main.metadata], licences_from=licences)}
+    if all(is_unchanged(checkpoint.recipe) for checkpoint in checkpoints):
+        return metadata
+    return without_identity(metadata)
 
 
 def _for_companion(precision: Precision, companion: Checkpoint) -> Precision:
-    """The layers to keep are the diffusion model's, and a VAE is never quantised."""
+    """Return a companion's precision. The layers to keep are the diffusion model's, and a VAE is never quantised."""
     if companion.family_or_generic.kind == "vae" and precision.quantises:
         return KEEP
     return Precision(precision.name, convrot=precision.convrot)
 
 
-def _say_what_is_unusual(checkpoint: Checkpoint, report: Report, *, in_config: bool) -> None:
-    family, settings = checkpoint.family_or_generic, own_settings(checkpoint)
-    if settings and not in_config and not family.config.implied.keys() & checkpoint.extra_parts:
+def _report_on(model: StoredModel, report: Report, *, has_config: bool) -> None:
+    """Say what is unusual about a saved model, what it needs to run, and what the rounding cost."""
+    checkpoint = model.source
+    family = checkpoint.family_or_generic
+    settings = own_settings(checkpoint)
+    is_known_variant = any(part in family.config.implied for part in checkpoint.extra_parts)
+    if settings and not has_config and not is_known_variant:
         report.warn(f"{checkpoint.name} has {listed(settings)}. The stock loaders will ignore that.")
     if checkpoint.extra_parts:
         report.note(f"Carried {first_few(checkpoint.extra_parts)} through, which a plain {family.label} does not have.")
+    model.note_needs(report)
+    model.report_fidelity(report)
 
 
 def _folder_plan(checkpoint: Checkpoint, renamed: Checkpoint) -> FolderPlan:
-    assert checkpoint.family_or_generic.config.folders
-    *others, main = checkpoint.family_or_generic.config.folders(checkpoint)
+    family = checkpoint.family_or_generic
+    assert family.config.folders
+    *others, main = family.config.folders(checkpoint)
     main = replace(main, config={**main.config, **own_settings(checkpoint)})
-    return FolderPlan(checkpoint.family_or_generic, [*others, main], renamed.weights)
-
-
-def _check_kind(
-    checkpoint: Checkpoint, output: Output, options: SaveOptions, *, as_gguf: bool, all_in_one: bool
-) -> None:
-    if checkpoint.family_or_generic.config.folders is None:
-        label = checkpoint.family_or_generic.label
-        raise WeightloomError(f"{checkpoint.name} is {label}, which is not converted. Use `weightloom repack`.")
-    if all_in_one and (
-        as_gguf or options.precision.is_gguf or options.layout != "native" or options.prefix is not None
-    ):
-        raise WeightloomError(
-            "An all-in-one checkpoint is a .safetensors file with the stock loader's names. "
-            "Leave out the layout and the prefix, and choose a precision that is not for GGUF."
-        )
-    if options.layout == "diffusers":
-        _check_folder(checkpoint, options.precision)
-    elif options.precision.is_gguf and not as_gguf:
-        raise WeightloomError(
-            f"{options.precision.name} makes a GGUF file. End the name {output.path.name} with .gguf."
-        )
+    return FolderPlan(family, [*others, main], renamed.weights)
 
 
 def _check_folder(checkpoint: Checkpoint, precision: Precision) -> None:
+    """Refuse what a diffusers folder cannot hold."""
     if checkpoint.family is None:
         raise WeightloomError(
             f"Weightloom does not know {checkpoint.name}'s model, so it cannot write its config. Use layout native."
@@ -206,8 +247,8 @@ def _check_folder(checkpoint: Checkpoint, precision: Precision) -> None:
     if checkpoint.sizes.get("encoder") == 0:
         raise WeightloomError(f"{checkpoint.name} is only a decoder, which diffusers cannot load. Use layout native.")
     precision = precision.after(checkpoint.loaded_as)
-    narrow = any(weight.is_low_precision for weight in checkpoint.weights.values())
-    if precision.quantises or (precision.name == "keep" and narrow):
+    is_quantised = any(weight.is_low_precision for weight in checkpoint.weights.values())
+    if precision.quantises or (precision.name == "keep" and is_quantised):
         raise WeightloomError(
             f"{checkpoint.name} would be saved quantised, and a diffusers folder cannot hold that. "
             "Choose precision bf16, or layout native."

@@ -1,23 +1,35 @@
-"""What every file of one save shares: its metadata, its recipe, its sources' hashes and its progress."""
+"""The one path that every write takes: check the output, write under a hidden name, verify, and then publish."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from ..core.report import Progress
+from ..core.report import Progress, Report
 from ..core.weights import Stored
 from ..files.formats import SAFETENSORS, Format
 from ..files.hashes import SourceHashes
+from ..files.output import Component, Output
+from ..files.staging import staged
 from ..files.stored import SourceFile
 from ..files.writer import UNKNOWN_HASH, Written, write_file
 from ..recipe.as_json import HashOf, Json, header_text
 from ..recipe.metadata import RECIPE_FIELD
 from ..recipe.model_card import THUMBNAIL_FIELD, with_card
+from .options import SaveOptions
 
-RecipeJson = Callable[[HashOf, bool], Json]
-"""Gives a recipe's JSON, or with True its draft."""
+
+@dataclass(frozen=True)
+class Header:
+    """What a sink puts into each file's header. Both are asked for again once the weights have been read."""
+
+    inherited: Callable[[], Mapping[str, str]]
+    """Gives the fields that are carried over from the sources."""
+    recipe: Callable[[HashOf, bool], Json]
+    """Gives the recipe's JSON. With True it gives a draft, which reserves the room for it."""
 
 
 @dataclass(frozen=True)
@@ -31,35 +43,73 @@ class Original:
     """Refuses sources that are not its own."""
 
 
-class FileJob:
-    def __init__(
-        self,
-        metadata: Callable[[], Mapping[str, str]],
-        recipe: RecipeJson,
-        hashes: SourceHashes,
-        progress: Progress,
-        total: int,
-        card: Mapping[str, str] | None = None,
-        original: Original | None = None,
-    ) -> None:
-        self._metadata, self._recipe, self._hashes = metadata, recipe, hashes
-        self._card, self._original = card or {}, original
-        self._progress, self._done, self.total = progress, 0, total
+class SaveJob:
+    """One save, of one file or one folder. A sink calls `check_sources`, and then `write_file` inside `staging`."""
+
+    def __init__(self, output: Output, options: SaveOptions, report: Report, hashes: SourceHashes) -> None:
+        self.output = output
+        self.options = options
+        self.report = report
+        self.hashes = hashes
+        self.original: Original | None = None
+        """Set by a rebuild."""
+        self.path = output.path
+        """Where the result is, once it is published. Another save may have taken the first name meanwhile."""
+        self._progress = options.progress
+        self._done = 0
+        self._total = 0
+
+    def check_sources(self, files: Sequence[SourceFile], components: Sequence[Component] = ()) -> None:
+        """Refuse an output that may not be written, and start hashing the files that will be read."""
+        self.output.check(files, components)
+        self.hashes.start(files)
+        if self.original:
+            self.original.check(files)
+
+    def expect(self, total: int, progress: Progress | None = None) -> None:
+        """Say how many bytes `advance` will count. `progress` replaces the options' own, to show only part of a bar."""
+        self._total = total
+        self._progress = progress or self.options.progress
 
     def advance(self, size: int = 0) -> None:
+        """Count bytes as done. This is also where a cancelled job stops."""
         self._done += size
-        self._progress(self._done, self.total)
+        self._progress(self._done, self._total)
 
-    def metadata(self, final: bool) -> dict[str, str]:
+    @contextmanager
+    def staging(self, size: int, components: Sequence[Component] = ()) -> Iterator[Path]:
+        """Yield a hidden path for about `size` bytes, which is published if the block ends without an error."""
+        with staged(self.output.path, size) as result:
+            yield result.path
+            self.advance()  # the last chance to cancel
+            self.path = self.output.publish(result, self.report, components)
+
+    def write_file(
+        self, header: Header, path: Path, label: str, tensors: Mapping[str, Stored], kind: Format = SAFETENSORS
+    ) -> Written:
+        """Write one file and read it back. `label` is what messages call it."""
+        return write_file(path, label, tensors, partial(self.metadata, header), self.advance, kind)
+
+    def metadata(self, header: Header, final: bool) -> dict[str, str]:
+        """Return a file's header fields. Unless they are `final`, the sources' hashes are placeholders."""
+        if self.original and self.original.metadata is not None:
+            fields = self.original.metadata
+        else:
+            fields = {**header.inherited(), **self.options.workflow}
+        recipe = header_text(self._recipe(header, final))
+        return {**with_card(fields, self.options.card), "format": "pt", RECIPE_FIELD: recipe}
+
+    def _recipe(self, header: Header, final: bool) -> Json:
         def hash_of(file: SourceFile) -> str:
-            return self._hashes.result(file, self.advance) if final else UNKNOWN_HASH
+            return self.hashes.result(file, self.advance) if final else UNKNOWN_HASH
 
-        original = self._original
-        recipe = original.recipe if original else self._recipe(hash_of, not final)
-        if card := {key: value for key, value in self._card.items() if key != THUMBNAIL_FIELD}:
-            recipe = {**recipe, "card": card}
-        fields = original.metadata if original and original.metadata is not None else self._metadata()
-        return {**with_card(fields, self._card), "format": "pt", RECIPE_FIELD: header_text(recipe)}
+        recipe = self.original.recipe if self.original else header.recipe(hash_of, not final)
+        card = {key: value for key, value in self.options.card.items() if key != THUMBNAIL_FIELD}
+        return {**recipe, "card": card} if card else recipe
 
-    def write(self, path: Path, label: str, tensors: Mapping[str, Stored], kind: Format = SAFETENSORS) -> Written:
-        return write_file(path, label, tensors, self.metadata, self.advance, kind)
+
+@contextmanager
+def start_save(output: Output, options: SaveOptions, report: Report | None = None) -> Iterator[SaveJob]:
+    """Yield a job, and stop its background hashing afterwards."""
+    with SourceHashes() as hashes:
+        yield SaveJob(output, options, Report() if report is None else report, hashes)

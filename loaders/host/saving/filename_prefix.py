@@ -18,18 +18,24 @@ _DATE_FIELDS = {"yyyy": "%Y", "yy": "%y", "M": "%m", "d": "%d", "h": "%H", "m": 
 
 
 def _with_date(prefix: str) -> str:
-    """The browser does this too, but not for text that comes through a link or the API."""
+    """Fill in each %date:...%. The browser does so too, but not for text that comes through a link or the API."""
     now = time.localtime()
 
-    def field(letters: re.Match[str]) -> str:
-        digits = time.strftime(_DATE_FIELDS.get(letters[0]) or _DATE_FIELDS[letters[0][0]], now)
-        return str(int(digits)) if len(letters[0]) == 1 else digits
+    def field(match: re.Match[str]) -> str:
+        letters = match[0]
+        digits = time.strftime(_DATE_FIELDS.get(letters) or _DATE_FIELDS[letters[0]], now)
+        return str(int(digits)) if len(letters) == 1 else digits  # one letter has no leading zero
 
-    return re.sub("%date:([^%]*)%", lambda date: re.sub("yyyy|yy|MM?|dd?|hh?|mm?|ss?", field, date[1]), prefix)
+    def date(match: re.Match[str]) -> str:
+        return re.sub("yyyy|yy|MM?|dd?|hh?|mm?|ss?", field, match[1])
+
+    return re.sub("%date:([^%]*)%", date, prefix)
 
 
 def _objection(part: str, *, is_folder: bool) -> str | None:
-    if character := re.search(r'[<>:"|?*]', part):
+    """Return what is wrong with one folder or file name, and the remedy. None if nothing is."""
+    character = re.search(r'[<>:"|?*]', part)
+    if character:
         return f"has a {character[0]}, which Windows does not allow in a name. Take it out"
     if re.search(r"[\x00-\x1f\ud800-\udfff]", part):
         return "has a line break or another unprintable character. Type it again"
@@ -39,7 +45,8 @@ def _objection(part: str, *, is_folder: bool) -> str | None:
         return "has a name that starts with a dot, so the lists would hide the file. Take the dot out"
     if is_folder and part.endswith("."):
         return "has a folder that ends in a dot, which Windows does not allow. Take the dot out"
-    if device := re.match(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", part, re.IGNORECASE):
+    device = re.match(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", part, re.IGNORECASE)
+    if device:
         return f"uses the name {device[1]}, which Windows keeps for a device. Choose another"
     if len(part.encode()) > _MAX_NAME_BYTES:
         return f"has a name over the limit of {_MAX_NAME_BYTES} bytes. Shorten it"
@@ -47,7 +54,7 @@ def _objection(part: str, *, is_folder: bool) -> str | None:
 
 
 def read_prefix(filename_prefix: str) -> list[str]:
-    """Its folders, then its name."""
+    """Check a filename_prefix, and return its folders followed by its name."""
 
     def refusal(cause: str) -> WeightloomError:
         return WeightloomError(f"The filename_prefix {filename_prefix[:80]!r} {cause}.")
@@ -61,16 +68,19 @@ def read_prefix(filename_prefix: str) -> list[str]:
     if not parts:
         raise refusal("has no name in it. Type one, such as my_model")
     for position, part in enumerate(parts, 1):
-        if cause := _objection(part, is_folder=position < len(parts)):
+        cause = _objection(part, is_folder=position < len(parts))
+        if cause:
             raise refusal(cause)
     return parts
 
 
-def numbered_output(filename_prefix: str, folder: str, suffix: str = SUFFIX) -> Output:
+def numbered_output(filename_prefix: str, folder: str, suffix: str) -> Output:
+    """Return an output in this part of ComfyUI's output folder, which takes the next free number."""
     parts = read_prefix(filename_prefix)
     if len(parts) > 1 and _SYNONYMS.get(parts[0], parts[0]) == folder:
-        del parts[0]
-    locate, root = host("folder_paths:get_save_image_path"), host("folder_paths:get_output_directory")()
+        del parts[0]  # the user has typed the folder too
+    locate = host("folder_paths:get_save_image_path")
+    root = host("folder_paths:get_output_directory")()
     what = f"The filename_prefix {filename_prefix[:80]!r}"
     try:
         parent, stem, counter, *_ = locate("/".join([folder, *parts]), root)

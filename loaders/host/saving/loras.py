@@ -2,62 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...core.devices import working_bytes
 from ...core.report import Report
 from ...families.checkpoint import Checkpoint
+from ...files.output import SUFFIX
 from ...lora_export.plan import NewLoraPlan, from_models, from_stack
 from ...recipe.lora import Lora
 from ...recipe.lora_export import LoraSize
 from ...sinks.lora_file import save_new_lora
 from ..bake.baking import bake
 from ..bake.settings import settings_of
-from ..execution import compute_device, free_gpu_memory, progress_bar
 from ..lora.spellings import host_spellings
-from .filename_prefix import numbered_output
-from .models import note_place
+from .request import SaveRequest
 
 
-def _baked(value: Any, kind: str, name: str, report: Report) -> Checkpoint:
-    said = Report()  # its own nodes have given their notes already
-    checkpoint = bake(value if kind == "model" else value.patcher, kind, said)
-    for warning in said.warnings:
-        report.warn(warning)
-    return replace(checkpoint, name=name)
+class TunedAndBase(NamedTuple):
+    """Two MODELs, or two CLIPs."""
+
+    tuned: Any
+    base: Any
 
 
-def stack_in_graph(loras: Sequence[Lora], model: Any, clip: Any, size: LoraSize, report: Report) -> NewLoraPlan:
-    base = _baked(model, "model", "base_model", report) if model is not None else None
-    encoder = _baked(clip, "text_encoder", "base_clip", report) if clip is not None else None
-    names = (
-        host_spellings(model.model, base.shapes, "", "diffusion_model.", text=False) if base and not base.family else {}
-    )
-    return from_stack(loras, base, encoder, size, report, names)
+def save_stack(request: SaveRequest, loras: Sequence[Lora], model: Any, clip: Any, size: LoraSize) -> Path:
+    """Save LoRAs as one, and return where it went. `model` and `clip` are their bases, and may be None."""
+    report = request.report
+    base = None if model is None else _baked(model, "model", "base_model", report)
+    encoder = None if clip is None else _baked(clip.patcher, "text_encoder", "base_clip", report)
+    if base and not base.family:
+        spellings = host_spellings(model.model, base.shapes, "", "diffusion_model.", text=False)
+    else:
+        spellings = {}
+    return _save(request, from_stack(loras, base, encoder, size, report, spellings))
 
 
-def difference_in_graph(
-    models: tuple[Any, Any], clips: tuple[Any, Any] | None, size: LoraSize, report: Report
-) -> NewLoraPlan:
-    pairs = [(_baked(models[0], "model", "model", report), _baked(models[1], "model", "base_model", report))]
+def save_difference(request: SaveRequest, models: TunedAndBase, clips: TunedAndBase | None, size: LoraSize) -> Path:
+    """Save the LoRA that turns each base into its fine-tune, and return where it went."""
+    report = request.report
+    tuned = _baked(models.tuned, "model", "model", report)
+    base = _baked(models.base, "model", "base_model", report)
+    pairs = [(tuned, base)]
     if clips:
-        pairs.append(
-            (_baked(clips[0], "text_encoder", "clip", report), _baked(clips[1], "text_encoder", "base_clip", report))
-        )
-    if (settings := settings_of(models[0])) and settings != settings_of(models[1]):
+        tuned_encoder = _baked(clips.tuned.patcher, "text_encoder", "clip", report)
+        base_encoder = _baked(clips.base.patcher, "text_encoder", "base_clip", report)
+        pairs.append((tuned_encoder, base_encoder))
+
+    settings = settings_of(models.tuned)
+    if settings and settings != settings_of(models.base):
         report.warn(f"These are not weights, so the LoRA does not keep them: {settings}.")
-    return from_models(pairs, size, report)
+    return _save(request, from_models(pairs, size, report))
 
 
-def save_from_graph(
-    plan: NewLoraPlan, filename_prefix: str, metadata: Mapping[str, str], card: Mapping[str, str], report: Report
-) -> Path:
-    output = numbered_output(filename_prefix, "loras")
-    largest = max((change.values.numel for change in plan.changes), default=0)
-    free_gpu_memory(working_bytes(largest, whole=True))
-    path = save_new_lora(plan, output, metadata, compute_device(), report, progress_bar(), card)
-    note_place(path, report)
-    return path
+def _baked(patcher: Any, kind: str, input_name: str, report: Report) -> Checkpoint:
+    """Return a live model's weights, named after its input. Only warnings are passed on: its nodes gave the notes."""
+    own_report = Report()
+    checkpoint = bake(patcher, kind, own_report)
+    for warning in own_report.warnings:
+        report.warn(warning)
+    return replace(checkpoint, name=input_name)
+
+
+def _save(request: SaveRequest, plan: NewLoraPlan) -> Path:
+    with request.start("loras", SUFFIX) as job:
+        save_new_lora(job, plan)
+    return job.path

@@ -1,10 +1,8 @@
-"""Saves from a node: inside the output folder, under a new number, where the loaders will list them."""
+"""Save models from a node, each in the part of the output folder where its loader will list it."""
 
 from __future__ import annotations
 
-import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -15,103 +13,80 @@ from ...core.weights import InMemory
 from ...families.checkpoint import Checkpoint
 from ...families.generic import is_all_in_one
 from ...files.container import GGUF_SUFFIX
-from ...files.hashes import SourceHashes
 from ...files.output import SUFFIX
-from ...files.stored import SourceFile
 from ...recipe.tree import Recipe
 from ...sinks.gguf_file import wants_gguf
-from ...sinks.model_file import SaveOptions, save
-from ..api import host
+from ...sinks.model_file import save_model
+from ...sinks.options import ModelFormat
 from ..bake.baking import bake
 from ..bake.settings import settings_of
-from ..execution import compute_device, free_gpu_memory, progress_bar
 from ..lora.spellings import spellings_for_file
-from .filename_prefix import numbered_output
+from .request import SaveRequest
 
-_FOLDERS = {"text_encoder": "clip", "vae": "vae", "control": "model_patches"}
-_MODELS = "diffusion_models"
-_BY_SOURCE = {"text_encoders": "clip", "vae": "vae", "model_patches": "model_patches", "controlnet": "controlnet"}
-
-
-class SavedFiles:
-    """What each graph last saved. The host reruns a node when its fingerprint changes, so a loss must change it."""
-
-    def __init__(self) -> None:
-        self._files: dict[str, list[SourceFile]] = {}
-        self._losses: Counter[str] = Counter()
-
-    def remember(self, graph: str, path: Path) -> None:
-        self._files[graph] = [SourceFile.at(file) for file in (path, *path.glob("*/*")) if file.is_file()]
-
-    def losses(self, graph: str) -> int:
-        if any(file.changed() for file in self._files.get(graph, ())):
-            del self._files[graph]
-            self._losses[graph] += 1
-        return self._losses[graph]
+_DIFFUSION_MODELS = "diffusion_models"
+_CHECKPOINTS = "checkpoints"
+_FOLDER_BY_KIND = {"text_encoder": "clip", "vae": "vae", "control": "model_patches"}
+_FOLDER_BY_SOURCE_FOLDER = {
+    "text_encoders": "clip",
+    "vae": "vae",
+    "model_patches": "model_patches",
+    "controlnet": "controlnet",
+}
 
 
-def workflow_metadata(prompt: Mapping[str, Any] | None, extra: Mapping[str, Any] | None) -> dict[str, str]:
-    if host("comfy.cli_args:args").disable_metadata:
-        return {}
-    fields = {key: json.dumps(value) for key, value in (extra or {}).items() if key == "workflow"}
-    if prompt:
-        # The host notes each node's file fingerprint in the prompt, which would make equal jobs differ.
-        nodes = {node: {k: v for k, v in entry.items() if k != "is_changed"} for node, entry in prompt.items()}
-        fields["prompt"] = json.dumps(nodes)
-    return fields
+def save_live(request: SaveRequest, value: Any, kind: str, model_format: ModelFormat) -> Path:
+    """Save a MODEL, a CLIP or a VAE, and return where it went."""
+    checkpoint = _baked(value, kind, request.report)
+    return _save(request, _FOLDER_BY_KIND.get(kind, _DIFFUSION_MODELS), checkpoint, model_format)
 
 
-def _save(
-    checkpoint: Checkpoint,
-    folder: str,
-    filename_prefix: str,
-    options: SaveOptions,
-    report: Report,
-    companions: Sequence[Checkpoint] = (),
-) -> Path:
-    suffix = GGUF_SUFFIX if not companions and wants_gguf(checkpoint, options.precision) else SUFFIX
-    output = numbered_output(filename_prefix, folder, suffix if options.layout == "native" else "")
-    options = replace(options, device=compute_device(), free_memory=free_gpu_memory)
-    with SourceHashes() as hashes:
-        path = save(checkpoint, output, options, report, hashes, progress_bar(), companions)
-    note_place(path, report)
-    return path
+def save_all_in_one(request: SaveRequest, model: Any, clip: Any, vae: Any, model_format: ModelFormat) -> Path:
+    """Save a MODEL with its CLIP and its VAE as one file, and return where it went."""
+    checkpoint = _baked(model, "model", request.report)
+    companions = [_baked(clip, "text_encoder", request.report), _baked(vae, "vae", request.report)]
+    return _save(request, _CHECKPOINTS, checkpoint, model_format, companions)
 
 
-def note_place(path: Path, report: Report) -> None:
-    inside = path.relative_to(host("folder_paths:get_output_directory")())
-    report.notes.insert(0, f"In the output folder: {inside.as_posix()}")
+def convert_file(request: SaveRequest, recipe: Recipe, listed_name: str, model_format: ModelFormat) -> Path:
+    """Save a file's model without loading it, and return where it went. `listed_name` is its name in the drop-down."""
+    checkpoint = build(recipe, request.report, spellings=spellings_for_file)
+    if is_all_in_one(checkpoint.family_or_generic):
+        folder = _CHECKPOINTS
+    elif checkpoint.family:
+        folder = _FOLDER_BY_KIND.get(checkpoint.family.kind, _DIFFUSION_MODELS)
+    else:  # the folder that it came from is all that says what an unknown model is for
+        folder = _FOLDER_BY_SOURCE_FOLDER.get(PureWindowsPath(listed_name).parts[0], _DIFFUSION_MODELS)
+    return _save(request, folder, checkpoint, model_format)
 
 
 def _baked(value: Any, kind: str, report: Report) -> Checkpoint:
+    """Return a live model's weights, with the tokenizer that a file of it has to hold."""
     patcher = value if kind == "model" else value.patcher
     checkpoint = bake(patcher, kind, report)
-    if settings := settings_of(patcher):
+    settings = settings_of(patcher)
+    if settings:
         report.warn(f"These are not weights, so the file does not keep them: {settings}.")
-    if (wanted := checkpoint.family_or_generic.companions.tokenizer) and wanted.tensor not in checkpoint:
-        tokenizer = InMemory(value.tokenizer.state_dict()[wanted.tensor])
-        checkpoint = replace(checkpoint, weights={**checkpoint.weights, wanted.tensor: tokenizer})
-    return checkpoint
+
+    tokenizer = checkpoint.family_or_generic.companions.tokenizer
+    if tokenizer is None or tokenizer.tensor in checkpoint:
+        return checkpoint
+    vocabulary = InMemory(value.tokenizer.state_dict()[tokenizer.tensor])
+    return replace(checkpoint, weights={**checkpoint.weights, tokenizer.tensor: vocabulary})
 
 
-def save_live(value: Any, kind: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
-    """Save a MODEL, a CLIP or a VAE."""
-    return _save(_baked(value, kind, report), _FOLDERS.get(kind, _MODELS), filename_prefix, options, report)
-
-
-def save_all_in_one(
-    model: Any, clip: Any, vae: Any, filename_prefix: str, options: SaveOptions, report: Report
+def _save(
+    request: SaveRequest,
+    folder: str,
+    checkpoint: Checkpoint,
+    model_format: ModelFormat,
+    companions: Sequence[Checkpoint] = (),
 ) -> Path:
-    first, *companions = (_baked(*one, report) for one in ((model, "model"), (clip, "text_encoder"), (vae, "vae")))
-    return _save(first, "checkpoints", filename_prefix, options, report, companions)
-
-
-def convert_file(recipe: Recipe, chosen: str, filename_prefix: str, options: SaveOptions, report: Report) -> Path:
-    """`chosen` is the source's name in the drop-down, whose folder is all that says what an unknown model is for."""
-    checkpoint = build(recipe, report, spellings=spellings_for_file)
-    folder = _FOLDERS.get(checkpoint.family_or_generic.kind, _MODELS)
-    if is_all_in_one(checkpoint.family_or_generic):
-        folder = "checkpoints"
-    elif checkpoint.family is None:
-        folder = _BY_SOURCE.get(PureWindowsPath(chosen).parts[0], _MODELS)
-    return _save(checkpoint, folder, filename_prefix, options, report)
+    if model_format.is_folder:
+        suffix = ""
+    elif not companions and wants_gguf(checkpoint, model_format.precision):
+        suffix = GGUF_SUFFIX
+    else:
+        suffix = SUFFIX
+    with request.start(folder, suffix) as job:
+        save_model(job, checkpoint, model_format, companions)
+    return job.path
