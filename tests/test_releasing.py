@@ -6,6 +6,7 @@ import json
 
 import pytest
 import torch
+from packaging.version import Version
 from PIL import Image
 from random_models import BY_NAME, main_layers, random_lora, random_model, write
 from shared_models import QWEN3_4B
@@ -138,9 +139,11 @@ def test_the_stock_checkpoint_loader_opens_and_samples_an_all_in_one_anima(preci
 
 def test_a_save_says_when_the_stock_loaders_would_build_another_depth(host, tmp_path):
     import comfy.model_detection
+    import comfyui_version
 
     tensors = random_model("anima", width=2048, depth=1, vocabulary=8)
-    assert comfy.model_detection.detect_unet_config(tensors, "")["num_blocks"] == 28
+    counts_blocks = Version(comfyui_version.__version__) >= Version("0.33")
+    assert comfy.model_detection.detect_unet_config(tensors, "")["num_blocks"] == (1 if counts_blocks else 28)
     model, folder = write(tmp_path / "pruned.safetensors", tensors), host.base / "models"
     parts = {"text_encoder": folder / "text_encoders/qwen3.safetensors", "vae": folder / "vae/wan.safetensors"}
     said = "every Anima to have 28 blocks. This one has 1,"
