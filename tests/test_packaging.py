@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 from environment import ROOT, copy_pack
+from miniature import WEIGHTS
 from packaging.requirements import Requirement
 
 from weightloom.loaders.files.hashes import cache_folder
@@ -48,6 +49,15 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name.removeprefix("weightloom/") for name in wheel.namelist() if name.startswith("weightloom/")}
     assert packed == files - {"pyproject.toml", "requirements.txt", "README.md", "LICENSE"}
+
+
+def test_the_miniature_is_small_and_is_not_shipped():
+    assert sum(path.stat().st_size for path in WEIGHTS.rglob("*") if path.is_file()) < 30e6
+    tracked = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "*.safetensors"]
+    ignored = ["git", "ls-files", "--cached", "--others", "--ignored", "--exclude-from", ".comfyignore"]
+    weights, left_out = (subprocess.check_output(one, cwd=ROOT, text=True).splitlines() for one in (tracked, ignored))
+    assert "tests/miniature/vae_decoder.safetensors" in weights
+    assert set(weights) <= set(left_out)
 
 
 def test_the_cache_folder_can_be_chosen(monkeypatch, tmp_path):
