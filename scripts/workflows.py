@@ -29,14 +29,20 @@ def example(name: str, schemas: Json, changes: Mapping[str, Any]) -> Json:
 
 def changed(workflow: Json, schemas: Json, changes: Mapping[str, Any]) -> Json:
     """With nothing muted, and some widgets set, each named `input`, `Node title.input` or `NodeType.input`."""
-    for node in workflow["nodes"]:
-        node["mode"] = 0
-        for index, widget in enumerate(_widget_names(schemas[node["type"]]) if node["type"] in schemas else ()):
-            for key in filter(
-                changes.__contains__, (widget, f"{node.get('title')}.{widget}", f"{node['type']}.{widget}")
-            ):
-                node["widgets_values"][index] = changes[key]
+    for entry in workflow["nodes"]:
+        entry["mode"] = 0
+        if entry["type"] not in schemas:
+            continue
+        for index, widget in enumerate(_widget_names(schemas[entry["type"]])):
+            for key in (widget, f"{entry.get('title')}.{widget}", f"{entry['type']}.{widget}"):
+                if key in changes:
+                    entry["widgets_values"][index] = changes[key]
     return workflow
+
+
+def node(kind: str, **inputs: Any) -> Json:
+    """One node of an API prompt."""
+    return {"class_type": kind, "inputs": inputs}
 
 
 def lora_rows(*names: str, **settings: Any) -> str:
@@ -47,9 +53,11 @@ def lora_rows(*names: str, **settings: Any) -> str:
 def as_prompt(workflow: Json, schemas: Json) -> Json:
     sources = {link[0]: [str(link[1]), link[2]] for link in workflow["links"]}
     prompt = {}
-    for node in (node for node in workflow["nodes"] if node["type"] in schemas):
-        inputs = dict(zip(_widget_names(schemas[node["type"]]), node.get("widgets_values") or (), strict=False))
+    for entry in workflow["nodes"]:
+        if entry["type"] not in schemas:
+            continue
+        inputs = dict(zip(_widget_names(schemas[entry["type"]]), entry.get("widgets_values") or (), strict=False))
         inputs.pop("control_after_generate", None)
-        inputs |= {slot["name"]: sources[slot["link"]] for slot in node["inputs"] if slot.get("link") is not None}
-        prompt[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
+        inputs |= {slot["name"]: sources[slot["link"]] for slot in entry["inputs"] if slot.get("link") is not None}
+        prompt[str(entry["id"])] = node(entry["type"], **inputs)
     return prompt

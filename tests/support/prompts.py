@@ -1,6 +1,6 @@
 """Graphs for the server's API, and the widget values that make the examples small."""
 
-from workflows import lora_rows
+from workflows import lora_rows, node
 
 from support.files import read
 
@@ -16,10 +16,6 @@ CHANGES = {
     "Convert to FP8": {"file_name": "diffusion_models/anima.safetensors", "loras": lora_rows("anima.safetensors")},
 }
 SAVE = {"filename_prefix": "served/model", "precision": "keep", "layout": "native"}
-
-
-def node(kind, **inputs):
-    return {"class_type": kind, "inputs": inputs}
 
 
 def sampling(family, clip=None):
