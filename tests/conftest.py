@@ -86,6 +86,15 @@ def server(base):
         yield running
 
 
+@pytest.fixture(scope="session")
+def dynamic_server(base):
+    """A server under dynamic VRAM, with a stand-in for the GPU, that computes in bf16."""
+    from comfy_server import serve
+
+    with serve(base, launcher=Path(__file__).parent / "support/dynamic_vram.py") as running:
+        yield running
+
+
 @pytest.fixture(scope="module", params=["canvas-dark", "vue-light"])
 def page(request, server):
     """The real frontend, in each renderer and each theme. WEIGHTLOOM_SWAP_THEMES gives the other two pairs."""

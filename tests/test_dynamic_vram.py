@@ -2,11 +2,9 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from comfy_server import serve
 from environment import ROOT
 from random_models import STOCK_ANIMA, main_layers, random_lora, write
 from support.files import read, relative_error
@@ -24,35 +22,28 @@ def test_every_row_of_the_card_table_gives_the_plain_patchers_result():
     assert (result.returncode, report.count(" ok ("), "No problems" in report) == (0, 57, True), report
 
 
-@pytest.fixture(scope="module")
-def card(base):
-    """A server under dynamic VRAM that computes in bf16."""
-    with serve(base, launcher=Path(__file__).parent / "support/dynamic_vram.py") as running:
-        yield running
-
-
-def dynamic_loads(card):
-    return card.log.read_text(errors="replace").count("prepared for dynamic VRAM loading")
+def dynamic_loads(dynamic_server):
+    return dynamic_server.log.read_text(errors="replace").count("prepared for dynamic VRAM loading")
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_template_runs(name, card):
-    schemas, before = card.request("/object_info"), dynamic_loads(card)
+def test_a_template_runs(name, dynamic_server):
+    schemas, before = dynamic_server.request("/object_info"), dynamic_loads(dynamic_server)
     prompt = as_prompt(example(name, schemas, CHANGES[name]), schemas)
-    outputs = card.run(prompt)
+    outputs = dynamic_server.run(prompt)
     for key, entry in prompt.items():
         if entry["class_type"] == "SaveImage":
             assert len(outputs[key]["images"]) == 1
-            assert dynamic_loads(card) > before
+            assert dynamic_loads(dynamic_server) > before
         elif entry["class_type"] in ("WeightloomSaveModel", "WeightloomConvert"):
-            saved = card.base / "output/diffusion_models" / saved_name({"save": outputs[key]})
+            saved = dynamic_server.base / "output/diffusion_models" / saved_name({"save": outputs[key]})
             assert "intact" in weightloom.verify(saved).summary
         elif entry["class_type"].endswith("Lora"):
             assert outputs[key]["weightloom"][0]["summary"].endswith("verified")
 
 
 @pytest.mark.parametrize("precision", ["keep", "fp8_scaled", "int8"])
-def test_a_merge_is_sampled_exactly_as_it_is_saved(precision, card):
+def test_a_merge_is_sampled_exactly_as_it_is_saved(precision, dynamic_server):
     graph = sampling("z_image") | {
         "a": loader("z_image", precision=precision),
         "stack": stack("z_image"),
@@ -61,24 +52,27 @@ def test_a_merge_is_sampled_exactly_as_it_is_saved(precision, card):
         "model": node("WeightloomMerge", model_a=["applied", 0], model_b=["b", 0], method="blend", ratio=0.3),
         "save": node("WeightloomSaveModel", model=["model", 0], **SAVE),
     }
-    outputs = card.run(graph)
-    reloaded = card.run(sampling("z_image") | {"model": loader("z_image", saved_name(outputs))})
-    assert torch.equal(samples(card, reloaded), samples(card, outputs))
+    outputs = dynamic_server.run(graph)
+    reloaded = dynamic_server.run(sampling("z_image") | {"model": loader("z_image", saved_name(outputs))})
+    assert torch.equal(samples(dynamic_server, reloaded), samples(dynamic_server, outputs))
 
 
-def test_a_model_that_the_stock_loader_casts_to_fp8_is_known_to_be_quantised(card):
+def test_a_model_that_the_stock_loader_casts_to_fp8_is_known_to_be_quantised(dynamic_server):
     layers = main_layers("anima", **STOCK_ANIMA)
-    write(card.base / "models/loras/faint.safetensors", random_lora(layers, size=0.005))
+    write(dynamic_server.base / "models/loras/faint.safetensors", random_lora(layers, size=0.005))
     graph = {
         "base": node("UNETLoader", unet_name="anima_stock.safetensors", weight_dtype="fp8_e4m3fn"),
         "stack": stack("faint"),
         "model": node("WeightloomApplyLoras", model=["base", 0], lora_stack=["stack", 0]),
         "save": node("WeightloomSaveModel", model=["base", 0], **SAVE),
     }
-    outputs = card.run(sampling("anima") | graph)
+    outputs = dynamic_server.run(sampling("anima") | graph)
     report = outputs["model"]["weightloom"][0]
     assert (report["warnings"], f"kept beside {len(layers)} quantised layers" in str(report)) == ([], True)
-    saved = read(card.base / "output/diffusion_models" / saved_name(outputs), "net.")
-    source, name = read(card.base / "models/diffusion_models/anima_stock.safetensors", "net."), next(iter(layers))
+    saved = read(dynamic_server.base / "output/diffusion_models" / saved_name(outputs), "net.")
+    source, name = (
+        read(dynamic_server.base / "models/diffusion_models/anima_stock.safetensors", "net."),
+        next(iter(layers)),
+    )
     assert saved[name].dtype == torch.float8_e4m3fn
     assert relative_error(saved[name].float() * saved[f"{name}_scale"], source[name]) < 0.028  # rounded once
