@@ -194,6 +194,7 @@ def peer(bench: Bench) -> None:
 
 def fidelity(bench: Bench) -> None:
     run(sys.executable, HERE / "fidelity.py")
+    run(sys.executable, HERE / "picture_error.py")
 
 
 PARTS = {
