@@ -1,6 +1,6 @@
 """Check Weightloom on your graphics card, and print a report to paste into a bug. It takes a few minutes.
 
-Close ComfyUI, then run this with ComfyUI's own Python. It uses random models in a temporary folder, and none of yours.
+Close ComfyUI, then run this with ComfyUI's own Python. It uses small test models, and none of yours.
 """
 
 import argparse
@@ -23,6 +23,7 @@ def _arguments():
     parser.add_argument("--comfyui", type=Path, help="ComfyUI's folder, if this pack is not in its custom_nodes")
     parser.add_argument("--compute", choices=COMPUTE_TYPES, action="append", help="only this type; may be repeated")
     parser.add_argument("--blocks", type=int, default=8, help="the depth of the timed model; 0 skips the timing")
+    parser.add_argument("--picture", type=Path, default=Path("card_check.png"), help="where to save what it draws")
     parser.add_argument("--stand-in", action="store_true", help="on the CPU, with the tests' stand-in for a card")
     return parser.parse_args()
 
@@ -88,6 +89,18 @@ def _print_table(host, computes, has_dynamic):
     return problems + [f"{node} is in no row of the table" for node in host.nodes if node not in host.used]
 
 
+def _draw(host, path, has_dynamic):
+    """Save the miniature's pictures of each stage of the main job, and return the problems."""
+    from card_pictures import FEW, draw_stages
+    from pictures import save_sheet
+
+    with dynamic_vram(has_dynamic):
+        columns, problems = draw_stages(host)
+    save_sheet(columns, [subject.prompt for subject in FEW], path)
+    print(f"\nLook at {path.resolve()}: solid shapes, then outlines, then outlines on stripes.")
+    return problems
+
+
 def _print_costs(host, blocks, compute, has_dynamic):
     import step_cost
 
@@ -121,6 +134,7 @@ def main():
         card_graphs.write_models(host.base / "models")
         with torch.inference_mode():
             problems = _print_table(host, computes, has_dynamic)
+            problems += _draw(host, args.picture, has_dynamic)
             print("", *problems, f"{len(problems)} problems" if problems else "No problems", sep="\n", flush=True)
             if args.blocks:
                 _print_costs(host, args.blocks, "bf16" if has_bf16 else "fp16", has_dynamic)
