@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("scripts", "tests")]
 
 import torch
-from random_models import BY_NAME, main_layers, random_lora, random_tensor, write
+from support.random_models import BY_NAME, main_layers, random_lora, random_tensor, write
 
 from weightloom.loaders.core.weights import Stored
 from weightloom.loaders.files.writer import write_file

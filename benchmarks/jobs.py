@@ -104,7 +104,7 @@ def encoders() -> None:
     from concurrent.futures import ThreadPoolExecutor
 
     import torch
-    from ggml_oracle import ggml_encoded
+    from support.ggml_oracle import ggml_encoded
 
     import_pack()
     from weightloom.loaders.quant.ggml_encoders import q4_k
@@ -157,12 +157,11 @@ def load(precision: str) -> None:
 def card_host(*, dynamic: bool):
     """The real host, computing in bf16 as on a card; with `dynamic`, under the tests' stand-in for one."""
     if dynamic:
-        sys.path.insert(0, str(ROOT / "tests/support"))
-        import dynamic_vram as rig
+        from support import dynamic_vram as rig
     import_pack()
     import torch
-    from card_states import computing_in, dynamic_vram
-    from in_process import Host
+    from support.gpu_states import computing_in, dynamic_vram
+    from support.in_process import Host
 
     host, settings = Host(BASE), ExitStack()
     import server  # noqa: F401 - as above
@@ -185,7 +184,7 @@ def dynamic_load(who: str) -> None:
 def strengths(patcher: str, precision: str) -> None:
     """The last of five LoRAs gets a new strength, which is stock's best case: only that node runs again."""
     host, settings = card_host(dynamic=patcher == "dynamic")
-    import step_cost
+    from support import step_cost
 
     import nodes
 
@@ -218,7 +217,7 @@ def doras(count: str) -> None:
     """On one block of the real width."""
     weightloom = import_pack()
     import torch
-    from random_models import BY_NAME, main_layers, random_lora, random_model, write
+    from support.random_models import BY_NAME, main_layers, random_lora, random_model, write
 
     sizes = {**BY_NAME["anima"].published[0], "depth": 1, "adapter_depth": 1}
     layers = main_layers("anima", **sizes)
@@ -246,10 +245,10 @@ def merge_and_save() -> None:
 
 def steps(compute: str) -> None:
     import_pack()
-    import step_cost
     import torch
-    from card_states import computing_in
-    from in_process import Host
+    from support import step_cost
+    from support.gpu_states import computing_in
+    from support.in_process import Host
 
     host = Host(BASE)
     step_cost.write_models(BASE / "models", 2)

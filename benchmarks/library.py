@@ -11,7 +11,7 @@ from pathlib import Path
 
 from comfy_server import Server, serve
 from environment import copy_pack
-from random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
+from support.random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
 
 LORAS, FOLDERS, REPOSITORIES, CHAINED, ROUNDS = 5000, 25, 300, 20, 21
 

@@ -13,10 +13,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 import torch
 from environment import import_pack
-from in_process import Host
-from miniature import LORA, MODELS, Painter, install
-from pictures import Seen, look_at, psnr
-from shapes import SUBJECTS
+from support.in_process import Host
+from support.miniature import LORA, MODELS, Painter, install
+from support.pictures import Seen, look_at, psnr
+from support.shapes import SUBJECTS
 
 RANKS = (2, 4, 8, 16, 32, 64, 128)
 

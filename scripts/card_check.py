@@ -14,8 +14,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE))  # the portable build's Python does not
 
-from card_states import COMPUTE_TYPES, STATES, computing_in, dynamic_vram  # noqa: E402
 from environment import ROOT, comfyui_path  # noqa: E402
+from support.gpu_states import COMPUTE_TYPES, STATES, computing_in, dynamic_vram  # noqa: E402
 
 
 def _arguments():
@@ -31,14 +31,13 @@ def _arguments():
 def _start(base, stand_in):
     """The host, and whether it has dynamic VRAM. The order of these steps is that of ComfyUI's main.py."""
     if stand_in:
-        sys.path.insert(0, str(ROOT / "tests/support"))
-        import dynamic_vram as rig
+        from support import dynamic_vram as rig
     else:
         import comfy_aimdo.control
 
         comfy_aimdo.control.init()
     import torch
-    from in_process import Host
+    from support.in_process import Host
 
     if not (stand_in or torch.cuda.is_available()):
         raise SystemExit("This Python's torch finds no NVIDIA card. Run it with the Python that ComfyUI uses.")
@@ -67,7 +66,7 @@ def _describe(args, has_dynamic):
 
 def _print_table(host, computes, has_dynamic):
     """Returns the problems."""
-    from card_table import run_table
+    from support.gpu_table import run_table
 
     states = [*STATES[False], *STATES[True] * has_dynamic]
     print("The largest distance from the plain patcher's result: Weightloom's nodes / the stock nodes")
@@ -91,8 +90,8 @@ def _print_table(host, computes, has_dynamic):
 
 def _draw(host, path, has_dynamic):
     """Save the miniature's pictures of each stage of the main job, and return the problems."""
-    from card_pictures import FEW, draw_stages
-    from pictures import save_sheet
+    from support.gpu_pictures import FEW, draw_stages
+    from support.pictures import save_sheet
 
     with dynamic_vram(has_dynamic):
         columns, problems = draw_stages(host)
@@ -102,7 +101,7 @@ def _draw(host, path, has_dynamic):
 
 
 def _print_costs(host, blocks, compute, has_dynamic):
-    import step_cost
+    from support import step_cost
 
     step_cost.write_models(host.base / "models", blocks)
     print(f"\n{step_cost.LORAS} rank-{step_cost.RANK} LoRAs on {blocks} blocks of Anima, ", end="")
@@ -125,13 +124,13 @@ def main():
     with tempfile.TemporaryDirectory(prefix="weightloom-card-", ignore_cleanup_errors=True) as folder:
         os.environ["WEIGHTLOOM_CACHE"] = folder
         host, has_dynamic = _start(Path(folder), args.stand_in)
-        import card_graphs
         import torch
+        from support import gpu_graphs
 
         _describe(args, has_dynamic)
         has_bf16 = args.stand_in or host.management.should_use_bf16(host.management.get_torch_device())
         computes = args.compute or [name for name in COMPUTE_TYPES if has_bf16 or name != "bf16"]
-        card_graphs.write_models(host.base / "models")
+        gpu_graphs.write_models(host.base / "models")
         with torch.inference_mode():
             problems = _print_table(host, computes, has_dynamic)
             problems += _draw(host, args.picture, has_dynamic)

@@ -55,8 +55,8 @@ def _arguments() -> argparse.Namespace:
 
 
 def _miniature(base: Path) -> Setup:
-    import miniature
-    from shapes import SIDE
+    from support import miniature
+    from support.shapes import SIDE
 
     print("Using the miniature: a tiny test model that draws shapes. It is not Anima.", flush=True)
     miniature.install(base / "models")
@@ -156,7 +156,7 @@ def _drawing(setup: Setup, label: str, model: list[Any], clip: list[Any]) -> Gra
 
 def _draw_stages(server: Server, setup: Setup) -> None:
     import torch
-    from pictures import read_picture, save_sheet
+    from support.pictures import read_picture, save_sheet
 
     columns, shown = {}, set[str]()
     for number, (label, graph, model, clip) in enumerate(_stages(server, setup, shown), 1):

@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT / "tests"))  # for `support`: the demo, the GPU check and the benchmarks use the tests' models
 PACK_FILES = (
     "LICENSE",
     "README.md",

@@ -55,7 +55,7 @@ def _output(*command: str | Path) -> str:
 
 
 def _write_models(models: Path) -> None:
-    from random_models import main_layers, random_lora, random_model, write
+    from support.random_models import main_layers, random_lora, random_model, write
 
     write(models / "diffusion_models/anima.safetensors", random_model("anima"), "net.")
     write(models / "text_encoders/qwen3.safetensors", random_model("qwen3"), "model.")

@@ -17,13 +17,13 @@ from environment import comfyui_path, enter
 if __name__ == "__main__":
     enter(tools=True)
 
-import shapes
 import torch
 from diffusers import AnimaTextConditioner, AutoencoderKLWan, CosmosTransformer3DModel
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
-from miniature import QWEN3_CONFIG, WEIGHTS, qwen3_weights
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
+from support import shapes
+from support.miniature import QWEN3_CONFIG, WEIGHTS, qwen3_weights
 from torch.nn import functional
 from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3Model, T5TokenizerFast
 

@@ -46,7 +46,7 @@ def small_chunks(monkeypatch):
 @pytest.fixture(scope="session")
 def base():
     """A ComfyUI base folder with the small models that many tests share."""
-    from shared_models import write_shared_models
+    from support.shared_models import write_shared_models
 
     folder = SCRATCH / "Comfy base é"
     write_shared_models(folder / "models")
@@ -58,7 +58,7 @@ def base():
 
 @pytest.fixture(scope="session")
 def _host(base):
-    from in_process import Host
+    from support.in_process import Host
 
     return Host(base)
 

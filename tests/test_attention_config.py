@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from random_models import main_layers, random_lora, random_model, write
 from support.files import marker, read
+from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
 

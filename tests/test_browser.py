@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from random_models import main_layers, random_lora, write
 from support.browser import build, edit, finish, load, press, prompt_of, run, screenshot, start
 from support.prompts import CHANGES
+from support.random_models import main_layers, random_lora, write
 from workflows import EXAMPLES, as_prompt, changed, example
 
 MARKUP = "<img src=x onerror=window.injected=1>"

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
-from random_models import main_layers, random_lora, random_model, write
 from support.browser import build, edit, load, press, prompt_of, run, screenshot
+from support.random_models import main_layers, random_lora, random_model, write
 from workflows import lora_rows
 
 DEEP = {"depth": 12}

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 from environment import copy_pack
-from random_models import main_layers, random_lora, random_model, write
 from support.files import assert_same, read, with_kohya_lora
+from support.random_models import main_layers, random_lora, random_model, write
 
 from weightloom.loaders.cli import run
 

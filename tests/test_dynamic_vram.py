@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 from environment import ROOT
-from random_models import STOCK_ANIMA, main_layers, random_lora, write
 from support.files import read, relative_error
 from support.prompts import CHANGES, SAVE, loader, node, samples, sampling, saved_name, stack
+from support.random_models import STOCK_ANIMA, main_layers, random_lora, write
 from workflows import as_prompt, example
 
 import weightloom

@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from foreign_models import FOREIGN, block_weights, foreign_tensors, host_model
-from random_models import random_lora, random_model, write
 from support.files import assert_same, dequantised, metadata_of, read, relative_error
+from support.foreign_models import FOREIGN, block_weights, foreign_tensors, host_model
 from support.prompts import SAVE, node
+from support.random_models import random_lora, random_model, write
 
 import weightloom
 from weightloom import WeightloomError

@@ -9,14 +9,14 @@ import numpy
 import pytest
 import sentencepiece
 import torch
-from ggml_oracle import ggml_encoded
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_models import main_layers, random_lora, random_model, write
-from shared_models import as_tensor, spiece_model
 from support import oracles
 from support.files import assert_same, read, relative_error, with_kohya_lora
+from support.ggml_oracle import ggml_encoded
 from support.prompts import SAVE, node
+from support.random_models import main_layers, random_lora, random_model, write
+from support.shared_models import as_tensor, spiece_model
 
 import weightloom
 from weightloom import WeightloomError

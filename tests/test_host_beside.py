@@ -5,10 +5,10 @@ from types import MethodType
 
 import pytest
 import torch
-from foreign_models import FOREIGN, block_weights, foreign_tensors
-from random_models import main_layers, random_lora, random_model
 from support.files import dequantised, read, relative_error, with_kohya_lora
+from support.foreign_models import FOREIGN, block_weights, foreign_tensors
 from support.prompts import loader, node, samples, sampling, stack
+from support.random_models import main_layers, random_lora, random_model
 
 from weightloom import WeightloomError
 

@@ -5,8 +5,6 @@ import os
 import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
-from shared_models import as_tensor, spiece_model
 from support.files import (
     assert_same,
     dequantised,
@@ -18,6 +16,8 @@ from support.files import (
     with_kohya_lora,
     write_shards,
 )
+from support.random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
+from support.shared_models import as_tensor, spiece_model
 
 import weightloom
 from weightloom import WeightloomError

@@ -3,11 +3,11 @@
 import diffusers
 import pytest
 import torch
-from random_models import BY_NAME, main_layers, random_model, random_tensor
-from shared_models import QWEN3_4B, as_tensor, spiece_model
 from support import oracles
 from support.files import assert_same, read, relative_error, with_kohya_lora
 from support.quantised import FP8_SOURCES, in_kitchen_format
+from support.random_models import BY_NAME, main_layers, random_model, random_tensor
+from support.shared_models import QWEN3_4B, as_tensor, spiece_model
 
 from weightloom import WeightloomError, open_checkpoint
 

@@ -4,8 +4,8 @@ from types import MethodType
 
 import pytest
 import torch
-from random_models import random_model
 from support.files import assert_same, relative_error
+from support.random_models import random_model
 
 from weightloom.loaders.host.loading.deferred import is_waiting
 

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 import torch
-from random_models import main_layers, random_lora, random_model
-from shared_models import as_tensor, spiece_model
 from support.files import read, relative_error
 from support.quantised import in_style
+from support.random_models import main_layers, random_lora, random_model
+from support.shared_models import as_tensor, spiece_model
 
 from weightloom import open_checkpoint
 

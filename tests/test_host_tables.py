@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from foreign_models import FOREIGN, foreign_tensors
-from random_models import STOCK_ANIMA, main_layers
 from support.files import assert_same, read, relative_error
+from support.foreign_models import FOREIGN, foreign_tensors
 from support.quantised import in_style
+from support.random_models import STOCK_ANIMA, main_layers
 
 from weightloom.loaders.host.lora.applying import target_in_graph
 from weightloom.loaders.host.patcher.live import read_live_shapes

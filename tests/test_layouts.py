@@ -5,9 +5,9 @@ import torch
 from diffusers.loaders import single_file_utils as converters
 from hypothesis import given
 from hypothesis import strategies as st
-from random_models import BY_NAME, random_model, write
 from support import oracles
 from support.files import assert_same, metadata_of, published_layouts, read, write_hollow
+from support.random_models import BY_NAME, random_model, write
 
 import weightloom
 from weightloom.loaders.core.weights import InMemory

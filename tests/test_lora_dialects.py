@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
-from random_models import main_layers, random_lora, random_model, write
 from support.files import assert_same, with_kohya_lora
 from support.merging import OLD_IN_40, merged
+from support.random_models import main_layers, random_lora, random_model, write
 
 from weightloom import Lora, WeightloomError, inspect
 

@@ -4,10 +4,10 @@ import diffusers
 import peft
 import pytest
 import torch
-from random_models import random_model
 from support import oracles
 from support.files import assert_same
 from support.merging import merged
+from support.random_models import random_model
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 

@@ -11,9 +11,9 @@ from urllib.parse import urlencode
 import pytest
 import torch
 from comfy_server import PromptError
-from random_models import main_layers, random_lora, write
 from support.files import hub_repository, metadata_of
 from support.prompts import SAVE, loader, node
+from support.random_models import main_layers, random_lora, write
 from workflows import lora_rows
 
 from weightloom import WeightloomError

@@ -8,10 +8,10 @@ import comfy_kitchen
 import pytest
 import torch
 from environment import oracles_apart
-from foreign_models import FOREIGN, foreign_tensors
-from random_models import main_layers, random_lora, random_model, write
 from support.files import assert_same, marker, metadata_of, read, relative_error
+from support.foreign_models import FOREIGN, foreign_tensors
 from support.quantised import in_kitchen_format
+from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
 from weightloom import WeightloomError

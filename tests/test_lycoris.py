@@ -10,8 +10,8 @@ from lycoris.modules.glora import GLoRAModule
 from lycoris.modules.locon import LoConModule
 from lycoris.modules.loha import LohaModule
 from lycoris.modules.lokr import LokrModule
-from random_models import write
 from support.merging import merged
+from support.random_models import write
 
 from weightloom import Lora
 

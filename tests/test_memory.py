@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from random_models import main_layers, random_lora, random_model, write
 from support.files import relative_error
+from support.random_models import main_layers, random_lora, random_model, write
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 

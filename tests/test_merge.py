@@ -1,11 +1,11 @@
 """Merging files, against plain arithmetic."""
 
 import pytest
-from random_models import main_layers, random_model, write
 from support import oracles
 from support.files import assert_same, metadata_of, read
 from support.merging import OLD_IN_40
 from support.quantised import FP8_SOURCES
+from support.random_models import main_layers, random_model, write
 
 import weightloom
 from weightloom import WeightloomError

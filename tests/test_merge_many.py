@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 from environment import oracles_apart
-from random_models import main_layers, random_lora, random_model, write
 from support import oracles
 from support.files import assert_same, read, with_kohya_lora
 from support.quantised import FP8_SOURCES
+from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
 from weightloom import WeightloomError

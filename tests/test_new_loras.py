@@ -6,11 +6,11 @@ import math
 import diffusers
 import pytest
 import torch
-from foreign_models import block_weights, foreign_tensors
-from random_models import main_layers, random_lora, random_model, write
 from support import oracles
 from support.files import assert_same, metadata_of, read, relative_error, with_kohya_lora
+from support.foreign_models import block_weights, foreign_tensors
 from support.merging import OLD_IN_40, merged
+from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
 from weightloom import Lora, WeightloomError

@@ -5,8 +5,8 @@ import math
 
 import pytest
 import torch
-from random_models import random_lora, random_model, write
 from support.files import assert_same, metadata_of, read, with_kohya_lora
+from support.random_models import random_lora, random_model, write
 
 import weightloom
 from weightloom import WeightloomError

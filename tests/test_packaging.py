@@ -6,8 +6,8 @@ import sys
 import zipfile
 
 from environment import ROOT, copy_pack
-from miniature import WEIGHTS
 from packaging.requirements import Requirement
+from support.miniature import WEIGHTS
 
 from weightloom.loaders.files.hashes import cache_folder
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from miniature import ENCODER, LORA, MODELS, SAMPLER, VAE, install
-from pictures import Seen, look_at, psnr, read_picture
-from shapes import SIDE, STYLES, SUBJECTS, Subject, draw
+from support.miniature import ENCODER, LORA, MODELS, SAMPLER, VAE, install
+from support.pictures import Seen, look_at, psnr, read_picture
 from support.prompts import SAVE, loader, node, saved_name
+from support.shapes import SIDE, STYLES, SUBJECTS, Subject, draw
 from workflows import lora_rows
 
 # Between them, every colour, shape and ground.

@@ -6,10 +6,10 @@ import sys
 import comfy_kitchen.tensor as kitchen
 import pytest
 import torch
-from random_models import main_layers, random_lora, random_model, write
 from support import oracles
 from support.files import assert_same, dequantised, marker, read, relative_error, with_kohya_lora
 from support.quantised import FP8_SOURCES, in_kitchen_format
+from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
 from weightloom import WeightloomError

@@ -15,10 +15,10 @@ from diffusers.hooks import apply_group_offloading
 from diffusers.loaders import single_file_utils as converters
 from diffusers.models.transformers.transformer_wan_animate_2 import WanAnimate2KVCache
 from environment import ROOT, comfyui_path
-from random_models import main_layers, random_lora, random_model, write
 from support import oracles
 from support.files import assert_same, dequantised, relative_error, with_kohya_lora, write_shards
 from support.quantised import FP8_SOURCES
+from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
 from weightloom import WeightloomError, load_into

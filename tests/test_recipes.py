@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from random_models import main_layers, random_lora, random_model, write
 from support.files import assert_same, metadata_of, read
+from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
 from weightloom import Lora, Report, WeightloomError

@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_models import main_layers, random_lora, random_model, write
 from support import oracles
 from support.files import with_header, write_shards
+from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
 from weightloom import WeightloomError

@@ -8,9 +8,9 @@ import pytest
 import torch
 from packaging.version import Version
 from PIL import Image
-from random_models import BY_NAME, main_layers, random_lora, random_model, write
-from shared_models import QWEN3_4B
 from support.files import metadata_of, read
+from support.random_models import BY_NAME, main_layers, random_lora, random_model, write
+from support.shared_models import QWEN3_4B
 
 import weightloom
 from weightloom import WeightloomError

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from random_models import random_model, write
 from support import oracles
 from support.files import assert_same, hub_repository, metadata_of, read, write_shards
+from support.random_models import random_model, write
 
 import weightloom
 from weightloom import Part, WeightloomError

@@ -15,9 +15,9 @@ from threading import Barrier
 import diffusers
 import pytest
 import transformers
-from random_models import main_layers, random_lora, random_model, write
 from support import oracles
 from support.files import assert_same, metadata_of, read
+from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
 from weightloom import WeightloomError

@@ -5,10 +5,10 @@ import os
 
 import pytest
 import torch
-from random_models import random_model, write
-from shared_models import spiece_model
 from support import oracles
 from support.files import assert_same, hub_repository, read, write_shards
+from support.random_models import random_model, write
+from support.shared_models import spiece_model
 
 import weightloom
 from weightloom import WeightloomError, open_checkpoint

@@ -1,8 +1,8 @@
 """Jobs and nodes on a second device that is as strict as CUDA. The cases are in support/device_cases.py."""
 
 import pytest
-from card_graphs import ADAPTERS
-from card_states import PARTLY_UNLOADED, PLAIN, RESIDENT, STREAMED
+from support.gpu_graphs import ADAPTERS
+from support.gpu_states import PARTLY_UNLOADED, PLAIN, RESIDENT, STREAMED
 from support.own_process import own_process
 
 from weightloom.loaders.merge.methods import METHODS

@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 import torch
 from environment import ROOT
-from random_models import main_layers, random_lora, random_model, write
-from shared_models import as_tensor, spiece_model
 from support.files import assert_same, read, with_kohya_lora, write_shards
+from support.random_models import main_layers, random_lora, random_model, write
+from support.shared_models import as_tensor, spiece_model
 
 import weightloom
 from weightloom import Part, WeightloomError

@@ -6,11 +6,11 @@ import zipfile
 import pytest
 import torch
 import transformers
-from random_models import main_layers, random_lora, random_model, write
-from shared_models import QWEN3_4B
 from support import oracles
 from support.files import assert_same, marker, read, relative_error, with_header
 from support.quantised import FP8_SOURCES, in_kitchen_format, in_style
+from support.random_models import main_layers, random_lora, random_model, write
+from support.shared_models import QWEN3_4B
 
 import weightloom
 from weightloom import WeightloomError

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from blake3 import blake3
-from random_models import random_model, write
 from safetensors.torch import save_file
 from support.files import metadata_of, read, with_header
+from support.random_models import random_model, write
 
 import weightloom
 from weightloom import WeightloomError

@@ -10,16 +10,16 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
-import card_graphs
 import pytest
 import torch
-from card_states import STATES, computing_in, dynamic_vram, held
-from card_table import _contents
-from in_process import Host
-from random_models import main_layers, random_lora, random_model, write
 
 import weightloom
+from support import gpu_graphs
 from support.files import relative_error
+from support.gpu_states import STATES, computing_in, dynamic_vram, held
+from support.gpu_table import _contents
+from support.in_process import Host
+from support.random_models import main_layers, random_lora, random_model, write
 from support.strict_device import GPU, controls, state
 from weightloom.loaders.core.devices import working_bytes
 from weightloom.loaders.quant.precision import Precision
@@ -86,7 +86,7 @@ def write_and_read(precision):
 
 def bake_and_factorise(adapter):
     layer, shape = next(iter(LAYERS.items()))
-    tensors = card_graphs.adapters_for(*shape, torch.Generator().manual_seed(0))[adapter]
+    tensors = gpu_graphs.adapters_for(*shape, torch.Generator().manual_seed(0))[adapter]
     lora = write(new_path(), {layer.removesuffix("weight") + role: tensor for role, tensor in tensors.items()})
     assert_as_on_the_cpu(partial(weightloom.convert, inputs()[0], loras=[(lora, 0.7)], precision="fp32"))
     assert_as_on_the_cpu(partial(weightloom.save_lora, [(lora, 0.7)], model=inputs()[0], rank=4))
@@ -185,7 +185,7 @@ def peak_is_within_the_estimate(kind):
 def real_host():
     (WORK / "host/custom_nodes").mkdir(parents=True)
     host = Host(WORK / "host")
-    card_graphs.write_models(host.base / "models")
+    gpu_graphs.write_models(host.base / "models")
     rig.install()
 
     def allocate(vram, size):
@@ -223,7 +223,7 @@ def host_on_the_gpu(size=8 << 30):
 def nodes(family, precision, held_as):
     """Every graph of one group of the GPU table gives the CPU's result, and saves the CPU's tensors."""
     host = real_host()
-    (rows_of,) = (group[0] for group in card_graphs.GROUPS if group[1:] == (family, precision))
+    (rows_of,) = (group[0] for group in gpu_graphs.GROUPS if group[1:] == (family, precision))
     runs = []
     for where in (nullcontext, host_on_the_gpu):
         with where(), computing_in("float32"), dynamic_vram(held_as in STATES[True]), held(held_as):

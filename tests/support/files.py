@@ -7,8 +7,9 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from random_models import write
 from safetensors import safe_open
+
+from support.random_models import write
 
 _SIZES = {"BF16": 2, "F16": 2, "F32": 4, "U8": 1}
 

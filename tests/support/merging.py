@@ -1,7 +1,6 @@
-from random_models import write
-
 import weightloom
 from support.files import read
+from support.random_models import write
 
 OLD_IN_40 = [block for block in range(40) if block not in (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36)]
 """Where each block of the 28-block Anima lies in the 40-block one."""

@@ -12,10 +12,10 @@ from itertools import count
 from pathlib import Path
 
 import torch
-from random_models import random_model, write
 
 import weightloom
 from support.files import assert_same, read, write_shards
+from support.random_models import random_model, write
 from weightloom import WeightloomError
 
 JOB, HOW, ROOT = sys.argv[1], sys.argv[2], Path(sys.argv[3])

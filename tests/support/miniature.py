@@ -12,7 +12,8 @@ import numpy
 import torch
 from environment import ROOT
 from safetensors.torch import load_file, save_file
-from shapes import SIDE, SUBJECTS, Subject
+
+from support.shapes import SIDE, SUBJECTS, Subject
 
 WEIGHTS = ROOT / "tests" / "miniature"
 MODELS = {style: f"miniature_{style}.safetensors" for style in ("base", "outline", "striped")}

@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass
 
 import torch
-from random_models import BY_NAME, main_layers, random_lora, random_model, write
+
+from support.random_models import BY_NAME, main_layers, random_lora, random_model, write
 
 LORAS, RANK, PIXELS, TOKENS = 5, 32, 512, 512
 NO_LORA, STOCK, OURS = "no LoRA", "stock LoRA nodes", "Apply LoRAs"

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy
-import shapes
 import torch
 from PIL import Image, ImageDraw, ImageFont
+
+from support import shapes
 
 _MIN_SATURATION = 0.3
 """Grounds are grey, and every colour has a saturation of at least 0.55."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from foreign_models import FOREIGN, block_weights, foreign_tensors
-from random_models import main_layers, random_lora, random_model, write
-from shared_models import as_tensor, spiece_model
 from workflows import lora_rows
+
+from support.foreign_models import FOREIGN, block_weights, foreign_tensors
+from support.random_models import main_layers, random_lora, random_model, write
+from support.shared_models import as_tensor, spiece_model
 
 CAST = "cast to FP8"
 """As by the stock loader's weight_dtype, or by --fp8_e4m3fn-unet."""

@@ -8,7 +8,8 @@ import sys
 
 import torch
 from environment import comfyui_path
-from random_models import write
+
+from support.random_models import write
 
 _SAVE_DEFAULTS = {"filename_prefix": "scratch/saved", "precision": "keep", "layout": "native"}
 _EXTRAS = ("model_merging", "model_patch", "lora_debug", "model_advanced", "hooks", "torch_compile")

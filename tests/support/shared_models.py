@@ -4,7 +4,8 @@ import io
 
 import sentencepiece
 import torch
-from random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
+
+from support.random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
 
 LICENCE = {"modelspec.license": "Test Licence 1.0", "modelspec.title": "Small Anima"}
 QWEN3_4B = {"width": 2560, "depth": 3}

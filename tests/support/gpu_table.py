@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from unittest.mock import patch
 
 import torch
-from card_graphs import CAST, GROUPS
-from card_states import PLAIN, STATES, computing_in, dynamic_vram, held
 from safetensors.torch import load
+
+from support.gpu_graphs import CAST, GROUPS
+from support.gpu_states import PLAIN, STATES, computing_in, dynamic_vram, held
 
 # How far two runs of the same sums may differ, as a share of the result's size.
 _ROUNDING = {"float32": 1e-4, "fp16": 3e-3, "bf16": 1.5e-2}

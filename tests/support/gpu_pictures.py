@@ -1,8 +1,8 @@
 """Draw each stage of the main job with the miniature, in this process's ComfyUI, and judge the pictures."""
 
-from miniature import LORA, MODELS, Painter, install
-from pictures import Seen, look_at
-from shapes import Subject
+from support.miniature import LORA, MODELS, Painter, install
+from support.pictures import Seen, look_at
+from support.shapes import Subject
 
 FEW = [Subject("red", "circle", "white"), Subject("yellow", "triangle", "black"), Subject("blue", "square", "white")]
 

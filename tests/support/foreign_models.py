@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass, field
 
 import torch
-from random_models import random_tensor
+
+from support.random_models import random_tensor
 
 
 @dataclass(frozen=True)
