@@ -21,21 +21,15 @@ from wine import windows_python
 from workflows import as_prompt, example, lora_rows
 
 _FILE_TESTS = [
-    f"tests/test_{name}.py"
-    for name in (
-        "cli",
-        "gguf",
-        "new_loras",
-        "odd_input",
-        "recipes",
-        "refusals",
-        "releasing",
-        "repack",
-        "saving",
-        "sources",
-        "users_files",
-        "verify",
-    )
+    "tests/loaders/files",
+    "tests/loaders/jobs/test_repack.py",
+    "tests/loaders/jobs/test_verify.py",
+    "tests/loaders/lora_export",
+    "tests/loaders/quant/test_gguf.py",
+    "tests/loaders/recipe",
+    "tests/loaders/sinks",
+    "tests/loaders/test_cli.py",
+    "tests/loaders/test_odd_input.py",
 ]
 _TORCH = "import torch; print(torch.__version__, torch.__file__)"
 
@@ -145,7 +139,7 @@ def frontend(folder: Path, repository: Path) -> None:
     """The browser tests against the newest frontend, in the renderer and theme pairs that they do not usually get."""
     run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, "comfyui-frontend-package")
     settings = {"WEIGHTLOOM_FRONTEND": str(folder / "comfyui_frontend_package/static"), "WEIGHTLOOM_SWAP_THEMES": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", *ROOT.glob("tests/test_browser*.py")]
+    command = [sys.executable, "-m", "pytest", "-q", ROOT / "tests/js"]
     subprocess.run(command, env=os.environ | settings, cwd=ROOT, check=True)
     print(f"passed: the browser tests on {next(folder.glob('*.dist-info')).stem}", flush=True)
 

@@ -25,8 +25,8 @@ def pytest_unconfigure():
 
 
 def pytest_collection_modifyitems(items):
-    """The card table takes minutes, so one process starts on it at once."""
-    items.sort(key=lambda item: item.path.name != "test_dynamic_vram.py")
+    """The GPU's stand-ins take minutes, so they start at once and the short files fill in around them."""
+    items.sort(key=lambda item: item.path.parent.name != "gpu")
 
 
 @pytest.fixture(autouse=True)

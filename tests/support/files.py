@@ -12,12 +12,13 @@ from safetensors import safe_open
 from support.random_models import write
 
 _SIZES = {"BF16": 2, "F16": 2, "F32": 4, "U8": 1}
+DATA = Path(__file__).parents[1] / "data"
 
 
 @cache
 def published_layouts():
     """Every tensor's type and shape in 27 published checkpoints."""
-    return json.loads(gzip.decompress((Path(__file__).parents[1] / "data/published_layouts.json.gz").read_bytes()))
+    return json.loads(gzip.decompress((DATA / "published_layouts.json.gz").read_bytes()))
 
 
 def with_header(header, data=b""):

@@ -3,13 +3,12 @@
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from blake3 import blake3
 from safetensors.torch import save_file
-from support.files import metadata_of, read, with_header
+from support.files import DATA, metadata_of, read, with_header
 from support.random_models import random_model, write
 
 import weightloom
@@ -75,7 +74,7 @@ def test_a_new_title_and_another_order_are_no_damage(saved):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_file_of_each_format_version_verifies_and_opens(version, tmp_path):
-    path = Path(__file__).parent / f"data/format_{version}.safetensors"
+    path = DATA / f"format_{version}.safetensors"
     report, found = weightloom.verify(path), weightloom.inspect(path)
     assert ("intact" in report.summary, "not names, types or shapes" in str(report)) == (True, version == 1)
     assert (found.family, found.precision, found.problems) == ("anima", "fp8_scaled", [])

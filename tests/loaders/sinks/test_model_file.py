@@ -9,12 +9,12 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threading import Barrier
 
 import diffusers
 import pytest
 import transformers
+from environment import ROOT
 from support import oracles
 from support.files import assert_same, metadata_of, read
 from support.random_models import main_layers, random_lora, random_model, write
@@ -268,7 +268,7 @@ import_pack().convert(sys.argv[1], sys.argv[2], layout=sys.argv[3], progress=sta
 
 @pytest.mark.parametrize("layout", ["native", "diffusers"])
 def test_a_killed_save_leaves_no_model_and_a_later_one_clears_up(layout, source, out):
-    scripts, pipe = Path(__file__).parents[1] / "scripts", subprocess.PIPE
+    scripts, pipe = ROOT / "scripts", subprocess.PIPE
     with subprocess.Popen(
         [sys.executable, "-c", _STALLS, source, out, layout], cwd=scripts, stdin=pipe, stdout=pipe
     ) as child:

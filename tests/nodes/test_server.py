@@ -13,12 +13,10 @@ import torch
 from comfy_server import PromptError, serve
 from environment import ROOT
 from help_pages import with_inputs
-from support.files import metadata_of, read, relative_error
+from support.files import DATA, metadata_of, read, relative_error
 from support.pictures import look_at, read_picture
 from support.prompts import SAVE, loader, node, samples, sampling, saved_name, stack
 from support.random_models import random_model, write
-
-DATA = Path(__file__).parent / "data"
 
 
 def test_the_main_job_and_a_comfyui_without_the_pack_reloads_it(server, tmp_path):

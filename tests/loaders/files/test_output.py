@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -111,7 +110,7 @@ def test_umt5_replaces_its_own_files_in_a_pipeline_and_no_others(tmp_path):
 def test_stopping_at_any_file_operation_loses_nothing_and_running_again_finishes(job, how, states, tmp_path):
     if how == "kill" and not hasattr(os, "fork"):
         pytest.skip("needs fork")
-    command = [sys.executable, Path(__file__).parent / "support/stopping.py", job, how, tmp_path]
+    command = [sys.executable, ROOT / "tests/support/stopping.py", job, how, tmp_path]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "scripts")])}
     result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert result.returncode == 0, result.stderr

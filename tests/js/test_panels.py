@@ -2,11 +2,11 @@
 
 import json
 import time
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 from support.browser import build, edit, finish, load, press, prompt_of, run, screenshot, start
+from support.files import DATA
 from support.prompts import CHANGES
 from support.random_models import main_layers, random_lora, write
 from workflows import EXAMPLES, as_prompt, changed, example
@@ -30,7 +30,7 @@ def convert(schemas):
     """LoRA Stack, Convert and Inspect, as the first release saved them."""
 
     def workflow(**changes):
-        released = json.loads((Path(__file__).parent / "data/released_workflow.json").read_text("utf-8"))
+        released = json.loads((DATA / "released_workflow.json").read_text("utf-8"))
         files = {"file_name": "diffusion_models/anima.safetensors", "lora_name": "anima.safetensors"}
         return changed(released, schemas, files | changes)
 

@@ -4,11 +4,10 @@ import hashlib
 import json
 import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
-from support.files import assert_same, metadata_of, read
+from support.files import DATA, assert_same, metadata_of, read
 from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
@@ -141,7 +140,7 @@ def test_a_version_1_recipe_is_rebuilt(tmp_path):
     (tmp_path / "old.json").write_text(json.dumps(json.loads(text) | {"format_version": 1}))
     assert_same(read(built_again(tmp_path / "old.json", tmp_path)), read(out))
     with pytest.raises(WeightloomError, match=r"lack \d sources? of this recipe"):
-        weightloom.rebuild(Path(__file__).parent / "data/format_1.safetensors", "v1.safetensors", search=tmp_path)
+        weightloom.rebuild(DATA / "format_1.safetensors", "v1.safetensors", search=tmp_path)
 
 
 def test_inspect_shows_a_recipe_as_a_tree():
