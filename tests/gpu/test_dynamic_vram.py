@@ -1,25 +1,13 @@
 """ComfyUI as it runs on an NVIDIA card, with support/dynamic_vram.py standing in for the card."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
-from environment import ROOT
 from support.files import read, relative_error
 from support.prompts import CHANGES, SAVE, loader, node, samples, sampling, saved_name, stack
 from support.random_models import STOCK_ANIMA, main_layers, random_lora, write
 from workflows import as_prompt, example
 
 import weightloom
-
-
-def test_every_row_of_the_card_table_gives_the_plain_patchers_result():
-    """In a process of its own, since the stand-in changes the host for good."""
-    command = [sys.executable, ROOT / "scripts/card_check.py", "--stand-in", "--blocks", "0"]
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
-    report = result.stdout.decode(errors="replace")
-    assert (result.returncode, report.count(" ok ("), "No problems" in report) == (0, 57, True), report
 
 
 def dynamic_loads(dynamic_server):

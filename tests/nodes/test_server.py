@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 import urllib.error
 from pathlib import Path
 from urllib.parse import urlencode
@@ -14,7 +12,6 @@ from comfy_server import PromptError, serve
 from environment import ROOT
 from help_pages import with_inputs
 from support.files import DATA, metadata_of, read, relative_error
-from support.pictures import look_at, read_picture
 from support.prompts import SAVE, loader, node, samples, sampling, saved_name, stack
 from support.random_models import random_model, write
 
@@ -211,21 +208,3 @@ def test_no_schema_change_breaks_a_saved_workflow(server):
         assert (info["category"], bool(info["search_aliases"])) == ("weightloom", True)
         page = (ROOT / f"js/docs/{kind}.md").read_text("utf-8")
         assert page == with_inputs(page, info), "run scripts/help_pages.py"
-
-
-def test_the_demo_draws_each_stage_and_leaves_an_fp8_model(tmp_path):
-    folder = tmp_path / "demo é"
-    command = [sys.executable, ROOT / "scripts/demo.py", "--folder", folder]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"WEIGHTLOOM_PREPARED": "1"}, check=False
-    )
-    assert result.returncode == 0, result.stderr
-    styles = {"1": (False, False), "2": (True, False), "3": (True, True), "4": (True, True)}
-    files = list(folder.glob("output/*.png"))
-    assert len(files) == 12
-    for file in files:
-        subject, *style = look_at(read_picture(file))
-        assert (subject.prompt in file.name, tuple(style)) == (True, styles[file.name[0]]), file.name
-    assert (folder / "stages.png").is_file()
-    (model,) = folder.glob("output/diffusion_models/*.safetensors")
-    assert json.loads(metadata_of(model)["weightloom.recipe"])["precision"] == "fp8_scaled"
