@@ -1,4 +1,4 @@
-"""ComfyUI as it runs on an NVIDIA card, with support/dynamic_vram.py standing in for the card."""
+"""ComfyUI as it runs on an NVIDIA GPU, with support/dynamic_vram.py standing in for the GPU."""
 
 import pytest
 import torch

@@ -17,7 +17,7 @@ import weightloom
 from support import gpu_graphs
 from support.files import relative_error
 from support.gpu_states import STATES, computing_in, dynamic_vram, held
-from support.gpu_table import _contents
+from support.gpu_table import digest_and_delete
 from support.in_process import Host
 from support.random_models import main_layers, random_lora, random_model, write
 from support.strict_device import GPU, controls, state
@@ -187,11 +187,6 @@ def real_host():
     host = Host(WORK / "host")
     gpu_graphs.write_models(host.base / "models")
     rig.install()
-
-    def allocate(vram, size):
-        return vram, torch.zeros(size, dtype=torch.uint8, device=host.management.get_torch_device()), size
-
-    rig.Vram.alloc = allocate
     return host
 
 
@@ -232,7 +227,7 @@ def nodes(family, precision, held_as):
                 state.reset()
                 output = row.run()
                 assert bool(state.counts["kernels"]) == (where is host_on_the_gpu), row.name
-                results[row.name] = output, row.save and _contents(row.save()), row.tolerance
+                results[row.name] = output, row.save and digest_and_delete(row.save()), row.tolerance
             runs.append(results)
     host.reset()
     for name, (expected, expected_file, tolerance) in runs[0].items():

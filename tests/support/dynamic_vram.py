@@ -1,6 +1,6 @@
-"""A stand-in for an NVIDIA card, under which ComfyUI takes its dynamic VRAM path on a CPU.
+"""A stand-in for an NVIDIA GPU, under which ComfyUI takes its dynamic VRAM path on a CPU.
 
-The patcher, the layers, model management, the pinning code and comfy-aimdo's host buffer are the real ones. The card's
+The patcher, the layers, model management, the pinning code and comfy-aimdo's host buffer are the real ones. The GPU's
 memory and cudaHostRegister are stand-ins, and direct reads from the file are off. So it shows wrong values and
 crashes, but not speed, streams or tensors on the wrong device. It changes the host for good: give it a process of its
 own, and import it before anything from comfy.
@@ -21,7 +21,7 @@ assert comfy_aimdo.control.init(), "comfy-aimdo's library did not load"
 
 
 class Vram:
-    """One model's share of the card. A new epoch means that whatever was resident is gone."""
+    """One model's share of the GPU. A new epoch means that whatever was resident is gone."""
 
     def __init__(self):
         self.epoch = 1
@@ -34,10 +34,12 @@ class Vram:
         return 0
 
     def alloc(self, size):
+        import comfy.model_management
         import torch
 
+        device = comfy.model_management.get_torch_device()
         address, self._end = self._end, self._end + size + 1
-        self.memory[address] = torch.zeros(size, dtype=torch.uint8)
+        self.memory[address] = torch.zeros(size, dtype=torch.uint8, device=device)
         return self, address, size
 
 
@@ -63,7 +65,7 @@ def _stand_in_for_the_driver():
     torch.cuda.cudart = lambda: runtime
 
 
-def _take_the_cpu_for_a_card():
+def _take_the_cpu_for_a_gpu():
     import comfy.model_patcher
     import comfy.ops
 
@@ -88,12 +90,12 @@ def _take_the_cpu_for_a_card():
 
 
 def install():
-    """Put the card in. Models are dynamic only once the host is switched to that, as main.py does."""
+    """Put the GPU in. Models are dynamic only once the host is switched to that, as main.py does."""
     import comfy.memory_management
     import comfy.model_management
 
     _stand_in_for_the_driver()
-    _take_the_cpu_for_a_card()
+    _take_the_cpu_for_a_gpu()
     comfy.model_management.MAX_PINNED_MEMORY = 4 << 30
     comfy.memory_management.read_tensor_file_slice_into = lambda *arguments, **options: False
 

@@ -1,4 +1,4 @@
-"""The rows of the card table: small graphs that between them use every node. A new node gets a row here."""
+"""The rows of the GPU table: small graphs that between them use every node. A new node gets a row here."""
 
 import itertools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The ways in which ComfyUI holds a model on a card, and the types that it computes in. Each can be switched on."""
+"""The ways in which ComfyUI holds a model on a GPU, and the types that it computes in. Each can be switched on."""
 
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -11,7 +11,7 @@ COMPUTE_TYPES = ("float32", "bf16", "fp16")
 
 @contextmanager
 def computing_in(name):
-    """As on a card of that generation."""
+    """As on a GPU of that generation."""
     import comfy.model_management as management
 
     with (
@@ -52,7 +52,7 @@ def held(state):
     with ExitStack() as stack:
         if state == PARTLY_UNLOADED:
             stack.enter_context(patch.object(management, "load_models_gpu", load_then_lose_most))
-        if state == STREAMED:  # the answer of a card that is full
+        if state == STREAMED:  # the answer of a GPU that is full
             stack.enter_context(patch("comfy_aimdo.model_vbar.vbar_fault", lambda allocation: None))
         try:
             yield

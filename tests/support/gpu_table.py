@@ -35,7 +35,8 @@ def _distance(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-def _contents(path):
+def digest_and_delete(path):
+    """Return a digest of a saved file's tensors."""
     digest = hashlib.sha256()
     for name, tensor in sorted(load(path.read_bytes()).items()):
         digest.update(name.encode() + tensor.flatten().view(torch.uint8).numpy().tobytes())
@@ -50,7 +51,7 @@ def _as_text(error):
 
 def _attempt(row):
     try:
-        return _Result(row.run(), _contents(row.save()) if row.save else None)
+        return _Result(row.run(), digest_and_delete(row.save()) if row.save else None)
     except Exception as error:
         return _as_text(error)
 
@@ -74,7 +75,8 @@ def _judge(row, state, results, rounding):
     return error, "" if found.saved == plain.saved else "saves another file than under the plain patcher"
 
 
-def _run_group(host, rows_of, family, precision, compute, dynamic):
+def run_group(host, rows_of, family, precision, compute, *, dynamic=True):
+    """Return a cell for each of a group's rows in each state."""
     cells, results = [], {}
     for is_dynamic in (False, True) if dynamic else (False,):
         cast = patch("comfy.cli_args.args.fp8_e4m3fn_unet", precision == CAST)
@@ -95,4 +97,5 @@ def _run_group(host, rows_of, family, precision, compute, dynamic):
 def run_table(host, compute, *, dynamic=True):
     """Yields each group's name and its cells."""
     for rows_of, family, precision in GROUPS:
-        yield f"{family}, {precision}, {compute}", _run_group(host, rows_of, family, precision, compute, dynamic)
+        cells = run_group(host, rows_of, family, precision, compute, dynamic=dynamic)
+        yield f"{family}, {precision}, {compute}", cells

@@ -17,7 +17,7 @@ class Cost:
     first_seconds: float
     """From the start of sampling to the end of the first step."""
     step_seconds: float
-    card_bytes: int
+    gpu_bytes: int
 
 
 def write_models(models, depth):
@@ -28,8 +28,8 @@ def write_models(models, depth):
         write(models / f"loras/wide_{seed}.safetensors", lora)
 
 
-def _card_bytes():
-    """All that is in use on the card, by any program: dynamic VRAM is outside torch's own count."""
+def _gpu_bytes():
+    """All that is in use on the GPU, by any program: dynamic VRAM is outside torch's own count."""
     if not torch.cuda.is_available():
         return 0
     torch.cuda.synchronize()
@@ -40,10 +40,10 @@ def _card_bytes():
 def _time(host, model, steps):
     host.management.unload_all_models()
     host.management.soft_empty_cache()
-    used, moments = [_card_bytes()], [time.perf_counter()]
+    used, moments = [_gpu_bytes()], [time.perf_counter()]
 
     def on_step(*arguments):
-        used.append(_card_bytes())
+        used.append(_gpu_bytes())
         moments.append(time.perf_counter())
 
     host.sample(model, steps=steps, size=PIXELS, tokens=TOKENS, on_step=on_step)

@@ -1,0 +1,24 @@
+"""Every graph in support/gpu_graphs.py gives the plain patcher's result, however ComfyUI holds the model."""
+
+import pytest
+from support.gpu_graphs import GROUPS
+from support.gpu_states import COMPUTE_TYPES, STATES
+from support.own_process import own_process
+
+
+@pytest.fixture(scope="module")
+def under_the_rig():
+    with own_process("support.gpu_table_cases") as call:
+        yield call
+
+
+@pytest.mark.parametrize("group", range(len(GROUPS)), ids=[f"{family}, {precision}" for _, family, precision in GROUPS])
+@pytest.mark.parametrize("compute", COMPUTE_TYPES)
+def test_a_group_gives_the_plain_patchers_results_in_every_state(group, compute, under_the_rig):
+    cells = under_the_rig("cells", group, compute)
+    assert [f"{cell.row}, {cell.state}: {cell.problem}" for cell in cells if cell.problem] == []
+    assert {cell.state for cell in cells} == {*STATES[False], *STATES[True]}
+
+
+def test_every_node_is_in_the_table(under_the_rig):
+    assert under_the_rig("unused_nodes") == []
