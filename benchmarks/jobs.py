@@ -154,8 +154,8 @@ def load(precision: str) -> None:
     RESULT["result"] = sum(tensor.nbytes for tensor in model.model.state_dict().values())
 
 
-def card_host(*, dynamic: bool):
-    """The real host, computing in bf16 as on a card; with `dynamic`, under the tests' stand-in for one."""
+def gpu_host(*, dynamic: bool):
+    """The real host, computing in bf16 as on a GPU; with `dynamic`, under the tests' stand-in for one."""
     if dynamic:
         from support import dynamic_vram as rig
     import_pack()
@@ -175,7 +175,7 @@ def card_host(*, dynamic: bool):
 
 def dynamic_load(who: str) -> None:
     """The host only maps the file here. Both then read it at the first step."""
-    host, settings = card_host(dynamic=True)
+    host, settings = gpu_host(dynamic=True)
     with settings, measured():
         model = host.stock_model("anima.safetensors") if who == "stock" else host.model("anima.safetensors")
     assert model.is_dynamic()
@@ -183,7 +183,7 @@ def dynamic_load(who: str) -> None:
 
 def strengths(patcher: str, precision: str) -> None:
     """The last of five LoRAs gets a new strength, which is stock's best case: only that node runs again."""
-    host, settings = card_host(dynamic=patcher == "dynamic")
+    host, settings = gpu_host(dynamic=patcher == "dynamic")
     from support import step_cost
 
     import nodes

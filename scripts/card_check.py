@@ -1,4 +1,4 @@
-"""Check Weightloom on your graphics card, and print a report to paste into a bug. It takes a few minutes.
+"""Check Weightloom on your GPU, and print a report to paste into a bug. It takes a few minutes.
 
 Close ComfyUI, then run this with ComfyUI's own Python. It uses small test models, and none of yours.
 """
@@ -24,7 +24,7 @@ def _arguments():
     parser.add_argument("--compute", choices=COMPUTE_TYPES, action="append", help="only this type; may be repeated")
     parser.add_argument("--blocks", type=int, default=8, help="the depth of the timed model; 0 skips the timing")
     parser.add_argument("--picture", type=Path, default=Path("card_check.png"), help="where to save what it draws")
-    parser.add_argument("--stand-in", action="store_true", help="on the CPU, with the tests' stand-in for a card")
+    parser.add_argument("--stand-in", action="store_true", help="on the CPU, with the tests' stand-in for a GPU")
     return parser.parse_args()
 
 
@@ -40,7 +40,7 @@ def _start(base, stand_in):
     from support.in_process import Host
 
     if not (stand_in or torch.cuda.is_available()):
-        raise SystemExit("This Python's torch finds no NVIDIA card. Run it with the Python that ComfyUI uses.")
+        raise SystemExit("This Python's torch finds no NVIDIA GPU. Run it with the Python that ComfyUI uses.")
     (base / "custom_nodes").mkdir()
     host = Host(base, cpu=stand_in)
     logging.disable(logging.WARNING)
@@ -55,11 +55,11 @@ def _describe(args, has_dynamic):
     import comfyui_version
     import torch
 
-    card = "a stand-in for a card, on the CPU"
+    gpu = "a stand-in for a GPU, on the CPU"
     if not args.stand_in:
         properties = torch.cuda.get_device_properties(0)
-        card = f"{properties.name}, {properties.total_memory / 2**30:.0f} GB"
-    print(f"Weightloom on {card}; dynamic VRAM {'works' if has_dynamic else 'is NOT available'}")
+        gpu = f"{properties.name}, {properties.total_memory / 2**30:.0f} GB"
+    print(f"Weightloom on {gpu}; dynamic VRAM {'works' if has_dynamic else 'is NOT available'}")
     print(f"{platform.platform()}, Python {platform.python_version()}, torch {torch.__version__}, ", end="")
     print(f"ComfyUI {comfyui_version.__version__}\n")
 
@@ -106,12 +106,12 @@ def _print_costs(host, blocks, compute, has_dynamic):
     step_cost.write_models(host.base / "models", blocks)
     print(f"\n{step_cost.LORAS} rank-{step_cost.RANK} LoRAs on {blocks} blocks of Anima, ", end="")
     print(f"{step_cost.PIXELS} pixels square, {compute}")
-    print(f"{'':32}{'first step':>14}{'later steps':>14}{'on the card':>14}")
+    print(f"{'':32}{'first step':>14}{'later steps':>14}{'on the GPU':>14}")
     for precision in ("keep", "fp8_scaled", "int8"):
         with computing_in(compute), dynamic_vram(has_dynamic):
             for label, cost in step_cost.measure(host, precision, steps=4, rounds=3).items():
                 times = f"{cost.first_seconds:>12.3f} s{cost.step_seconds:>12.3f} s"
-                print(f"{f'{precision}, {label}':32}{times}{cost.card_bytes / 1e9:>11.2f} GB", flush=True)
+                print(f"{f'{precision}, {label}':32}{times}{cost.gpu_bytes / 1e9:>11.2f} GB", flush=True)
 
 
 def main():
@@ -121,7 +121,7 @@ def main():
         os.environ["COMFYUI_PATH"] = str(args.comfyui or around)
     comfyui_path()
     # Windows keeps a model's file until the process ends.
-    with tempfile.TemporaryDirectory(prefix="weightloom-card-", ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="weightloom-gpu-", ignore_cleanup_errors=True) as folder:
         os.environ["WEIGHTLOOM_CACHE"] = folder
         host, has_dynamic = _start(Path(folder), args.stand_in)
         import torch

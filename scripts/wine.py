@@ -1,6 +1,6 @@
 """Run Windows' own Python, torch and ComfyUI under Wine: `python scripts/wine.py ARGS` is `python ARGS` on Windows.
 
-Wine keeps drive letters, code pages and the rules on open files. It is not NTFS, and it has no antivirus and no card.
+Wine keeps drive letters, code pages and the rules on open files. It is not NTFS, and it has no antivirus and no GPU.
 The first call installs about 3 GB into the development cache. It needs Linux with micromamba, and Debian's wine, wine64
 and binutils-mingw-w64-x86-64, which it installs itself when it runs as root.
 """

@@ -69,14 +69,14 @@ def test_a_new_strength_does_not_compile_again(kind, host):
     from comfy.ldm.modules.attention import attention_pytorch
     from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-    def as_on_a_card(default, *arguments, **options):
+    def as_on_a_gpu(default, *arguments, **options):
         """The CPU's default attention reads the free RAM, and compiles again when that changes."""
         return attention_pytorch(*arguments, **options)
 
     small = random_model("z_image", depth=2, refiners=1)
     name = host.put("loras", "one", random_lora({QKV: LAYERS[QKV]})) if kind == "plain" else other_adapters(host)
     base, graphs, counts = host.model(host.put("diffusion_models", "z_image", small), "fp8_scaled"), [], []
-    base.model_options["transformer_options"]["optimized_attention_override"] = as_on_a_card
+    base.model_options["transformer_options"]["optimized_attention_override"] = as_on_a_gpu
     torch.compiler.reset()
 
     def backend(graph, inputs):

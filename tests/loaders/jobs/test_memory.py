@@ -1,4 +1,4 @@
-"""A deeper model needs no more memory, and a full card costs only time. Bytes are counted, not sampled."""
+"""A deeper model needs no more memory, and a full GPU costs only time. Bytes are counted, not sampled."""
 
 import itertools
 import weakref
@@ -143,25 +143,25 @@ def test_each_dora_by_column_is_worked_out_twice_however_many_there_are(tmp_path
     assert relative_error(weightloom.open_checkpoint(tmp_path / "out.safetensors")[f"{name}.weight"], expected) < 1e-5
 
 
-class Card(str):
+class Gpu(str):
     """Stands in for a GPU: torch takes it for the CPU, and Weightloom does not."""
 
     type = "cuda"
 
 
 class FillsTheCard(InMemory):
-    """It runs out of memory at its third chunk. Its last bits differ there, as a card's sums do."""
+    """It runs out of memory at its third chunk. Its last bits differ there, as a GPU's sums do."""
 
     def filler(self, reading):
         fill, calls = super().filler(reading), itertools.count(1)
 
-        def on_the_card(out, start):
+        def on_the_gpu(out, start):
             if next(calls) == 3:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             fill(out, start)
             out.mul_(1 + 2**-9)
 
-        return on_the_card if isinstance(reading.device, Card) else fill
+        return on_the_gpu if isinstance(reading.device, Gpu) else fill
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_running_out_of_memory_inside_a_tensor_loses_no_row_and_mixes_no_scales(
         parts = rounder.quantise("weight", weight, codec, codec.quant(0)).parts("weight")
         return {name: part.read() for name, part in parts.items()}, report
 
-    (found, report), (expected, _) = stored(Card("cpu")), stored(torch.device("cpu"))
+    (found, report), (expected, _) = stored(Gpu("cpu")), stored(torch.device("cpu"))
     assert "ran out of memory" in report.notes[0]
     carries_on = len(expected) < 3  # a cast, or GGUF, whose scales are inside its rows
     if carries_on:

@@ -315,7 +315,7 @@ def test_the_command_never_replaces_an_input_or_mixes_families(file, out, capsys
         assert message in capsys.readouterr().err
 
 
-def test_a_card_that_runs_out_of_memory_hands_over_to_the_cpu(file, out, monkeypatch):
+def test_a_gpu_that_runs_out_of_memory_hands_over_to_the_cpu(file, out, monkeypatch):
     def fit(fitter, change, rank, on_the_cpu=rank_allocation.Fitter._fit):
         if fitter.device.type != "cpu":
             raise torch.OutOfMemoryError("CUDA out of memory")
