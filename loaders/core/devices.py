@@ -15,6 +15,8 @@ _NO_MEMORY = re.compile(
     r"out.of.(device.)?memory|allocation on device|STATUS_ALLOC_FAILED|cublasCreate|cusolver\w*Create", re.IGNORECASE
 )
 _CHUNK_BUFFERS = 12  # TIES holds the most, about ten
+_WHOLE_COPIES = 3  # a rotation holds the weight, its result and a temporary
+_FLOAT32_BYTES = 4
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -30,7 +32,7 @@ def cpu_after_failure(error: RuntimeError, device: torch.device, report: Report)
 
 
 def has_types(device: torch.device, *types: torch.dtype) -> bool:
-    """Whether a device can convert to each of these types. Apple's mps has no float64 and no FP8."""
+    """True if the device can convert to each of these types. Apple's mps has no float64 and no FP8."""
     try:
         for dtype in types:
             torch.zeros(1, device=device).to(dtype)
@@ -49,7 +51,11 @@ def usable_device(device: torch.device | str, report: Report) -> torch.device:
 
 
 def working_bytes(values: int, *, whole: bool) -> int:
-    """The most GPU memory that computing a weight of so many values takes, if need be with all of it there at once."""
-    chunk = min(values, GPU_CHUNK_ELEMENTS)
-    whole_copies = 3 if whole else 0  # a rotation holds the weight, its result and a temporary
-    return 4 * (_CHUNK_BUFFERS * chunk + whole_copies * values)
+    """Return the most GPU memory that it takes to compute a weight with this many values.
+
+    `whole` says that all of the weight must be on the GPU at once, and not just a chunk.
+    """
+    elements = _CHUNK_BUFFERS * min(values, GPU_CHUNK_ELEMENTS)
+    if whole:
+        elements += _WHOLE_COPIES * values
+    return _FLOAT32_BYTES * elements

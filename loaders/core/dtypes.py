@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
+# The size in bytes, and torch's name.
 _TYPES = {
     "BOOL": (1, "bool"),
     "U8": (1, "uint8"),
@@ -31,12 +32,13 @@ ITEM_SIZES = {name: size for name, (size, _) in _TYPES.items()}
 FP8 = frozenset({"F8_E4M3", "F8_E5M2"})
 FLOATS = FP8 | {"F16", "BF16", "F32", "F64"}
 ROUNDING = {"F16": 0.00021, "BF16": 0.0017, "F8_E4M3": 0.033, "F8_E5M2": 0.053}
-"""The relative L2 error of a typical weight that is rounded to each."""
+"""The relative L2 error of a typical weight that is rounded to each type."""
 _LABELS = {"F8_E4M3": "fp8_e4m3fn", "F8_E5M2": "fp8_e5m2", "F16": "fp16", "F32": "fp32", "F64": "fp64"}
 _BY_TORCH_NAME = {f"torch.{torch_name}": name for name, (_, torch_name) in _TYPES.items()}
 
 
 def label(dtype: str) -> str:
+    """Return the type's name as users know it, such as fp16 for F16."""
     return _LABELS.get(dtype, dtype.lower())
 
 
@@ -44,7 +46,8 @@ def label(dtype: str) -> str:
 def to_torch(dtype: str) -> torch.dtype:
     import torch
 
-    result: torch.dtype = getattr(torch, _TYPES[dtype][1])
+    _, torch_name = _TYPES[dtype]
+    result: torch.dtype = getattr(torch, torch_name)
     return result
 
 
@@ -53,4 +56,5 @@ def from_torch(dtype: torch.dtype) -> str:
 
 
 def is_known(dtype: torch.dtype) -> bool:
+    """True if this torch type has a safetensors name, so that `from_torch` accepts it."""
     return str(dtype) in _BY_TORCH_NAME

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,36 +12,65 @@ if TYPE_CHECKING:
 
     from .weights import Described
 
-_SAMPLED_ABOVE = 1 << 20
-_STRIDE = 32
+_SAMPLED_ABOVE_ELEMENTS = 1 << 20
+_SAMPLE_STRIDE = 32
 
 
 def sample(weight: Described, rows: torch.Tensor) -> torch.Tensor:
-    """The rows to measure: all of a small weight's, every 32nd of a large one's."""
-    return rows[::_STRIDE] if weight.numel > _SAMPLED_ABOVE else rows
+    """Return the rows to measure: all of them for a small weight, and every 32nd for a large one."""
+    if weight.numel > _SAMPLED_ABOVE_ELEMENTS:
+        return rows[::_SAMPLE_STRIDE]
+    return rows
+
+
+@dataclass
+class _Sums:
+    """Sums of squares over the sampled values of one stretch of a weight."""
+
+    size: int
+    """The number of values in the stretch, sampled or not."""
+    sampled: int = 0
+    original: float = 0.0
+    difference: float = 0.0
 
 
 class Meter:
+    """Adds up, for each weight by name, how large a change is and how large the weight was."""
+
     def __init__(self) -> None:
-        # By weight, then by stretch of it: the sums of squares, the values seen and the values in all.
-        self._sums: dict[str, dict[int, list[float]]] = {}
+        self._sums: dict[str, dict[int, _Sums]] = {}  # by weight, then by stretch
 
     def add(self, name: str, size: int, original: torch.Tensor, difference: torch.Tensor, stretch: int = 0) -> None:
+        """Record some sampled rows of a weight, and the change to them.
+
+        `size` is the number of values that all the samples together stand for. Where runs of a weight's rows are
+        changed separately, such as q, k and v in qkv, each has its own `stretch` number and its own size.
+        """
         import torch
 
-        sums = self._sums.setdefault(name, {}).setdefault(stretch, [0.0, 0.0, 0.0, size])
-        sums[0] += float(torch.linalg.vector_norm(original)) ** 2
-        sums[1] += float(torch.linalg.vector_norm(difference)) ** 2
-        sums[2] += original.numel()
+        stretches = self._sums.setdefault(name, {})
+        sums = stretches.setdefault(stretch, _Sums(size))
+        sums.original += float(torch.linalg.vector_norm(original)) ** 2
+        sums.difference += float(torch.linalg.vector_norm(difference)) ** 2
+        sums.sampled += original.numel()
 
     @property
     def names(self) -> list[str]:
+        """The weights that have been measured."""
         return list(self._sums)
 
     def ratio(self, names: Iterable[str]) -> float:
-        """The L2 norm of the difference over that of the weights. Unmeasured names are left out."""
-        stretches = [sums for name in names for sums in self._sums.get(name, {}).values() if sums[2]]
-        original = sum(squares * size / seen for squares, _, seen, size in stretches)
-        difference = sum(squares * size / seen for _, squares, seen, size in stretches)
-        ratio = math.sqrt(difference / original) if original else 0.0
+        """Return the L2 norm of the difference over that of these weights. Unmeasured names are left out."""
+        originals = []
+        differences = []
+        for name in names:
+            for sums in self._sums.get(name, {}).values():
+                if sums.sampled:
+                    # Scale the sample up to the whole stretch.
+                    originals.append(sums.original * sums.size / sums.sampled)
+                    differences.append(sums.difference * sums.size / sums.sampled)
+        original = sum(originals)
+        if not original:
+            return 0.0
+        ratio = math.sqrt(sum(differences) / original)
         return ratio if math.isfinite(ratio) else 0.0

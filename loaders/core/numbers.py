@@ -10,12 +10,16 @@ from .errors import WeightloomError
 MAX_FACTOR = 1_000_000
 MAX_BLOCKS = 1000
 DASHES = dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
+"""Typographic hyphens, dashes and the minus sign, for `str.maketrans`."""
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
 _MAX_LENGTH = 100
 
 
 def read_number(value: object) -> float:
-    """Raises ValueError. Full-width digits and typographic minus signs count; 1_0, nan and inf do not."""
+    """Return a number, or the text of one, as a float. Raises ValueError for anything else.
+
+    Text may have full-width digits and typographic minus signs. 1_0, nan and inf are refused.
+    """
     if not isinstance(value, str):
         try:
             return float(value)  # type: ignore[arg-type]
@@ -28,10 +32,12 @@ def read_number(value: object) -> float:
 
 
 def is_factor(value: float) -> bool:
-    return abs(value) <= MAX_FACTOR  # which NaN is not
+    """True if the value is small enough to be a strength, ratio or weight. NaN is not."""
+    return abs(value) <= MAX_FACTOR
 
 
 def check_factor(value: float, what: str) -> None:
+    """Refuse a value that fails `is_factor`. `what` names it in the message."""
     if not is_factor(value):
         raise WeightloomError(
             f"{what} is not a finite number within the limit of ±{MAX_FACTOR:,}. Use one such as 0.8."

@@ -13,7 +13,7 @@ Progress = Callable[[int, int], None]
 
 
 def no_progress(done: int, total: int) -> None:
-    pass
+    """The `Progress` of a job that nobody is watching."""
 
 
 @dataclass
@@ -28,30 +28,39 @@ class Chart:
 
 @dataclass
 class Report:
+    """The outcome of a job. A note or warning that is given twice appears once."""
+
     summary: str = ""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
 
     def note(self, text: str) -> None:
-        if one_line(text) not in self.notes:
-            self.notes.append(one_line(text))
+        line = one_line(text)
+        if line not in self.notes:
+            self.notes.append(line)
 
     def warn(self, text: str) -> None:
-        if one_line(text) not in self.warnings:
-            self.warnings.append(one_line(text))
+        line = one_line(text)
+        if line not in self.warnings:
+            self.warnings.append(line)
 
     def take_over(self, other: Report) -> None:
-        """Add another's notes and warnings."""
+        """Add another report's notes and warnings."""
         self.notes += [text for text in other.notes if text not in self.notes]
         self.warnings += [text for text in other.warnings if text not in self.warnings]
 
     def as_dict(self) -> dict[str, Any]:
-        lines = {"warnings": list(map(one_line, self.warnings)), "notes": list(map(one_line, self.notes))}
-        return asdict(self) | lines | {"summary": one_line(self.summary)}
+        """Return the report as JSON data, with the summary, each warning and each note on one line."""
+        fields = asdict(self)
+        fields["summary"] = one_line(self.summary)
+        fields["warnings"] = [one_line(text) for text in self.warnings]
+        fields["notes"] = [one_line(text) for text in self.notes]
+        return fields
 
     def __str__(self) -> str:
-        lines = [self.summary, *(f"Warning: {text}" for text in self.warnings), *self.notes]
+        warnings = [f"Warning: {text}" for text in self.warnings]
+        lines = [self.summary, *warnings, *self.notes]
         for chart in self.charts:
             values = zip(chart.blocks, chart.change or chart.noise, strict=True)
             figures = ", ".join(f"{block}: {value:.2%}" for block, value in values)

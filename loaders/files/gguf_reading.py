@@ -8,63 +8,101 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.weights import Plain, Shape
 from ..core.wording import size_text
-from .limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_TENSORS, check_names, refuse_if_short
-from .stored import FileWeight, OfUnknownType, SourceFile
+from .limits import (
+    MAX_DIMENSIONS,
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
+    check_names,
+    damaged_header,
+    is_valid_size,
+    refuse_if_short,
+)
+from .stored import FileWeight, OfUnknownType, SourceFile, padding_after
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
-STRING, ARRAY = 8, 9
-NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-"""struct's letter for each type of value."""
+
+# GGUF's types of value. Each type of number is given with struct's letter for it.
+STRING = 8
+ARRAY = 9
+NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+
+_VERSIONS = (2, 3)
+_BIG_ENDIAN_VERSIONS = (2 << 24, 3 << 24)  # the same, with their four bytes reversed
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
-_MAX_FIELDS, _MAX_STRINGS = 100_000, 2_000_000
-_FIRST_READ = 1 << 18
-_LENGTH = struct.Struct("<Q")
+_MAX_FIELDS = 100_000
+_MAX_STRINGS = 2_000_000
+_MAX_ALIGNMENT = 1 << 20
+_FIRST_READ_BYTES = 1 << 18
+_READ_GROWTH = 4
+_TEXT_LENGTH = struct.Struct("<Q")
 
 
 class BlockWeight(FileWeight):
-    """The bytes of a tensor whose values are quantised in blocks: by rows, where those hold whole blocks."""
+    """The bytes of a tensor whose values are quantised in blocks. Its shape is given by `bytes_shape`."""
 
     def __init__(self, file: SourceFile, key: str, block_type: str, values_shape: Shape, offset: int) -> None:
         super().__init__(file, key, "U8", bytes_shape(block_type, values_shape), offset)
-        self.block_type, self.values_shape = block_type, values_shape
+        self.block_type = block_type
+        self.values_shape = values_shape
 
 
 def block_sizes(block_type: str) -> tuple[int, int]:
-    """How many values a block has, and how many bytes."""
+    """Return how many values a block has, and how many bytes."""
     import gguf
 
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[block_type]]
 
 
 def bytes_shape(block_type: str, shape: Shape) -> Shape:
-    values, size = block_sizes(block_type)
+    """Return the shape of a quantised tensor's bytes: the same rows if they hold whole blocks, or else one long row."""
+    block_values, block_bytes = block_sizes(block_type)
     columns = math.prod(shape[1:])
-    return (1, math.prod(shape) // values * size) if columns % values else (shape[0], columns // values * size)
+    if columns % block_values:
+        return (1, math.prod(shape) // block_values * block_bytes)
+    return (shape[0], columns // block_values * block_bytes)
 
 
 @dataclass
 class Header:
+    """What a GGUF file's header says."""
+
     weights: dict[str, Plain] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
+    """The fields that are not arrays, as text."""
     arrays: dict[str, Callable[[], list[Any]]] = field(default_factory=dict)
-    """Each is read when it is called."""
+    """The fields that are arrays. Each is read when it is called."""
     data_start: int = 0
 
 
+class _Entry(NamedTuple):
+    """One tensor in the header's list."""
+
+    name: str
+    shape: Shape
+    type_number: int
+    offset: int
+    """Counted from the start of the data."""
+
+
 class _Cursor:
+    """A position in a header. The header's length is not known, so more of the file is read as the position moves."""
+
     def __init__(self, file: SourceFile, position: int = 0) -> None:
-        self.file, self.position, self._data = file, position, b""
+        self.file = file
+        self.position = position
+        self._data = b""
 
     def skip(self, size: int) -> int:
-        """Returns where those bytes start."""
-        start, self.position = self.position, self.position + size
+        """Move past `size` bytes, and return where they start."""
+        start = self.position
+        self.position += size
         if self.position > len(self._data):
             self._read_on()
         return start
@@ -77,7 +115,7 @@ class _Cursor:
             raise WeightloomError(
                 f"{name} has a header over the limit of {size_text(MAX_HEADER_BYTES)}. Check that it is a model file."
             )
-        end = min(self.file.size, max(self.position, _FIRST_READ, 4 * len(self._data)))
+        end = min(self.file.size, max(self.position, _FIRST_READ_BYTES, _READ_GROWTH * len(self._data)))
         self._data += self.file.read_bytes(len(self._data), end - len(self._data))
 
     def numbers(self, letter: str, count: int) -> tuple[Any, ...]:
@@ -88,8 +126,10 @@ class _Cursor:
         return self.numbers(letter, 1)[0]
 
     def skip_text(self) -> int:
-        start = self.skip(8)
-        return self.skip(_LENGTH.unpack_from(self._data, start)[0])
+        """Move past a string, and return where its text starts."""
+        start = self.skip(_TEXT_LENGTH.size)
+        (length,) = _TEXT_LENGTH.unpack_from(self._data, start)
+        return self.skip(length)
 
     def text(self) -> str:
         start = self.skip_text()
@@ -97,95 +137,153 @@ class _Cursor:
 
 
 def read_header(file: SourceFile) -> Header:
-    cursor, header = _Cursor(file, len(MAGIC)), Header()
-    if (version := cursor.number("I")) not in (2, 3):
-        what = "big-endian" if version in (2 << 24, 3 << 24) else f"version {version}"
-        raise WeightloomError(f"{file.name} is a {what} GGUF file, and Weightloom reads 2 and 3. Use another copy.")
+    """Read and check the header of a file that starts with `MAGIC`."""
+    cursor = _Cursor(file, len(MAGIC))
+    _check_version(file, cursor.number("I"))
     tensor_count, field_count = cursor.numbers("Q", 2)
     if tensor_count > MAX_TENSORS or field_count > _MAX_FIELDS:
         raise WeightloomError(
             f"{file.name} lists {tensor_count:,} tensors and {field_count:,} fields, over the limit of "
             f"{MAX_TENSORS:,}. Check that it is a model file."
         )
+    header = Header()
     try:
-        shapes = _read_fields(cursor, field_count, header)
+        original_shapes = _read_fields(cursor, field_count, header)
         entries = [_read_entry(cursor) for _ in range(tensor_count)]
         alignment = int(header.metadata.pop("general.alignment", ALIGNMENT))
-        if not 0 < alignment <= 1 << 20:
+        if not 0 < alignment <= _MAX_ALIGNMENT:
             raise ValueError("its alignment is not usable")
-        header.data_start = end = cursor.position + -cursor.position % alignment
-        check_names(file.name, [name for name, *_ in entries])
-        for name, shape, type_number, offset in sorted(entries, key=lambda entry: (entry[3], math.prod(entry[1]))):
-            if name in header.weights or header.data_start + offset < end:
-                raise ValueError(f"{name!r} appears twice, or overlaps another tensor")
-            weight = _weight(file, name, shapes.get(name, shape), shape, type_number, header.data_start + offset)
-            header.weights[name], end = weight, weight.offset + weight.nbytes
+        header.data_start = cursor.position + padding_after(cursor.position, alignment)
+        check_names(file.name, [entry.name for entry in entries])
+        end = _add_weights(file, entries, original_shapes, header)
     except ValueError as error:
-        raise WeightloomError(f"{file.name} has a damaged header ({str(error)[:200]}). Download it again.") from None
-    refuse_if_short(file, end if entries else 0)
+        raise damaged_header(file, error) from None
+    if entries:
+        refuse_if_short(file, end)
     return header
 
 
+def _check_version(file: SourceFile, version: int) -> None:
+    if version in _VERSIONS:
+        return
+    variant = "big-endian" if version in _BIG_ENDIAN_VERSIONS else f"version {version}"
+    raise WeightloomError(f"{file.name} is a {variant} GGUF file, and Weightloom reads 2 and 3. Use another copy.")
+
+
 def _read_fields(cursor: _Cursor, count: int, header: Header) -> dict[str, Shape]:
-    """Returns the shapes that override the stored ones."""
-    shapes, strings = {}, 0
+    """Read the fields into the header. Return the original shapes among them, which override the stored shapes."""
+    original_shapes = {}
+    string_count = 0
     for _ in range(count):
-        key, kind = cursor.text(), cursor.number("I")
-        if kind != ARRAY:
-            header.metadata[key] = cursor.text() if kind == STRING else json.dumps(cursor.number(_letter(kind)))
+        key = cursor.text()
+        value_type = cursor.number("I")
+        if value_type != ARRAY:
+            header.metadata[key] = _read_as_text(cursor, value_type)
             continue
-        kind, length = cursor.number("I"), cursor.number("Q")
+        item_type = cursor.number("I")
+        length = cursor.number("Q")
         if key.startswith(_ORIGINAL_SHAPE) and length <= MAX_DIMENSIONS:
-            shapes[key.removeprefix(_ORIGINAL_SHAPE)] = cursor.numbers(_letter(kind), length)
+            original_shapes[key.removeprefix(_ORIGINAL_SHAPE)] = cursor.numbers(_struct_letter(item_type), length)
             continue
-        header.arrays[key] = partial(_read_array, cursor.file, cursor.position, kind, length)
-        if kind != STRING:
-            cursor.skip(struct.calcsize(_letter(kind)) * length)
-        elif (strings := strings + length) > _MAX_STRINGS:
+        if item_type == STRING:
+            string_count += length
+        if string_count > _MAX_STRINGS:
             raise WeightloomError(
                 f"{cursor.file.name} has more than the limit of {_MAX_STRINGS:,} words in its header. "
                 "Check that it is a model file."
             )
-        else:
-            for _ in range(length):
-                cursor.skip_text()
-    return shapes
+        header.arrays[key] = partial(_read_array, cursor.file, cursor.position, item_type, length)
+        _skip_array(cursor, item_type, length)
+    return original_shapes
 
 
-def _letter(kind: int) -> str:
-    if kind not in NUMBERS:
-        raise ValueError(f"a field has the unknown type {kind}")
-    return NUMBERS[kind]
+def _struct_letter(value_type: int) -> str:
+    if value_type not in NUMBER_FORMATS:
+        raise ValueError(f"a field has the unknown type {value_type}")
+    return NUMBER_FORMATS[value_type]
 
 
-def _read_array(file: SourceFile, position: int, kind: int, length: int) -> list[Any]:
+def _read_as_text(cursor: _Cursor, value_type: int) -> str:
+    if value_type == STRING:
+        return cursor.text()
+    return json.dumps(cursor.number(_struct_letter(value_type)))
+
+
+def _skip_array(cursor: _Cursor, item_type: int, length: int) -> None:
+    if item_type == STRING:
+        for _ in range(length):
+            cursor.skip_text()
+    else:
+        cursor.skip(struct.calcsize(_struct_letter(item_type)) * length)
+
+
+def _read_array(file: SourceFile, position: int, item_type: int, length: int) -> list[Any]:
     cursor = _Cursor(file, position)
-    return [cursor.text() for _ in range(length)] if kind == STRING else list(cursor.numbers(NUMBERS[kind], length))
+    if item_type == STRING:
+        return [cursor.text() for _ in range(length)]
+    return list(cursor.numbers(NUMBER_FORMATS[item_type], length))
 
 
-def _read_entry(cursor: _Cursor) -> tuple[str, Shape, int, int]:
-    name, dimensions = cursor.text(), cursor.number("I")
+def _read_entry(cursor: _Cursor) -> _Entry:
+    name = cursor.text()
+    dimensions = cursor.number("I")
     if dimensions > MAX_DIMENSIONS:
         raise ValueError(f"{name!r} has no valid shape")
-    return name, cursor.numbers("Q", dimensions)[::-1], cursor.number("I"), cursor.number("Q")
+    shape = cursor.numbers("Q", dimensions)[::-1]  # GGUF lists the innermost axis first
+    type_number = cursor.number("I")
+    offset = cursor.number("Q")
+    return _Entry(name, shape, type_number, offset)
 
 
-def _weight(file: SourceFile, name: str, shape: Shape, stored: Shape, type_number: int, offset: int) -> FileWeight:
+def _add_weights(file: SourceFile, entries: list[_Entry], original_shapes: dict[str, Shape], header: Header) -> int:
+    """Add each tensor to the header, in the order of their bytes, and return where the last one ends."""
+    end = header.data_start
+    for entry in sorted(entries, key=lambda entry: (entry.offset, math.prod(entry.shape))):
+        offset = header.data_start + entry.offset
+        if entry.name in header.weights or offset < end:
+            raise ValueError(f"{entry.name!r} appears twice, or overlaps another tensor")
+        shape = original_shapes.get(entry.name, entry.shape)
+        weight = _weight_from_entry(file, entry, shape, offset)
+        header.weights[entry.name] = weight
+        end = weight.offset + weight.nbytes
+    return end
+
+
+def _weight_from_entry(file: SourceFile, entry: _Entry, shape: Shape, offset: int) -> FileWeight:
+    """Return an entry's tensor under `shape`, which may differ from the stored one. Raises ValueError if invalid."""
+    type_name = _type_name(entry.type_number)
+    if not all(is_valid_size(size) for size in shape) or math.prod(shape) != math.prod(entry.shape):
+        raise ValueError(f"{entry.name!r} has no valid shape")
+    if type_name is None:
+        return OfUnknownType(file, entry.name, f"GGUF type {entry.type_number}", offset, length=0)
+    if type_name in dtypes.ITEM_SIZES:
+        return FileWeight(file, entry.name, type_name, shape, offset)
+    if not _can_decode(type_name):
+        return OfUnknownType(file, entry.name, f"GGUF type {type_name}", offset, length=0)
+    if not _holds_whole_blocks(entry.shape, type_name):
+        raise ValueError(f"the width of {entry.name!r} does not fit its type")
+    return BlockWeight(file, entry.name, type_name, shape, offset)
+
+
+def _type_name(type_number: int) -> str | None:
+    """Return ggml's name for a type of tensor, or None if the gguf package does not know it."""
     import gguf
 
-    if not all(type(size) is int and 0 <= size < 1 << 48 for size in shape) or math.prod(shape) != math.prod(stored):
-        raise ValueError(f"{name!r} has no valid shape")
-    kind = next((kind for kind in gguf.GGMLQuantizationType if kind == type_number), None)
-    if kind is not None and kind.name in dtypes.ITEM_SIZES:
-        return FileWeight(file, name, kind.name, shape, offset)
-    if kind is None or not can_decode(kind.name):
-        return OfUnknownType(file, name, f"GGUF type {type_number if kind is None else kind.name}", offset, 0)
-    if not (stored and all(stored)) or stored[-1] % block_sizes(kind.name)[0]:
-        raise ValueError(f"the width of {name!r} does not fit its type")
-    return BlockWeight(file, name, kind.name, shape, offset)
+    for ggml_type in gguf.GGMLQuantizationType:
+        if ggml_type == type_number:
+            return ggml_type.name
+    return None
 
 
-def can_decode(block_type: str) -> bool:
+def _can_decode(block_type: str) -> bool:
     import gguf
 
     return hasattr(gguf.quants, block_type)
+
+
+def _holds_whole_blocks(shape: Shape, block_type: str) -> bool:
+    """True if the tensor is neither a scalar nor empty, and its last axis is a whole number of blocks."""
+    if not shape or 0 in shape:
+        return False
+    block_values, _ = block_sizes(block_type)
+    return shape[-1] % block_values == 0

@@ -1,4 +1,4 @@
-"""SHA-256 of source files, worked out beside the job and remembered while a file is unchanged."""
+"""SHA-256 of source files, worked out in the background and remembered while a file is unchanged."""
 
 from __future__ import annotations
 
@@ -15,22 +15,29 @@ from pathlib import Path
 from .stored import SourceFile
 
 BLOCK_BYTES = 1 << 20
+_SHA256 = re.compile("[0-9a-f]{64}")
+_POLL_SECONDS = 0.2
 
 
 def block_buffer() -> memoryview:
-    """Page-aligned. A bytearray starts just past a page, where AMD processors copy five times slower."""
+    """Return a page-aligned buffer of `BLOCK_BYTES`.
+
+    A bytearray starts just past a page, where AMD processors copy five times slower.
+    """
     return memoryview(mmap.mmap(-1, BLOCK_BYTES))
 
 
 def cache_folder() -> Path:
+    """Return the folder where Weightloom keeps what it remembers between runs."""
     from platformdirs import user_cache_dir
 
     return Path(os.environ.get("WEIGHTLOOM_CACHE") or user_cache_dir("weightloom", appauthor=False, opinion=False))
 
 
 def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] = lambda size: None) -> str:
-    """`on_block` is given the size of each block as it is read."""
-    digest, buffer = hashlib.sha256(), block_buffer()
+    """Return the hash of the file from byte `start`. `on_block` is given the size of each block as it is read."""
+    digest = hashlib.sha256()
+    buffer = block_buffer()
     with file.opened() as stream:
         stream.seek(start)
         while count := stream.readinto(buffer):
@@ -39,7 +46,8 @@ def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] 
     return digest.hexdigest()
 
 
-def _remembered_at(file: SourceFile) -> Path:
+def _cache_entry(file: SourceFile) -> Path:
+    """Return the path where this file's hash is remembered. Any change to the file gives another path."""
     with file.opened() as stream:
         status = os.fstat(stream.fileno())
     # A copy can restore a modification time, but not the inode's change time as well.
@@ -48,7 +56,7 @@ def _remembered_at(file: SourceFile) -> Path:
 
 
 class _StoppedError(Exception):
-    pass
+    """Ends a hash that nobody is waiting for any more."""
 
 
 class SourceHashes:
@@ -67,27 +75,31 @@ class SourceHashes:
         self._pool.shutdown(cancel_futures=True)
 
     def start(self, files: Iterable[SourceFile]) -> None:
+        """Queue each file that is not queued yet."""
         for file in files:
             if file not in self._futures:
                 self._futures[file] = self._pool.submit(self._hash, file)
 
     def result(self, file: SourceFile, while_waiting: Callable[[], None] = lambda: None) -> str:
+        """Wait for a file's hash and return it. `while_waiting` is called now and then, and may raise to cancel."""
         self.start([file])
-        while wait([self._futures[file]], timeout=0.2).not_done:
+        future = self._futures[file]
+        while wait([future], timeout=_POLL_SECONDS).not_done:
             while_waiting()
-        return self._futures[file].result()
+        return future.result()
 
     def _check_stopped(self, size: int) -> None:
         if self._stopped.is_set():
             raise _StoppedError
 
     def _hash(self, file: SourceFile) -> str:
-        memo = _remembered_at(file)
+        entry = _cache_entry(file)
         with suppress(OSError, ValueError):
-            if re.fullmatch("[0-9a-f]{64}", digest := memo.read_text("ascii")):
+            digest = entry.read_text("ascii")
+            if _SHA256.fullmatch(digest):
                 return digest
         digest = sha256_of(file, on_block=self._check_stopped)
         with suppress(OSError):  # a cache that cannot be written only costs time
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            memo.write_text(digest, "ascii")
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.write_text(digest, "ascii")
         return digest

@@ -12,34 +12,56 @@ MAX_HEADER_BYTES = 32 * 10**6
 MAX_TENSORS = 100_000
 MAX_DIMENSIONS = 8
 MAX_NAME_LENGTH = 1000
+MAX_CAUSE_LENGTH = 200
+"""How much of another error's text a message quotes."""
+_SIZE_LIMIT = 1 << 48
+
+
+def is_valid_size(value: object) -> bool:
+    """True if a value from a header can be the length of an axis or a position in a file. A bool cannot."""
+    return type(value) is int and 0 <= value < _SIZE_LIMIT
+
+
+def damaged_header(file: SourceFile, error: ValueError) -> WeightloomError:
+    """Return the error to show for a header that could not be parsed."""
+    cause = str(error)[:MAX_CAUSE_LENGTH]
+    return WeightloomError(f"{file.name} has a damaged header ({cause}). Download it again.")
 
 
 def refuse_if_short(file: SourceFile, end: int) -> None:
-    if end > file.size:
-        has, lists = size_text(file.size), size_text(end)
-        if has == lists:
-            has, lists = f"{file.size:,}", f"{end:,} bytes"
-        raise WeightloomError(
-            f"{file.name} is incomplete: it has {has} of the {lists} that its header lists. Download it again."
-        )
+    """Refuse a file that stops before `end`, which is where its header says that the last tensor ends."""
+    if end <= file.size:
+        return
+    actual = size_text(file.size)
+    expected = size_text(end)
+    if actual == expected:  # rounding hides the difference
+        actual = f"{file.size:,}"
+        expected = f"{end:,} bytes"
+    raise WeightloomError(
+        f"{file.name} is incomplete: it has {actual} of the {expected} that its header lists. Download it again."
+    )
 
 
-def check_names(name: str, names: Collection[str]) -> None:
-    if (count := len(names)) > MAX_TENSORS:
+def check_names(file_name: str, tensor_names: Collection[str]) -> None:
+    """Refuse too many tensors, a name that is too long, and a name that could not be saved."""
+    count = len(tensor_names)
+    if count > MAX_TENSORS:
         raise WeightloomError(
-            f"{name} lists {count:,} tensors, over the limit of {MAX_TENSORS:,}. Check that it is a model file."
+            f"{file_name} lists {count:,} tensors, over the limit of {MAX_TENSORS:,}. Check that it is a model file."
         )
-    if (longest := max(map(len, names), default=0)) > MAX_NAME_LENGTH:
+    longest = max(map(len, tensor_names), default=0)
+    if longest > MAX_NAME_LENGTH:
         raise WeightloomError(
-            f"{name} has a tensor name of {longest:,} characters, over the limit of {MAX_NAME_LENGTH:,}. "
+            f"{file_name} has a tensor name of {longest:,} characters, over the limit of {MAX_NAME_LENGTH:,}. "
             "Check that it is a model file."
         )
-    if odd := [key for key in names if key == "__metadata__" or as_text(key) != key]:
+    unsavable = [name for name in tensor_names if name == "__metadata__" or as_text(name) != name]
+    if unsavable:
         raise WeightloomError(
-            f"{name} has a tensor name that no safetensors file can hold: {first_few(odd, 1)}. Rename it."
+            f"{file_name} has a tensor name that no safetensors file can hold: {first_few(unsavable, 1)}. Rename it."
         )
 
 
 def as_text(value: str) -> str:
-    """JSON can spell half of a character pair, which is no text and which the safetensors library refuses."""
+    """Replace each lone surrogate with "?". JSON can spell one, but it is no text and safetensors refuses it."""
     return value.encode(errors="replace").decode()

@@ -16,7 +16,7 @@ from .stored import SourceFile, display_name, unreadable
 
 MAX_SHARDS = 1000
 UNFINISHED = "weightloom-unfinished.txt"
-"""Is in a component's folder while a save replaces its files."""
+"""The name of a marker file that is in a component's folder while a save replaces its files."""
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,9})-of-(?P<total>[0-9]{1,9})(?P<suffix>\..+)")
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
 
@@ -28,6 +28,7 @@ class ShardSet:
     shards: tuple[Path, ...]
     index: Path | None = None
     listed: frozenset[str] = frozenset()
+    """The tensors that the index names."""
 
     @property
     def name(self) -> str:
@@ -36,6 +37,8 @@ class ShardSet:
 
 @dataclass(frozen=True)
 class Tensors:
+    """An opened `ShardSet`: the tensors and metadata of all its shards together."""
+
     name: str
     weights: dict[str, Plain]
     metadata: dict[str, str]
@@ -48,25 +51,35 @@ class Tensors:
 
     @property
     def files(self) -> list[SourceFile]:
-        return [*self.shards, *([self.index] if self.index else [])]
+        """The shards, and then the index if there is one."""
+        if self.index:
+            return [*self.shards, self.index]
+        return self.shards
 
 
 def is_index(path: Path) -> bool:
+    """True if the file is named like a shard index, such as model.safetensors.index.json."""
     return bool(_INDEX.fullmatch(path.name))
 
 
 def entries(folder: Path, having: str = "") -> list[Path]:
-    """What a folder holds, less hidden files such as macOS's ._ companions and our own temporaries."""
+    """Return what a folder holds, sorted, or only the entries that have `having` in their names.
+
+    Hidden files are left out, such as macOS's ._ companions and our own temporaries.
+    """
     try:
-        return sorted(folder / name for name in os.listdir(folder) if having in name and not name.startswith("."))
+        names = os.listdir(folder)
     except OSError as error:
         raise unreadable(folder, error) from error
+    return sorted(folder / name for name in names if having in name and not name.startswith("."))
 
 
 def indexed_sets(folder: Path) -> dict[Path, ShardSet]:
-    """The set of each shard that a sound index in this folder lists."""
+    """Return the set that each shard belongs to, for the shards that a sound index in this folder lists."""
     sets: dict[Path, ShardSet] = {}
-    for index in filter(is_index, entries(folder, ".index")):
+    for index in entries(folder, having=".index"):
+        if not is_index(index):
+            continue
         try:
             shard_set = _from_index(index)
         except WeightloomError:
@@ -76,6 +89,7 @@ def indexed_sets(folder: Path) -> dict[Path, ShardSet]:
 
 
 def refuse_unfinished(folder: Path) -> None:
+    """Refuse a folder that a stopped save has left its marker in, since it may mix two models."""
     if (folder / UNFINISHED).exists():
         raise WeightloomError(
             f"{folder.parent.name}/{folder.name} is unfinished: a save was stopped while it replaced the model there. "
@@ -84,30 +98,49 @@ def refuse_unfinished(folder: Path) -> None:
 
 
 def find_set(path: Path, indexed: dict[Path, ShardSet] | None = None) -> ShardSet:
+    """Return the set that a shard, an index or a single file stands for.
+
+    An index is trusted before the numbers in a name. `indexed` is the folder's `indexed_sets`, if the caller has them.
+    """
     refuse_unfinished(path.parent)
     if is_index(path):
         return _from_index(path)
     numbered = _NUMBERED.fullmatch(path.name)
     if numbered:
+        # Unlike any other index in the folder, the shard's own is an error if it is broken.
         own_index = path.with_name(f"{numbered['stem']}{numbered['suffix']}.index.json")
-        if own_index.is_file() and path in (listed := _from_index(own_index)).shards:
-            return listed
+        if own_index.is_file():
+            own_set = _from_index(own_index)
+            if path in own_set.shards:
+                return own_set
     if indexed is None:
         indexed = indexed_sets(path.parent)
     if path in indexed:
         return indexed[path]
-    if not numbered:
-        return ShardSet((path,))
-    total, width = int(numbered["total"]), len(numbered["number"])
+    if numbered:
+        return _from_numbers(path, numbered)
+    return ShardSet((path,))
+
+
+def _from_numbers(path: Path, numbered: re.Match[str]) -> ShardSet:
+    """Return the set that a name such as model-00002-of-00005.safetensors implies."""
+    total = int(numbered["total"])
+    width = len(numbered["number"])
     _check_shard_count(path, total)
 
     def shard(number: int) -> Path:
         return path.with_name(f"{numbered['stem']}-{number:0{width}}-of-{numbered['total']}{numbered['suffix']}")
 
     # Some tools count from 0, up to the total or one short of it.
-    first = 0 if shard(0).exists() else 1
-    last = total if first or shard(total).exists() else total - 1
-    return ShardSet(tuple(shard(number) for number in range(first, last + 1)) or (path,))
+    if not shard(0).exists():
+        numbers = range(1, total + 1)
+    elif shard(total).exists():
+        numbers = range(total + 1)
+    else:
+        numbers = range(total)
+    if not numbers:
+        return ShardSet((path,))
+    return ShardSet(tuple(shard(number) for number in numbers))
 
 
 def _check_shard_count(path: Path, count: int) -> None:
@@ -121,58 +154,79 @@ def _check_shard_count(path: Path, count: int) -> None:
 def _from_index(path: Path) -> ShardSet:
     file = SourceFile.at(path)
     weight_map = read_json(file).get("weight_map")
-    if not (isinstance(weight_map, dict) and weight_map and all(isinstance(v, str) for v in weight_map.values())):
+    if not isinstance(weight_map, dict) or not _names_shards(weight_map):
         raise WeightloomError(f"{file.name} has no valid weight_map, so it is no shard index. Choose a shard.")
     check_names(file.name, weight_map)
     names = sorted(set(weight_map.values()))
     _check_shard_count(path, len(names))
     shards = []
     for name in names:
-        # Judged by the text alone: in the Hugging Face cache every shard is a link to another folder.
-        relative = PureWindowsPath(name)
-        if relative.anchor or ".." in relative.parts or ":" in name or not relative.parts or not name.isprintable():
+        if not _stays_in_folder(name):
             raise WeightloomError(
                 f"{file.name} points outside its folder, at {first_few([ascii(name)])}. "
                 "Put the shards beside it, and correct it."
             )
-        shards.append(path.parent.joinpath(*relative.parts))
-    return ShardSet(tuple(dict.fromkeys(shards)), path, frozenset(weight_map))
+        shards.append(path.parent.joinpath(*PureWindowsPath(name).parts))  # which splits at both kinds of slash
+    unique_shards = tuple(dict.fromkeys(shards))
+    return ShardSet(unique_shards, index=path, listed=frozenset(weight_map))
 
 
-def _exists(path: Path) -> bool:
+def _names_shards(weight_map: dict[str, object]) -> bool:
+    return bool(weight_map) and all(isinstance(shard, str) for shard in weight_map.values())
+
+
+def _stays_in_folder(name: str) -> bool:
+    """True if a name from an index is a plain relative path, on any system.
+
+    It is judged by the text alone: in the Hugging Face cache every shard is a link to another folder.
+    """
+    relative = PureWindowsPath(name)
+    if relative.anchor or not relative.parts or ".." in relative.parts:
+        return False
+    return ":" not in name and name.isprintable()
+
+
+def _is_file(path: Path) -> bool:
     try:
         return path.is_file()
     except OSError:  # such as a name too long for the file system
         return False
 
 
-def open_set(shard_set: ShardSet, *, any_type: bool = False) -> Tensors:
-    name = shard_set.name
-    missing = [shard.name for shard in shard_set.shards if not _exists(shard)]
-    if missing and (shard_set.index or len(shard_set.shards) > 1):
+def _refuse_missing_shards(shard_set: ShardSet) -> None:
+    missing = [shard.name for shard in shard_set.shards if not _is_file(shard)]
+    is_single_file = shard_set.index is None and len(shard_set.shards) <= 1  # which gets its own error when opened
+    if missing and not is_single_file:
         raise WeightloomError(
-            f"{name} is missing {counted(len(missing), 'shard')}: {first_few(missing)}. "
+            f"{shard_set.name} is missing {counted(len(missing), 'shard')}: {first_few(missing)}. "
             "Download the rest into its folder."
         )
+
+
+def open_set(shard_set: ShardSet, *, any_type: bool = False) -> Tensors:
+    """Open every shard, and check that together they are one whole model. `any_type` is as for `open_container`."""
+    name = shard_set.name
+    _refuse_missing_shards(shard_set)
     weights: dict[str, Plain] = {}
-    homes: dict[str, str] = {}
+    shard_of_tensor: dict[str, str] = {}
     metadata: dict[str, str] = {}
     containers = []
     for shard in shard_set.shards:
         container = open_container(shard, any_type=any_type)
         for key in container.weights:
-            if key in homes:
+            if key in shard_of_tensor:
                 raise WeightloomError(
-                    f"{name} has {first_few([key])} in two shards, {homes[key]} and {shard.name}. "
+                    f"{name} has {first_few([key])} in two shards, {shard_of_tensor[key]} and {shard.name}. "
                     "They come from different saves; download the set again."
                 )
-            homes[key] = shard.name
+            shard_of_tensor[key] = shard.name
         weights.update(container.weights)
         if len(weights) > MAX_TENSORS:
-            check_names(name, weights)
-        metadata = {**container.metadata, **metadata}
+            check_names(name, weights)  # which refuses so many
+        metadata = {**container.metadata, **metadata}  # an earlier shard's value wins
         containers.append(container)
-    if absent := sorted(shard_set.listed - weights.keys()):
+    absent = sorted(shard_set.listed - weights.keys())
+    if absent:
         raise WeightloomError(f"{name} lists {first_few(absent)}, which no shard holds. Download the set again.")
     if not weights:
         raise WeightloomError(f"{name} holds no tensors. Check that it is the model file.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..core.errors import WeightloomError
 from ..core.wording import first_few
 from . import hub
-from .container import SUFFIXES
+from .container import SAFETENSORS_SUFFIXES, SUFFIXES
 from .shards import UNFINISHED, ShardSet, entries, find_set, indexed_sets, is_index, refuse_unfinished
 from .stored import SourceFile
 
@@ -18,95 +18,141 @@ Source = str | os.PathLike[str]
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8\w*|ema|non_ema)[.-]")
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state\w*|random_states\w*)\.")
 _LIBRARY_STEMS = ("diffusion_pytorch_model", "pytorch_model", "adapter_model", "model")
+_PIPELINE_INDEX = "model_index.json"
 
 
 def locate(source: Source) -> Path:
-    """An absolute path. Links are not followed, because a cached file's siblings are beside its link."""
+    """Return the absolute path of a file, a folder or a cached repository id. It must exist.
+
+    Links are not followed, because a cached file's siblings are next to its link.
+    """
     text = os.fspath(source)
     path = Path(os.path.abspath(os.path.expanduser(text)))
-    if text and not os.path.exists(path) and (cached := hub.find(text)):
+    if not text:
+        raise WeightloomError("An empty path does not exist. Check the name, or download it first.")
+    if os.path.exists(path):
+        return path
+    cached = hub.find(text)
+    if cached is not None:
         return cached
-    if not text or not os.path.exists(path):
-        also = " here or in the Hugging Face cache" if hub.looks_like_id(text) else ""
-        raise WeightloomError(f"{text or 'An empty path'} does not exist{also}. Check the name, or download it first.")
-    return path
+    where = " here or in the Hugging Face cache" if hub.looks_like_id(text) else ""
+    raise WeightloomError(f"{text} does not exist{where}. Check the name, or download it first.")
 
 
 def has_library_name(path: Path) -> bool:
-    """Whether it is named as transformers and diffusers name the one model in a folder."""
+    """True if the file is named as transformers and diffusers name the one model in a folder."""
     return path.name.startswith(_LIBRARY_STEMS)
 
 
+def _is_weights_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.is_dir()
+
+
+def _is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() in SAFETENSORS_SUFFIXES
+
+
+def _is_pipeline(folder: Path) -> bool:
+    return (folder / _PIPELINE_INDEX).exists()
+
+
 def sets_in(folder: Path) -> list[ShardSet]:
-    """The models directly in a folder, without second copies in other formats or precisions."""
+    """Return the models directly in a folder, without second copies in other formats or precisions."""
     indexed = indexed_sets(folder)
-    files = [
-        path
-        for path in entries(folder)
-        if path.suffix.lower() in SUFFIXES and not path.is_dir() and not _TRAINER_STATE.match(path.name)
-    ] or list(filter(is_index, entries(folder)))
-    safe = [path for path in files if path.suffix.lower() in (".safetensors", ".sft")]
-    files = [path for path in files if path in safe or not (safe and has_library_name(path))]
-    files = [path for path in files if not _VARIANT.search(path.name)] or files
     sets: list[ShardSet] = []
-    for path in files:
-        if not any(path in known.shards for known in sets):
+    for path in _without_second_copies(_model_files(folder)):
+        if not any(path in shard_set.shards for shard_set in sets):
             sets.append(find_set(path, indexed))
     return sets
 
 
+def _model_files(folder: Path) -> list[Path]:
+    """Return the files of weights in a folder, less a trainer's state. If there are none, return its indexes."""
+    files = [path for path in entries(folder) if _is_weights_file(path) and not _TRAINER_STATE.match(path.name)]
+    if files:
+        return files
+    return [path for path in entries(folder) if is_index(path)]
+
+
+def _without_second_copies(files: list[Path]) -> list[Path]:
+    """Drop a library's other formats if there is a safetensors file, and variants such as .fp16 unless that is all."""
+    if any(_is_safetensors(path) for path in files):
+        files = [path for path in files if _is_safetensors(path) or not has_library_name(path)]
+    main_files = [path for path in files if not _VARIANT.search(path.name)]
+    return main_files or files
+
+
 def components_of(path: Path) -> dict[str, Path]:
-    """What to open for a source: itself, or for a pipeline folder each subfolder that holds weights."""
-    if not path.is_dir() or (sets_in(path) and not (path / "model_index.json").exists()):
+    """Return what to open for a source: a pipeline's subfolders with weights, by name, or else itself under ""."""
+    if not path.is_dir():
+        return {"": path}
+    if sets_in(path) and not _is_pipeline(path):
         return {"": path}
     subfolders = {folder.name: folder for folder in entries(path) if _holds_weights(folder)}
     return subfolders or {"": path}
 
 
 def _holds_weights(path: Path) -> bool:
-    return path.is_dir() and any(
-        file.suffix.lower() in SUFFIXES or is_index(file) or file.name == UNFINISHED for file in entries(path)
-    )
+    """True if this is a folder with weights, an index, or the marker of a stopped save directly in it."""
+    if not path.is_dir():
+        return False
+    return any(file.suffix.lower() in SUFFIXES or is_index(file) or file.name == UNFINISHED for file in entries(path))
 
 
 def models_in(source: Source) -> list[Path]:
-    """A source as it is, or each model in it if it is a folder of unrelated ones."""
+    """Return the source alone, or each model under it if it is a folder of unrelated ones."""
     path = locate(source)
-    return _models_under(path, set()) or [path]
+    return _models_under(path, visited=set()) or [path]
 
 
-def _models_under(path: Path, seen: set[Path]) -> list[Path]:
-    if not path.is_dir() or (path / UNFINISHED).exists() or (path / "model_index.json").exists():
+def _models_under(path: Path, visited: set[Path]) -> list[Path]:
+    if not path.is_dir() or (path / UNFINISHED).exists() or _is_pipeline(path):
         return [path]
-    if path.resolve() in seen:  # a link that leads back up
+    real_path = path.resolve()
+    if real_path in visited:  # a link that leads back up
         return []
-    seen.add(path.resolve())
-    files = [file for file in entries(path) if file.suffix.lower() in SUFFIXES and not file.is_dir()]
-    folders = [folder for folder in entries(path) if folder.is_dir()]
-    parts = [path] if files else list(filter(_holds_weights, folders))
-    if parts and all(map(_is_component, parts)):
+    visited.add(real_path)
+    files = [entry for entry in entries(path) if _is_weights_file(entry)]
+    subfolders = [entry for entry in entries(path) if entry.is_dir()]
+    if _is_one_model(path, files, subfolders):
         return [path]
-    models: list[Path] = []
+    models = _first_file_of_each_set(path, files)
+    for subfolder in subfolders:
+        models += _models_under(subfolder, visited)
+    return models
+
+
+def _is_one_model(folder: Path, files: list[Path], subfolders: list[Path]) -> bool:
+    """True if the folder is a component, or has its weights only in subfolders that are all components."""
+    if files:
+        return _is_component(folder)
+    with_weights = [subfolder for subfolder in subfolders if _holds_weights(subfolder)]
+    return bool(with_weights) and all(_is_component(subfolder) for subfolder in with_weights)
+
+
+def _first_file_of_each_set(folder: Path, files: list[Path]) -> list[Path]:
+    first_files = []
     covered: set[Path] = set()
-    indexed = indexed_sets(path)
+    indexed = indexed_sets(folder)
     for file in files:
         if file not in covered:
-            models.append(file)
+            first_files.append(file)
             with suppress(WeightloomError):  # it says what is wrong when it is opened
                 covered.update(find_set(file, indexed).shards)
-    return models + [model for folder in folders for model in _models_under(folder, seen)]
+    return first_files
 
 
 def _is_component(folder: Path) -> bool:
-    """Whether it holds one model under a library's name for it."""
+    """True if the folder holds at most one model, under a library's name for it. A broken folder counts too."""
     try:
         sets = sets_in(folder)
     except WeightloomError:
         return True
-    return len(sets) <= 1 and all(has_library_name(found.shards[0]) for found in sets)
+    return len(sets) <= 1 and all(has_library_name(shard_set.shards[0]) for shard_set in sets)
 
 
 def one_set(path: Path) -> ShardSet:
+    """Return the set that a file belongs to, or the only set in a folder. None, or several, is an error."""
     if not path.is_dir():
         return find_set(path)
     refuse_unfinished(path)
@@ -120,13 +166,21 @@ def one_set(path: Path) -> ShardSet:
 
 
 def find_sidecar(path: Path, *names: str) -> Path | None:
-    """The first of these that exists in a source's folder or in the pipeline folder above it."""
+    """Return the first of these names that exists in a source's folder, or else in the pipeline folder above it."""
     folder = path if path.is_dir() else path.parent
-    candidates = (base / name for base in (folder, folder.parent) for name in names)
-    return next((candidate for candidate in candidates if candidate.exists()), None)
+    for base in (folder, folder.parent):
+        for name in names:
+            if (base / name).exists():
+                return base / name
+    return None
 
 
 def files_behind(path: Path) -> list[SourceFile]:
-    """Every weights file that opening this source reads, without opening any."""
+    """Return every shard and index that opening this source reads, without opening any shard."""
     sets = [one_set(component) for component in components_of(path).values()]
-    return [SourceFile.at(file) for found in sets for file in (*found.shards, *filter(None, [found.index]))]
+    paths: list[Path] = []
+    for shard_set in sets:
+        paths += shard_set.shards
+        if shard_set.index:
+            paths.append(shard_set.index)
+    return [SourceFile.at(file) for file in paths]

@@ -18,8 +18,14 @@ from ..core.wording import size_text
 TEMPORARY_SUFFIX = ".weightloom-part"
 _LOCK_SUFFIX = ".weightloom-lock"
 _KEEP_SUFFIX = ".weightloom-keep"
+_ID_LENGTH = 12  # hex digits in a temporary's name
 _SPARE_BYTES = 16 * 10**6
+_STALE_LOCK_SECONDS = 60
+_MAX_KEPT_STEM = 100
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.5
 PATIENCE_SECONDS = 10.0
+"""How long `retry_while_locked` keeps trying, unless it is told otherwise."""
 
 
 @dataclass
@@ -30,10 +36,19 @@ class Staged:
     kept: bool = False
 
     def keep(self, like: Path) -> Path:
-        """Save a verified result that could not take its name from being cleared away, and say where it is."""
+        """Protect a verified result that could not take its name from being cleared away, and return where it is.
+
+        It gets a visible name that resembles `like`. If even that fails, it stays hidden with a marker next to it.
+        """
         self.kept = True
-        stem, suffix = (like.name, "") if self.path.is_dir() else (like.stem, like.suffix)
-        visible = self.path.with_name(f"{stem[:100]}_saved_{self.path.stem[1:9]}{suffix}")
+        if self.path.is_dir():
+            stem = like.name
+            suffix = ""
+        else:
+            stem = like.stem
+            suffix = like.suffix
+        short_id = self.path.stem[1:9]  # after the dot that hides it
+        visible = self.path.with_name(f"{stem[:_MAX_KEPT_STEM]}_saved_{short_id}{suffix}")
         with suppress(OSError):
             return self.path.rename(visible)
         with suppress(OSError):
@@ -43,24 +58,22 @@ class Staged:
 
 @contextmanager
 def staged(target: Path, size: int) -> Iterator[Staged]:
-    """A free temporary path beside `target`, removed on the way out unless it was published or kept.
+    """Yield a free temporary path next to `target`, and remove it on the way out unless it was published or kept.
 
-    It is locked meanwhile. The system frees the lock of a killed process, which is how a later
-    run tells leftovers from another save in progress.
+    The drive must have room for `size` bytes. The path is locked meanwhile. The system frees the lock of a killed
+    process, which is how a later run tells leftovers from another save in progress.
     """
     from filelock import FileLock
 
-    folder = (target.resolve() if os.path.isdir(target) else target).parent  # a linked folder may be on another drive
-    result = Staged(folder / f".{uuid.uuid4().hex[:12]}{TEMPORARY_SUFFIX}")
+    # A linked folder may be on another drive.
+    real_target = target.resolve() if os.path.isdir(target) else target
+    folder = real_target.parent
+    result = Staged(folder / f".{uuid.uuid4().hex[:_ID_LENGTH]}{TEMPORARY_SUFFIX}")
     lock = result.path.with_suffix(_LOCK_SUFFIX)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _clear_leftovers(folder)
-        if (free := shutil.disk_usage(folder).free) < size + _SPARE_BYTES:
-            raise WeightloomError(
-                f"{target.name} needs {size_text(size + _SPARE_BYTES)}, but its drive has {size_text(free)} free. "
-                "Free some space, or choose a smaller precision."
-            )
+        _refuse_if_no_room(folder, target, size + _SPARE_BYTES)
         with FileLock(lock):
             try:
                 yield result
@@ -68,13 +81,26 @@ def staged(target: Path, size: int) -> Iterator[Staged]:
                 if not result.kept:
                     _remove(result.path)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            cause = "the disk is full or the file too large for it. Free some space or use another drive"
-        else:
-            cause = f"{error.strerror or error}. Check the folder and its permissions"
-        raise WeightloomError(f"{target.name} was not saved: {cause}, then try again.") from error
+        raise _not_saved(target, error) from error
     finally:
         _remove(lock)
+
+
+def _refuse_if_no_room(folder: Path, target: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise WeightloomError(
+            f"{target.name} needs {size_text(needed)}, but its drive has {size_text(free)} free. "
+            "Free some space, or choose a smaller precision."
+        )
+
+
+def _not_saved(target: Path, error: OSError) -> WeightloomError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        cause = "the disk is full or the file too large for it. Free some space or use another drive"
+    else:
+        cause = f"{error.strerror or error}. Check the folder and its permissions"
+    return WeightloomError(f"{target.name} was not saved: {cause}, then try again.")
 
 
 def _remove(path: Path) -> None:
@@ -86,24 +112,38 @@ def _remove(path: Path) -> None:
 
 
 def _clear_leftovers(folder: Path) -> None:
+    """Remove the temporaries, locks and markers of earlier saves, except those that are running or were kept."""
     from filelock import FileLock
 
-    for path in folder.glob(f".{'[0-9a-f]' * 12}.weightloom-*"):
-        temporary, lock, keep = (path.with_suffix(end) for end in (TEMPORARY_SUFFIX, _LOCK_SUFFIX, _KEEP_SUFFIX))
+    any_id = "[0-9a-f]" * _ID_LENGTH
+    for path in folder.glob(f".{any_id}.weightloom-*"):
+        temporary = path.with_suffix(TEMPORARY_SUFFIX)
+        lock = path.with_suffix(_LOCK_SUFFIX)
+        keep_marker = path.with_suffix(_KEEP_SUFFIX)
         with suppress(OSError):  # includes filelock's Timeout: that save is still running
-            # A new lock without its temporary belongs to a save that is just starting.
-            if path == temporary or (path == lock and time.time() - path.stat().st_mtime > 60):
+            if path == temporary or (path == lock and _is_stale(lock)):
                 with FileLock(lock, timeout=0):
-                    if not keep.exists():
+                    if not keep_marker.exists():
                         _remove(temporary)
                 _remove(lock)
-            elif path == keep and not temporary.exists():
-                _remove(keep)
+            elif path == keep_marker and not temporary.exists():
+                _remove(keep_marker)
+
+
+def _is_stale(lock: Path) -> bool:
+    """True if the lock is old. A new lock without its temporary belongs to a save that is just starting."""
+    return time.time() - lock.stat().st_mtime > _STALE_LOCK_SECONDS
 
 
 def retry_while_locked(action: Callable[[], object], seconds: float | None = None) -> None:
-    """On Windows an antivirus or the search indexer holds a new file for a moment, and nobody can move it meanwhile."""
-    deadline, pause = time.monotonic() + (PATIENCE_SECONDS if seconds is None else seconds), 0.02
+    """Run `action`, and try it again for up to `seconds` while it raises PermissionError.
+
+    On Windows an antivirus or the search indexer holds a new file for a moment, and nobody can move it meanwhile.
+    """
+    if seconds is None:
+        seconds = PATIENCE_SECONDS
+    deadline = time.monotonic() + seconds
+    pause = _FIRST_PAUSE_SECONDS
     while True:
         try:
             action()
@@ -112,11 +152,11 @@ def retry_while_locked(action: Callable[[], object], seconds: float | None = Non
             if time.monotonic() > deadline:
                 raise
         time.sleep(pause)
-        pause = min(2 * pause, 0.5)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def move(source: Path, target: Path) -> None:
-    """Give something a name that is free. Raises FileExistsError if it is not."""
+    """Rename a file or folder to a name that is free. Raises FileExistsError if it is not."""
     if os.path.lexists(target):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
     try:
@@ -128,7 +168,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def claim(source: Path, target: Path) -> None:
-    """Like move, even when another save is racing for the name. `source` may still exist afterwards."""
+    """Do as `move` does, even when another save is racing for the name. `source` may still exist afterwards."""
     if os.name != "nt" and source.is_file():
         try:
             os.link(source, target)  # a POSIX rename overwrites, but a link fails
@@ -141,6 +181,7 @@ def claim(source: Path, target: Path) -> None:
 
 
 def write_new(path: Path, data: bytes) -> None:
+    """Write a small file and flush it to the drive. Raises FileExistsError if the name is taken."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as file:
         file.write(data)
@@ -149,6 +190,7 @@ def write_new(path: Path, data: bytes) -> None:
 
 
 def flush_folder(folder: Path) -> None:
+    """Flush a folder's list of names to the drive, so that a rename in it survives a power cut."""
     with suppress(OSError):  # Windows cannot open a folder, and needs no such flush
         descriptor = os.open(folder, os.O_RDONLY)
         try:

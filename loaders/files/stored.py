@@ -26,11 +26,14 @@ _GENERIC_STEMS = ("diffusion_pytorch_model", "pytorch_model", "adapter_model", "
 
 
 def display_name(path: Path) -> str:
-    """The file's name, with its folder when every model's file has that name."""
-    return f"{path.parent.name}/{path.name}" if path.name.startswith(_GENERIC_STEMS) else path.name
+    """Return the file's name for a message, with its folder if every model's file has that name."""
+    if path.name.startswith(_GENERIC_STEMS):
+        return f"{path.parent.name}/{path.name}"
+    return path.name
 
 
 def unreadable(path: Path, error: OSError) -> WeightloomError:
+    """Return the error to show for a file or folder that could not be read."""
     if isinstance(error, FileNotFoundError):
         return WeightloomError(f"{display_name(path)} does not exist. Check the name, or put the file back.")
     return WeightloomError(
@@ -46,9 +49,11 @@ class SourceFile:
     path: Path
     size: int
     modified: int
+    """The modification time, in nanoseconds."""
 
     @classmethod
     def at(cls, path: Path) -> SourceFile:
+        """Record the file's size and modification time as they are now."""
         try:
             status = path.stat()
         except OSError as error:
@@ -60,6 +65,7 @@ class SourceFile:
         return display_name(self.path)
 
     def changed(self) -> bool:
+        """True if the file is gone, or has another size or modification time than it had."""
         try:
             return SourceFile.at(self.path) != self
         except WeightloomError:
@@ -70,6 +76,7 @@ class SourceFile:
 
     @contextmanager
     def opened(self) -> Iterator[FileIO]:
+        """Open the file for reading, and raise an error on the way out if it has changed."""
         try:
             with open(self.path, "rb", buffering=0) as file:
                 yield file
@@ -80,6 +87,7 @@ class SourceFile:
             raise self._changed_error()
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill the whole buffer with the bytes from `offset`."""
         with self.opened() as file:
             file.seek(offset)
             while len(buffer):
@@ -95,14 +103,22 @@ class SourceFile:
 
 
 class Extent(NamedTuple):
+    """A run of bytes in a file."""
+
     file: SourceFile
     offset: int
     length: int
 
 
 class FileWeight(Plain):
+    """A tensor that lies in a file, from byte `offset`, under the name `key`."""
+
     def __init__(self, file: SourceFile, key: str, dtype: str, shape: Shape, offset: int) -> None:
-        self.file, self.key, self.dtype, self.shape, self.offset = file, key, dtype, shape, offset
+        self.file = file
+        self.key = key
+        self.dtype = dtype
+        self.shape = shape
+        self.offset = offset
 
     def raw(self, start: int, stop: int) -> torch.Tensor:
         import torch
@@ -118,7 +134,7 @@ class FileWeight(Plain):
 
 
 class OfUnknownType(FileWeight):
-    """The bytes of a tensor whose type is newer than our table."""
+    """The bytes of a tensor whose type is newer than our table. `refusal` is the message for whoever needs it."""
 
     def __init__(self, file: SourceFile, key: str, dtype: str, offset: int, length: int) -> None:
         super().__init__(file, key, "U8", (length,), offset)
@@ -129,20 +145,27 @@ class OfUnknownType(FileWeight):
 
 
 def extents_of(tensor: Described) -> list[Extent]:
-    """The stretches of files that reading it will touch."""
+    """Return the runs of bytes in files that reading this tensor will touch."""
     return [Extent(used.file, used.offset, used.nbytes) for used in uses(tensor) if isinstance(used, FileWeight)]
 
 
+def padding_after(size: int, alignment: int) -> int:
+    """Return how many bytes must follow `size` bytes to reach a multiple of `alignment`."""
+    return -size % alignment
+
+
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The tensor's own memory, when it is contiguous and on the CPU; otherwise a copy's."""
+    """Return a view of the tensor's own memory if it is contiguous and on the CPU, or else of a copy."""
     import torch
 
     flat = tensor.cpu().contiguous().view(-1)
-    return memoryview(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())  # type: ignore[arg-type]
+    # A tensor of one value counts as contiguous with any stride, but a view as bytes needs a stride of 1.
+    flat = flat.as_strided(flat.shape, (1,))
+    return memoryview(flat.view(torch.uint8).numpy())  # type: ignore[arg-type]
 
 
 def small_bytes(weight: Stored) -> bytes:
-    """The bytes of a marker or a tokenizer, without importing torch where that is possible."""
+    """Return the bytes of a marker or a tokenizer, without importing torch where that is possible."""
     if isinstance(weight, FileWeight):
         return weight.file.read_bytes(weight.offset, weight.nbytes)
     return bytes(bytes_of(weight.read()))
