@@ -17,8 +17,8 @@ from ..families.settings import own_settings
 from ..recipe.metadata import inherited, joined_triggers
 from ..recipe.tree import MAX_MERGE_DEPTH, Merged
 from .align import aligned
-from .formulas import Mixing
 from .methods import METHODS, Method, method_for
+from .mixing import Mixing
 
 
 class Mixed(Computed):

@@ -12,7 +12,7 @@ from ..core.numbers import read_number
 from ..core.weights import Fill
 from ..recipe.tree import MAX_MODELS
 from . import formulas
-from .formulas import Mixing
+from .mixing import Mixing
 
 
 @dataclass(frozen=True)

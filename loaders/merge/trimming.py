@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import torch
 
-if TYPE_CHECKING:
-    from .formulas import Mixing
+from .mixing import Mixing
 
 _SAMPLE = 1 << 14
 _MARGIN = 320  # five standard deviations of a value's place in the sample
