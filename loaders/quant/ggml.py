@@ -14,7 +14,7 @@ from .quantised import Codec, Marker, Quantised, Runner, WritableCodec
 if TYPE_CHECKING:
     import torch
 
-    from .rounding import Rounding
+    from .workspace import Rounding
 
 _LARGEST = 1e6  # their scales are fp16
 
@@ -81,7 +81,7 @@ class WritableGgml(Ggml, WritableCodec):
         for values, peak in job.chunks():
             if peak > _LARGEST:
                 raise WeightloomError(
-                    f"{job.rounder.source} overflows {self.label} in {job.name}, which reaches {peak:.3g}. "
+                    f"{job.workspace.source} overflows {self.label} in {job.name}, which reaches {peak:.3g}. "
                     "Lower the strength, or name that layer in keep_layers."
                 )
             for piece in pieces(values):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from .host_encoders import Encoding
-    from .rounding import Rounding
+    from .workspace import Rounding
 
 OVERALL_SCALE = "weight_scale_2"
 _BAND = 128

@@ -14,7 +14,7 @@ from ..core.weights import Bytes, Described, Fill, Plain, Quant, Reading, Shape,
 if TYPE_CHECKING:
     import torch
 
-    from .rounding import Rounding
+    from .workspace import Rounding
 
 SCALE = "weight_scale"
 SMOOTHING = "pre_quant_scale"

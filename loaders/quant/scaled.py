@@ -14,7 +14,7 @@ from .quantised import SCALE, Codec, Marker, Quantised, Runner, Scale, WritableC
 if TYPE_CHECKING:
     import torch
 
-    from .rounding import Rounding
+    from .workspace import Rounding
 
 _SMALLEST_SCALE = 1e-30  # keeps 1 / scale finite for a weight of zeros
 _E4M3_MAX = 448.0

@@ -15,7 +15,7 @@ from .quantised import SCALE, Codec, Marker, Quantised, Runner, WritableCodec
 if TYPE_CHECKING:
     import torch
 
-    from .rounding import Rounding
+    from .workspace import Rounding
 
 GROUP_SCALE, ROW_SCALE, CODEBOOK = "weight_s_rel", "weight_s_channel", "weight_codebook"
 GROUP = 16
@@ -135,7 +135,7 @@ class _WritableGrouped(_Grouped, WritableCodec):
 
         start = 0
         if CODEBOOK in scales:
-            scales[CODEBOOK].copy_(codebook(job.rounder.device))
+            scales[CODEBOOK].copy_(codebook(job.workspace.device))
         for values in job.pieces():
             encoding, rows = (w4a8 if CODEBOOK in scales else w6a8)(values), slice(start, start + len(values))
             scales[GROUP_SCALE][rows], start = encoding.block_scales, rows.stop
