@@ -17,6 +17,8 @@ from .mixing import Mixing
 
 @dataclass(frozen=True)
 class Method:
+    """One way of merging, and the inputs that it takes."""
+
     formula: str
     """For the report, with the models' names by number."""
     filler: Callable[[Mixing], Fill]
@@ -25,9 +27,11 @@ class Method:
     weighted: bool = True
     """Whether it takes a weight for each model, and not one ratio."""
     against_base: bool = False
+    """Whether it needs the model that the others were trained from."""
     needs_whole: bool = False
     """Whether it looks at all of a weight before it gives any of it."""
     if_too_few: str = "at least two models"
+    """What a refusal says that it needs."""
 
 
 METHODS = {
@@ -43,17 +47,28 @@ METHODS = {
     "average": Method("the average of {all}", formulas.average),
     "slerp": Method("slerp of {all}", formulas.slerp, most=2, needs_whole=True),
     "ties": Method(
-        "TIES of {all} on {base}, at density {density:g}", formulas.ties, 1, against_base=True, needs_whole=True
+        "TIES of {all} on {base}, at density {density:g}",
+        formulas.ties,
+        fewest=1,
+        against_base=True,
+        needs_whole=True,
     ),
     "dare": Method(
-        "DARE of {all} on {base}, at density {density:g} with seed {seed}", formulas.dare, 1, against_base=True
+        "DARE of {all} on {base}, at density {density:g} with seed {seed}",
+        formulas.dare,
+        fewest=1,
+        against_base=True,
     ),
 }
 OF_MANY = tuple(name for name, method in METHODS.items() if method.weighted)
 BY_RATIO = tuple(name for name in METHODS if name not in OF_MANY)
 
+# Shares are parted by commas (ideographic ones too), semicolons, spaces, brackets or a byte order mark.
+_SHARE = re.compile(r"[^,;\s\[\]()\u3001\ufeff]+")
+
 
 def method_for(name: str, models: Sequence[str], base: str | None) -> Method:
+    """Return the method of that name, or refuse if it does not take the models and the base named."""
     if name not in METHODS:
         raise WeightloomError(f"{name!r} is not a merge method. Choose one of {', '.join(METHODS)}.")
     method = METHODS[name]
@@ -73,9 +88,9 @@ def method_for(name: str, models: Sequence[str], base: str | None) -> Method:
 
 
 def read_shares(weights: Sequence[float] | str) -> tuple[float, ...]:
-    """From numbers, or from text such as 1, 1, 2."""
+    """Read each model's share from numbers, or from text such as 1, 1, 2."""
     if isinstance(weights, str):
-        words: Sequence[object] = re.findall(r"[^,;\s\[\]()\u3001\ufeff]+", unicodedata.normalize("NFKC", weights))
+        words: Sequence[object] = _SHARE.findall(unicodedata.normalize("NFKC", weights))
     else:
         words = weights
     try:
