@@ -10,29 +10,32 @@ TINY = 1e-30
 
 
 def as_columns(values: torch.Tensor, size: int) -> torch.Tensor:
-    """Each run of `size` values becomes a column."""
+    """Return a matrix in which each run of `size` values is a column."""
     return values.reshape(-1, size).T.contiguous()
 
 
 def as_rows(columns: torch.Tensor, rows: int) -> torch.Tensor:
+    """Undo `as_columns`."""
     return columns.T.reshape(rows, -1)
 
 
 def inverse(scales: torch.Tensor) -> torch.Tensor:
-    """0 for a scale of 0, so that a block of zeros stays one."""
+    """Return 1 / scale, but 0 for a scale of 0, so that a block of zeros stays one."""
     return torch.where(scales.abs() > TINY, 1 / scales, 0)
 
 
-def squares(differences: torch.Tensor) -> torch.Tensor:
-    """Of each block. It overwrites them."""
+def sum_of_squares_(differences: torch.Tensor) -> torch.Tensor:
+    """Return each block's sum of squares. The differences are overwritten."""
     return differences.mul_(differences).sum(dim=0)
 
 
 def best_of(candidates: Iterable[torch.Tensor], error_of: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """For each block, the candidate with the least error. The last axis of a candidate runs over the blocks."""
     first, *others = candidates
-    best, least = first, error_of(first)
+    best = first
+    least_error = error_of(first)
     for candidate in others:
         error = error_of(candidate)
-        best, least = torch.where(error < least, candidate, best), torch.minimum(error, least)
+        best = torch.where(error < least_error, candidate, best)
+        least_error = torch.minimum(error, least_error)
     return best
