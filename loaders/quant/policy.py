@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import torch
 
 CONVROT_GROUP = 256
+
+# Warnings are counted by their text. `report_choices` fills in {layers}, {name} and {sink}.
 _EXPANDED = (
     "{name} has {layers} in a format, or with scales or a rotation, that {sink} cannot run; they were expanded to bf16."
 )
@@ -41,7 +43,9 @@ class Capabilities:
 
     name: str
     runner: Runner = Runner.NOBODY
+    """Who will compute with its quantised layers."""
     unscaled_fp8: bool = False
+    """Whether it takes a weight that was cast to FP8 with no scale."""
     stays_quantised: bool = False
     """Whether `keep` quantises a changed layer again, rather than leaving it in bf16."""
     dtype_of_the_rest: str | None = None
@@ -58,6 +62,7 @@ class Layer:
     can_be_narrow: bool = False
     """Whether it may stay quantised if it comes that way."""
     kept: bool = False
+    """Whether keep_layers names it."""
     sensitivity: int = 0
     """How many steps finer a mix makes it."""
     may_pack: bool = True
@@ -66,13 +71,55 @@ class Layer:
     """A type that it must have, whatever the precision."""
 
 
+class _FormatChange(NamedTuple):
+    """A change of format that precision `keep` could not avoid."""
+
+    before: str
+    after: str
+    why: str
+
+
+@dataclass
+class _ChangeTotals:
+    layers: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+
+
 def format_of(weight: Described) -> str:
+    """Return a weight's format as users know it."""
     if weight.quant is None:
         return dtypes.label(weight.dtype)
-    return weight.quant.label + " (e5m2)" * (weight.dtype == "F8_E5M2")
+    if weight.dtype == "F8_E5M2":
+        return f"{weight.quant.label} (e5m2)"
+    return weight.quant.label
+
+
+def _may_quantise(weight: Weight, layer: Layer) -> bool:
+    return layer.quantisable and not layer.kept and len(weight.shape) == 2 and weight.numel > 0
+
+
+def _runners_of(weight: Quantised) -> Runner:
+    """Return who can compute with a weight as it is, given its rotation and smoothing as well as its format."""
+    codec = weight.codec
+    is_rotated = bool(weight.quant.rotation)
+    is_smoothed = SMOOTHING in weight.scales
+    if (is_rotated and not codec.can_rotate) or (is_smoothed and not codec.can_be_smoothed):
+        return Runner.NOBODY  # the host would ignore that, and compute nonsense
+    if is_rotated or is_smoothed:
+        return codec.runners(weight) & Runner.HOST
+    return codec.runners(weight)
+
+
+def _is_in_format(weight: Weight, codec: WritableCodec, rotation: int) -> bool:
+    """True if the weight is in that format already, and is rotated if it has to be."""
+    if not isinstance(weight, Quantised) or weight.codec is not codec:
+        return False
+    return bool(weight.quant.rotation) or not rotation
 
 
 def _refuse_misfit(source: str, precision: Precision, sink: Capabilities) -> None:
+    """Refuse a precision that the sink cannot run."""
     if not precision.quantises or precision.codec().runner & sink.runner:
         return
     if precision.is_gguf:
@@ -85,6 +132,8 @@ def _refuse_misfit(source: str, precision: Precision, sink: Capabilities) -> Non
 
 
 class Policy:
+    """Chooses how each weight of one model is stored, for one precision and one sink."""
+
     def __init__(
         self,
         source: str,
@@ -99,12 +148,15 @@ class Policy:
 
         _refuse_misfit(source, precision, sink)
         precision.warn_of_idle_options(report)
-        self.precision, self._sink, self._report = precision, sink, report
+        self.precision = precision
+        self._sink = sink
+        self._report = report
         self.rounder = Rounder(source, device, report, masks=masks)
         self._warnings: Counter[str] = Counter()
-        self._changes: dict[tuple[str, str, str], list[int]] = {}
+        self._changes: dict[_FormatChange, _ChangeTotals] = {}
 
     def store(self, name: str, weight: Weight, layer: Layer) -> Encoded:
+        """Return the weight as the sink will store it. Nothing is rounded until that is read."""
         refuse_unreadable({name: weight})
         stored = self._choose(name, weight, layer)
         if self.precision.name == "keep" and not layer.dtype and format_of(stored) != format_of(weight):
@@ -120,75 +172,109 @@ class Policy:
             layers = counted(count, "layer")
             self._report.warn(message.format(layers=layers, name=self.rounder.source, sink=self._sink.name))
         self._warnings.clear()
-        for (before, after, why), (count, old_size, new_size) in self._changes.items():
+        for change, totals in self._changes.items():
             self._report.warn(
-                f"Precision keep could not keep {counted(count, 'layer')} of {self.rounder.source} as {before}, "
-                f"because {why}. They are now {after}: {size_text(new_size)}, from {size_text(old_size)}. "
+                f"Precision keep could not keep {counted(totals.layers, 'layer')} of {self.rounder.source} "
+                f"as {change.before}, because {change.why}. "
+                f"They are now {change.after}: {size_text(totals.bytes_after)}, from {size_text(totals.bytes_before)}. "
                 "Choose a precision to decide for yourself."
             )
         self._changes.clear()
 
     def _note_change(self, weight: Weight, stored: Encoded) -> None:
+        """Count a weight whose format `keep` could not keep."""
         if isinstance(weight, Quantised):
             return  # it was expanded, which has its own warning
         why = f"{self._sink.name} cannot hold that" if isinstance(weight, Plain) else "their values were changed"
         original: Described = weight
         while isinstance(original, Computed) and original.sources[0].shape == weight.shape:
             original = original.sources[0]
-        totals = self._changes.setdefault((format_of(weight), format_of(stored), why), [0, 0, 0])
-        for index, amount in enumerate((1, original.nbytes, stored.nbytes)):
-            totals[index] += amount
+        change = _FormatChange(before=format_of(weight), after=format_of(stored), why=why)
+        totals = self._changes.setdefault(change, _ChangeTotals())
+        totals.layers += 1
+        totals.bytes_before += original.nbytes
+        totals.bytes_after += stored.nbytes
 
     def _cast(self, name: str, weight: Weight, dtype: str) -> Encoded:
         return Encoded(self.rounder.cast(name, weight, dtype))
 
     def _choose(self, name: str, weight: Weight, layer: Layer) -> Encoded:
-        precision = self.precision
+        """Store a weight by the first rule that applies to it."""
         if not weight.is_float:
             return self._cast(name, weight, weight.dtype)
-        if dtype := layer.dtype or PLAIN.get(precision.name):
-            return self._cast(name, weight, dtype)
+
+        required_dtype = layer.dtype or PLAIN.get(self.precision.name)
+        if required_dtype:
+            return self._cast(name, weight, required_dtype)
+
         if isinstance(weight, Quantised):
             weight = weight.codec.simplified(weight)
-        may_quantise = layer.quantisable and not layer.kept and len(weight.shape) == 2 and weight.numel > 0
-        if precision.quantises and may_quantise and (codec := self._fitting(weight, layer)):
-            return self._quantise(name, weight, layer, codec, self._rotation(weight, codec))
-        if not weight.is_low_precision:
-            return self._cast(name, weight, (precision.quantises and self._sink.dtype_of_the_rest) or weight.dtype)
-        if held := self._as_it_is(weight, layer):
+        if self.precision.quantises and _may_quantise(weight, layer):
+            codec = self._choose_codec(weight, layer)
+            if codec:
+                return self._quantise(name, weight, layer, codec, self._choose_rotation(weight, codec))
+
+        if weight.is_low_precision:
+            return self._keep_low_precision(name, weight, layer)
+        if self.precision.quantises and self._sink.dtype_of_the_rest:
+            return self._cast(name, weight, self._sink.dtype_of_the_rest)
+        return self._cast(name, weight, weight.dtype)
+
+    def _keep_low_precision(self, name: str, weight: Weight, layer: Layer) -> Encoded:
+        """Store a weight that came in low precision: as it is, or quantised again if it was changed, or as bf16."""
+        unchanged = self._as_it_is(weight, layer)
+        if unchanged:
             if layer.kept:
                 self._warnings[_KEPT_TOO_LATE] += 1
-            return held
+            return unchanged
+
         if isinstance(weight, Quantised):
-            example = "q8_0" if self._sink.runner is Runner.GGUF else "fp8_scaled or int8"
-            self._warnings[_EXPANDED + _SMALL_AGAIN.format(example=example) * (not precision.quantises)] += 1
-        elif may_quantise and self._sink.stays_quantised and not isinstance(weight, Plain):
-            rotation = weight.quant.rotation if weight.quant else 0
-            if codec := self._codec_again(weight):
-                return self._quantise(name, weight, layer, codec, rotation if codec.can_rotate else 0)
+            self._warn_of_expansion()
+            return self._cast(name, weight, "BF16")
+
+        was_changed = not isinstance(weight, Plain)
+        if was_changed and self._sink.stays_quantised and _may_quantise(weight, layer):
+            codec = self._codec_again(weight)
+            if codec:
+                rotation = weight.quant.rotation if weight.quant and codec.can_rotate else 0
+                return self._quantise(name, weight, layer, codec, rotation)
         return self._cast(name, weight, "BF16")
 
+    def _warn_of_expansion(self) -> None:
+        message = _EXPANDED
+        if not self.precision.quantises:
+            example = "q8_0" if self._sink.runner is Runner.GGUF else "fp8_scaled or int8"
+            message += _SMALL_AGAIN.format(example=example)
+        self._warnings[message] += 1
+
     def _codec_again(self, weight: Weight) -> WritableCodec | None:
-        """For `keep`, once a narrow weight has been changed."""
+        """Return the codec that `keep` uses for a low-precision weight that has been changed, if there is one."""
         codec = codec_of(weight.quant) if weight.quant else FP8
-        if self._sink.runner is Runner.GGUF and not (isinstance(codec, WritableCodec) and codec.runner is Runner.GGUF):
+        writes_gguf = isinstance(codec, WritableCodec) and codec.runner is Runner.GGUF
+        if self._sink.runner is Runner.GGUF and not writes_gguf:
             codec = WRITABLE["q8_0"]
         if isinstance(codec, WritableCodec) and codec.runner & self._sink.runner:
             return fitting(codec, weight.shape, may_pack=True)
         return None
 
-    def _fitting(self, weight: Weight, layer: Layer) -> WritableCodec | None:
+    def _choose_codec(self, weight: Weight, layer: Layer) -> WritableCodec | None:
+        """Return the precision's codec. If the layer cannot have that, warn, and return a finer one or None."""
         wanted = self.precision.codec(layer.sensitivity)
         codec = fitting(wanted, weight.shape, may_pack=layer.may_pack)
-        if codec is not wanted:
-            fits = fitting(wanted, weight.shape, may_pack=True) is wanted
-            why = "ComfyUI reads their shapes to tell what the model is" if fits else "their size does not fit it"
-            instead = codec.label if codec else "high precision"
-            self._warnings[_FINER.format(wanted=wanted.label, why=why, instead=instead)] += 1
+        if codec is wanted:
+            return codec
+        if fitting(wanted, weight.shape, may_pack=True) is wanted:
+            why = "ComfyUI reads their shapes to tell what the model is"
+        else:
+            why = "their size does not fit it"
+        instead = codec.label if codec else "high precision"
+        self._warnings[_FINER.format(wanted=wanted.label, why=why, instead=instead)] += 1
         return codec
 
-    def _rotation(self, weight: Weight, codec: WritableCodec) -> int:
-        if not (codec.always_rotated or (self.precision.rotates and codec.can_rotate)):
+    def _choose_rotation(self, weight: Weight, codec: WritableCodec) -> int:
+        """Return the convrot group size, or 0 for no rotation."""
+        wants_rotation = codec.always_rotated or (self.precision.rotates and codec.can_rotate)
+        if not wants_rotation:
             return 0
         if weight.columns % CONVROT_GROUP:
             self._warnings[_NOT_ROTATED] += 1
@@ -196,32 +282,31 @@ class Policy:
         return CONVROT_GROUP
 
     def _as_it_is(self, weight: Weight, layer: Layer) -> Encoded | None:
-        """A narrow weight's own bytes, if the sink can hold them."""
+        """Return a low-precision weight's own bytes, if the sink can hold them."""
         if isinstance(weight, Plain):
             return Encoded(weight) if self._sink.unscaled_fp8 else None
         if not (isinstance(weight, Quantised) and layer.can_be_narrow and len(weight.shape) == 2):
             return None
-        codec, is_smoothed = weight.codec, SMOOTHING in weight.scales
-        if (weight.quant.rotation and not codec.can_rotate) or (is_smoothed and not codec.can_be_smoothed):
-            return None  # the host would ignore that, and compute nonsense
-        runners = codec.runners(weight)
-        if weight.quant.rotation or is_smoothed:
-            runners &= Runner.HOST
-        return weight.encoded() if runners & self._sink.runner else None
+        if _runners_of(weight) & self._sink.runner:
+            return weight.encoded()
+        return None
 
     def _quantise(self, name: str, weight: Weight, layer: Layer, codec: WritableCodec, rotation: int) -> Encoded:
-        stored = self._in_form(name, weight, layer, codec, rotation)
+        stored = self._reuse_or_round(name, weight, layer, codec, rotation)
         if stored.quant and self.precision.uses_fp8_units:
             stored.quant = replace(stored.quant, full_precision=False)
         return stored
 
-    def _in_form(self, name: str, weight: Weight, layer: Layer, codec: WritableCodec, rotation: int) -> Encoded:
-        quant = codec.quant(rotation)
-        if isinstance(weight, Plain) and (adopted := codec.adopt(weight, self.rounder.source)):
-            return adopted.encoded()
-        is_in_form = isinstance(weight, Quantised) and weight.codec is codec and (weight.quant.rotation or not rotation)
-        if is_in_form and (held := self._as_it_is(weight, layer)):
-            return held
+    def _reuse_or_round(self, name: str, weight: Weight, layer: Layer, codec: WritableCodec, rotation: int) -> Encoded:
+        """Return the weight in the codec's format, with its own bytes if they are in that format already."""
+        if isinstance(weight, Plain):
+            adopted = codec.adopt(weight, self.rounder.source)
+            if adopted:
+                return adopted.encoded()
+        if _is_in_format(weight, codec, rotation):
+            unchanged = self._as_it_is(weight, layer)
+            if unchanged:
+                return unchanged
         if weight.is_low_precision:
             self._warnings[_ROUNDED_AGAIN] += 1
-        return self.rounder.quantise(name, weight, codec, quant)
+        return self.rounder.quantise(name, weight, codec, codec.quant(rotation))

@@ -14,12 +14,15 @@ PLAIN = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
 CONVROT = "int8_convrot"
 # For each mix, the codec of most layers, of the more sensitive ones, and of the most sensitive.
 _MIXES = {"q5_k_m": ("q5_k", "q6_k", "q6_k"), "q4_k_m": ("q4_k", "q5_k", "q6_k")}
-_FIRST = ("keep", *PLAIN, "fp8_scaled", "int8", CONVROT)
-PRECISIONS = (*_FIRST, *(label for label in WRITABLE if label not in _FIRST), *_MIXES)
+_LISTED_FIRST = ("keep", *PLAIN, "fp8_scaled", "int8", CONVROT)
+_OTHER_CODECS = [label for label in WRITABLE if label not in _LISTED_FIRST]
+PRECISIONS = (*_LISTED_FIRST, *_OTHER_CODECS, *_MIXES)
 
 
 @dataclass(frozen=True)
 class Precision:
+    """A precision by name, with the options that go with it."""
+
     name: str = "keep"
     keep_layers: str = ""
     """More layers to leave unquantised: blocks, ranges, groups or parts of names."""
@@ -49,20 +52,31 @@ class Precision:
         return self.fast_fp8 and self.name == "fp8_scaled"
 
     def codec(self, sensitivity: int = 0) -> WritableCodec:
-        label = _MIXES[self.name][sensitivity] if self.name in _MIXES else self.name
-        return WRITABLE["int8" if label == CONVROT else label]
+        """Return the codec of a precision that quantises. A mix gives a finer one to a more sensitive layer."""
+        if self.name in _MIXES:
+            return WRITABLE[_MIXES[self.name][sensitivity]]
+        if self.name == CONVROT:
+            return WRITABLE["int8"]
+        return WRITABLE[self.name]
 
     def after(self, loaded_as: Precision | None) -> Precision:
-        """What `keep` means for a model that a loader rounded. This one's options are added to the loader's."""
+        """Return what `keep` means for a model that a loader rounded: its precision, with the options of both."""
         if self.name != "keep" or loaded_as is None:
             return self
-        layers = ", ".join(
-            filter(None, (loaded_as.keep_layers.strip() * loaded_as.quantises, self.keep_layers.strip()))
+        keep_layers = []
+        if loaded_as.quantises and loaded_as.keep_layers.strip():
+            keep_layers.append(loaded_as.keep_layers.strip())
+        if self.keep_layers.strip():
+            keep_layers.append(self.keep_layers.strip())
+        return Precision(
+            name=loaded_as.name,
+            keep_layers=", ".join(keep_layers),
+            convrot=self.convrot or (loaded_as.convrot and loaded_as.rotates),
+            fast_fp8=self.fast_fp8 or loaded_as.uses_fp8_units,
         )
-        convrot = self.convrot or (loaded_as.convrot and loaded_as.rotates)
-        return Precision(loaded_as.name, layers, convrot, self.fast_fp8 or loaded_as.uses_fp8_units)
 
     def warn_of_idle_options(self, report: Report) -> None:
+        """Warn of each option that is set but does nothing with this precision."""
         if self.keep_layers.strip() and not self.quantises:
             report.warn(f"keep_layers does nothing with precision {self.name}. Choose fp8_scaled or int8, or clear it.")
         if self.convrot and not self.rotates:
@@ -71,6 +85,7 @@ class Precision:
             report.warn(f"fast_fp8 does nothing with precision {self.name}. Choose fp8_scaled, or turn it off.")
 
     def as_recipe(self) -> dict[str, object]:
+        """Return its fields for a recipe, without the options that do nothing."""
         recipe: dict[str, object] = {"precision": self.name}
         if self.quantises and self.keep_layers.strip():
             recipe["keep_layers"] = self.keep_layers.strip()
@@ -82,11 +97,17 @@ class Precision:
 
 
 def fitting(codec: WritableCodec, shape: Shape, *, may_pack: bool) -> WritableCodec | None:
-    """That codec, or the next finer one that takes a matrix of this shape."""
-    is_hidden = codec.bits < 8 and codec.runner is not Runner.GGUF and not may_pack
-    if not is_hidden and not any(size % multiple for size, multiple in zip(shape, codec.multiples, strict=True)):
+    """Return that codec, or the next finer one that takes a matrix of this shape, or None if none does."""
+    hides_shape = codec.bits < 8 and codec.runner is not Runner.GGUF  # a GGUF file records the true shape
+    if (may_pack or not hides_shape) and _is_multiple(shape, codec.multiples):
         return codec
-    return fitting(WRITABLE[codec.finer], shape, may_pack=may_pack) if codec.finer else None
+    if codec.finer:
+        return fitting(WRITABLE[codec.finer], shape, may_pack=may_pack)
+    return None
+
+
+def _is_multiple(shape: Shape, multiples: Shape) -> bool:
+    return all(size % multiple == 0 for size, multiple in zip(shape, multiples, strict=True))
 
 
 KEEP = Precision()
