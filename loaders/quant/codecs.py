@@ -28,4 +28,8 @@ WRITABLE = {codec.label: codec for codec in CODECS if isinstance(codec, Writable
 
 
 def codec_of(quant: Quant) -> Codec | None:
-    return next((codec for codec in CODECS if quant.label == codec.label_of(quant.rotation)), None)
+    """Return the codec of a quantised weight, or None for a GGUF type that we only read."""
+    for codec in CODECS:
+        if quant.label == codec.label_of(quant.rotation):
+            return codec
+    return None

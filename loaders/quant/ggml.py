@@ -16,30 +16,40 @@ if TYPE_CHECKING:
 
     from .workspace import Rounding
 
-_LARGEST = 1e6  # their scales are fp16
+_LARGEST_VALUE = 1e6  # their scales are fp16
 
 
 class Ggml(Codec):
+    """A GGUF type that we can read."""
+
     formats: tuple[str, ...] = ()
     side_tensors: tuple[str, ...] = ()
     runner = Runner.GGUF
     needs = "ComfyUI-GGUF, on any GPU"
 
     def __init__(self, block_type: str, typical_error: float = 0.1) -> None:
-        self.block_type, self.label, self.typical_error = block_type, block_type.lower(), typical_error
+        self.block_type = block_type
+        self.label = block_type.lower()
+        self.typical_error = typical_error
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         return None  # its file says what it is
 
     def shape(self, data: Plain) -> Shape:
-        values, size = block_sizes(self.block_type)
-        return data.values_shape if data.block_type else (data.rows, data.columns // size * values)
+        block_values, block_bytes = block_sizes(self.block_type)
+        if data.block_type:
+            return data.values_shape
+        return (data.rows, data.columns // block_bytes * block_values)
 
     def scaling(self, weight: Quantised) -> str:
-        return "inside" if len(weight.shape) == 2 and weight.data.rows == weight.rows else "block"
+        if len(weight.shape) == 2 and weight.data.rows == weight.rows:
+            return "inside"
+        return "block"
 
     def runners(self, weight: Quantised) -> Runner:
-        return self.runner if self.scaling(weight) == "inside" else Runner.NOBODY
+        if self.scaling(weight) == "inside":
+            return self.runner
+        return Runner.NOBODY
 
     def decoder(self, weight: Quantised, device: torch.device) -> Fill:
         import gguf
@@ -61,12 +71,15 @@ class Ggml(Codec):
 
 
 class WritableGgml(Ggml, WritableCodec):
+    """A GGUF type that has an encoder in ggml_encoders.py."""
+
     dtype = "U8"
 
-    def __init__(self, block_type: str, bits: float, typical_error: float) -> None:
+    def __init__(self, block_type: str, *, block: int, bits: float, typical_error: float, finer: str | None) -> None:
         super().__init__(block_type, typical_error)
+        self.multiples = (1, block)
         self.bits = bits
-        self.multiples, self.finer = ((1, 32), None) if block_type == "Q8_0" else ((1, 256), "q8_0")
+        self.finer = finer
 
     def quant(self, rotation: int) -> Quant:
         return Quant(self.block_type, self.label)
@@ -79,7 +92,7 @@ class WritableGgml(Ggml, WritableCodec):
         from .ggml_encoders import ENCODERS
 
         for values, peak in job.chunks():
-            if peak > _LARGEST:
+            if peak > _LARGEST_VALUE:
                 raise WeightloomError(
                     f"{job.workspace.source} overflows {self.label} in {job.name}, which reaches {peak:.3g}. "
                     "Lower the strength, or name that layer in keep_layers."
@@ -91,22 +104,27 @@ class WritableGgml(Ggml, WritableCodec):
 
 
 WRITABLE_GGML = (
-    WritableGgml("Q8_0", 8.5, 0.0054),
-    WritableGgml("Q6_K", 6.5625, 0.018),
-    WritableGgml("Q5_K", 5.5, 0.036),
-    WritableGgml("Q4_K", 4.5, 0.071),
+    WritableGgml("Q8_0", block=32, bits=8.5, typical_error=0.0054, finer=None),
+    WritableGgml("Q6_K", block=256, bits=6.5625, typical_error=0.018, finer="q8_0"),
+    WritableGgml("Q5_K", block=256, bits=5.5, typical_error=0.036, finer="q8_0"),
+    WritableGgml("Q4_K", block=256, bits=4.5, typical_error=0.071, finer="q8_0"),
 )
 
 
 @cache
 def _codec(block_type: str) -> Ggml:
-    return next((codec for codec in WRITABLE_GGML if codec.block_type == block_type), None) or Ggml(block_type)
+    for codec in WRITABLE_GGML:
+        if codec.block_type == block_type:
+            return codec
+    return Ggml(block_type)
 
 
 def from_blocks(data: Plain, origin: str) -> Quantised:
+    """Return a GGUF file's tensor of blocks as a quantised weight."""
     codec = _codec(data.block_type)
-    return Quantised(codec, data, {}, Quant(codec.block_type, codec.label), origin)
+    return Quantised(codec, data, scales={}, quant=Quant(codec.block_type, codec.label), origin=origin)
 
 
 def is_ggml(weight: object) -> bool:
+    """True for a weight in one of GGUF's quantised types."""
     return isinstance(weight, Quantised) and isinstance(weight.codec, Ggml)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import WeightloomError
 from ..core.weights import Fill, Plain, Quant, Shape, Weight
-from .quantised import SCALE, Marker, Quantised, Runner, WritableCodec
+from .quantised import SCALE, Marker, Quantised, Runner, ScaleLayout, WritableCodec
 
 if TYPE_CHECKING:
     import torch
@@ -18,21 +18,42 @@ if TYPE_CHECKING:
     from .workspace import Rounding
 
 OVERALL_SCALE = "weight_scale_2"
+# Scales are swizzled in tiles of this many rows by this many blocks. A band is one row of tiles.
 _BAND = 128
-"""Scales are swizzled in tiles of this many rows by four blocks."""
+_TILE_BLOCKS = 4
 
 
-class _Packed(WritableCodec):
+def _round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def _swizzled(scales: torch.Tensor) -> torch.Tensor:
+    """Reorder a matrix of scales tile by tile. Within a tile, rows i, i + 32, i + 64 and i + 96 come together."""
+    tiles_across = scales.shape[1] // _TILE_BLOCKS
+    # The axes are the band, the quarter of the band, the row in the quarter, the tile, and the block in the tile.
+    tiles = scales.view(-1, 4, _BAND // 4, tiles_across, _TILE_BLOCKS)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(scales.shape)
+
+
+class _Swizzled(WritableCodec):
+    """A format with a one-byte scale for each block of a row."""
+
     block: int
     """How many columns share a scale."""
     finer = "fp8_scaled"
 
     def _scale_shape(self, shape: Shape) -> Shape:
-        return (-(-shape[0] // _BAND) * _BAND, -(-shape[1] // (4 * self.block)) * 4)
+        """Return the shape of a weight's scales, padded to whole tiles."""
+        rows = _round_up(shape[0], _BAND)
+        columns = _round_up(shape[1], _TILE_BLOCKS * self.block)
+        return (rows, columns // self.block)
 
     def usable_scales(self, data: Plain, scales: Mapping[str, Plain]) -> Mapping[str, Plain]:
-        rows, columns = self._scale_shape(self.shape(data))
-        if self.shape(data)[1] % self.block or not scales[SCALE].nbytes == scales[SCALE].numel == rows * columns:
+        shape = self.shape(data)
+        scale_rows, scale_columns = self._scale_shape(shape)
+        scale = scales[SCALE]
+        has_a_byte_for_each_block = scale.nbytes == scale.numel == scale_rows * scale_columns
+        if shape[1] % self.block or not has_a_byte_for_each_block:
             raise ValueError("its scales do not fit its shape")
         if OVERALL_SCALE in scales and scales[OVERALL_SCALE].numel != 1:
             raise ValueError(f"its {OVERALL_SCALE} is not one number")
@@ -46,7 +67,7 @@ class _Packed(WritableCodec):
 
     @abstractmethod
     def unpack(self, kitchen: Any, weight: Quantised, data: torch.Tensor, scales: torch.Tensor) -> Any:
-        """Some bands of rows in float32."""
+        """Return whole bands of rows in float32. `kitchen` is the comfy_kitchen module."""
 
     def decoder(self, weight: Quantised, device: torch.device) -> Fill:
         try:
@@ -64,60 +85,82 @@ class _Packed(WritableCodec):
             return self.unpack(comfy_kitchen, weight, data, scales[first : first + _BAND])
 
         def fill(out: torch.Tensor, start: int) -> None:
-            for first in range(start - start % _BAND, start + len(out), _BAND):
-                low, high = max(first, start), min(first + _BAND, start + len(out))
+            stop = start + len(out)
+            for first in range(start - start % _BAND, stop, _BAND):
+                low = max(first, start)
+                high = min(first + _BAND, stop)
                 out[low - start : high - start] = band(first)[low - first : high - first]
 
         return fill
 
-    def _data_of(self, job: Rounding, encodings: Iterable[Encoding], swizzled: torch.Tensor) -> Iterator[torch.Tensor]:
+    def _data_of(self, job: Rounding, encodings: Iterable[Encoding], scales: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yield each encoding's data. After the last, write all their block scales into `scales`, swizzled."""
         import torch
 
-        plain, start = torch.zeros(swizzled.shape, dtype=torch.uint8, device="cpu"), 0
+        in_row_order = torch.zeros(scales.shape, dtype=torch.uint8, device="cpu")
+        start = 0
         for encoding in encodings:
             rows, columns = encoding.block_scales.shape
-            plain[start : start + rows, :columns] = encoding.block_scales
+            in_row_order[start : start + rows, :columns] = encoding.block_scales
             start += rows
             job.measure_blocks(encoding.original, encoding.restored)
             yield encoding.data
-        tiles = plain.view(-1, 4, 32, plain.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
-        swizzled.view(torch.uint8).copy_(tiles.reshape(plain.shape))
+        scales.view(torch.uint8).copy_(_swizzled(in_row_order))
 
 
-class Mxfp8(_Packed):
-    label, formats, block, dtype = "mxfp8", ("mxfp8",), 32, "F8_E4M3"
-    bits, typical_error, multiples = 8.25, 0.0265, (32, 32)
+class Mxfp8(_Swizzled):
+    """FP8 values, with a power of two as each block's scale."""
+
+    label = "mxfp8"
+    formats = ("mxfp8",)
+    block = 32
+    dtype = "F8_E4M3"
+    bits = 8.25
+    typical_error = 0.0265
+    multiples = (32, 32)
     options = {"group_size": (block,), "block_size": (block,)}
     needs = "ComfyUI 0.18 or later, on any GPU. It is fast only on an RTX 50"
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         has_exponents = SCALE in scales and scales[SCALE].dtype in ("U8", "F8_E8M0")
-        return self.label if data.dtype == self.dtype and has_exponents else None
+        if data.dtype == self.dtype and has_exponents:
+            return self.label
+        return None
 
     def unpack(self, kitchen: Any, weight: Quantised, data: torch.Tensor, scales: torch.Tensor) -> Any:
         import torch
 
         return kitchen.dequantize_mxfp8(data, scales.view(torch.float8_e8m0fnu), torch.float32)
 
-    def scales_of(self, weight: Weight) -> Mapping[str, tuple[Shape, str]]:
-        return {SCALE: (self._scale_shape(weight.shape), "U8")}
+    def scales_of(self, weight: Weight) -> Mapping[str, ScaleLayout]:
+        return {SCALE: ScaleLayout(self._scale_shape(weight.shape), "U8")}
 
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
         from .host_encoders import mxfp8
 
-        return self._data_of(job, (mxfp8(values) for values, _ in job.chunks()), scales[SCALE])
+        encodings = (mxfp8(chunk.values) for chunk in job.chunks())
+        return self._data_of(job, encodings, scales[SCALE])
 
 
-class Nvfp4(_Packed):
-    label, formats, block, dtype = "nvfp4", ("nvfp4",), 16, "U8"
-    bits, typical_error, multiples = 4.5, 0.09, (16, 32)
+class Nvfp4(_Swizzled):
+    """4-bit floats, two to a byte, with an FP8 scale for each block and one more scale for the whole weight."""
+
+    label = "nvfp4"
+    formats = ("nvfp4",)
+    block = 16
+    dtype = "U8"
+    bits = 4.5
+    typical_error = 0.09
+    multiples = (16, 32)
     options = {"group_size": (block,), "block_size": (block,)}
     can_be_smoothed = True
     side_tensors = (SCALE, OVERALL_SCALE)
     needs = "ComfyUI 0.8 or later, on any GPU. It is fast only on an RTX 50"
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
-        return self.label if data.dtype == self.dtype and OVERALL_SCALE in scales else None
+        if data.dtype == self.dtype and OVERALL_SCALE in scales:
+            return self.label
+        return None
 
     def shape(self, data: Plain) -> Shape:
         return (data.rows, data.columns * 2)
@@ -131,8 +174,11 @@ class Nvfp4(_Packed):
         overall = weight.scales[OVERALL_SCALE].read().float()
         return kitchen.dequantize_nvfp4(data, overall, scales.view(torch.float8_e4m3fn), torch.float32)
 
-    def scales_of(self, weight: Weight) -> Mapping[str, tuple[Shape, str]]:
-        return {SCALE: (self._scale_shape(weight.shape), "F8_E4M3"), OVERALL_SCALE: ((), "F32")}
+    def scales_of(self, weight: Weight) -> Mapping[str, ScaleLayout]:
+        return {
+            SCALE: ScaleLayout(self._scale_shape(weight.shape), "F8_E4M3"),
+            OVERALL_SCALE: ScaleLayout((), "F32"),
+        }
 
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
         from ..core.kernels import pieces
@@ -140,7 +186,12 @@ class Nvfp4(_Packed):
         from .scale_search import TINY
 
         whole, peak = job.whole()
-        overall = float(scales[OVERALL_SCALE].fill_(max(peak / (E4M3_MAX * min(NVFP4_DIVISORS)), TINY)))
-        spans = job.weight.spans(whole.device)
-        encodings = (nvfp4(piece, overall) for start, stop in spans for piece in pieces(whole[start:stop]))
-        return self._data_of(job, encodings, scales[SCALE])
+        scales[OVERALL_SCALE].fill_(max(peak / (E4M3_MAX * min(NVFP4_DIVISORS)), TINY))
+        overall_scale = float(scales[OVERALL_SCALE])  # read back, so that it is rounded as it is stored
+
+        def encodings() -> Iterator[Encoding]:
+            for start, stop in job.weight.spans(whole.device):
+                for piece in pieces(whole[start:stop]):
+                    yield nvfp4(piece, overall_scale)
+
+        return self._data_of(job, encodings(), scales[SCALE])

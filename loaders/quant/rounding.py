@@ -12,7 +12,7 @@ from ..core.devices import working_bytes
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Plain, Quant, Stored, Weight
-from .quantised import Encoded, WritableCodec
+from .quantised import Encoded, ScaleLayout, WritableCodec
 from .workspace import Rounding, Workspace
 
 
@@ -25,38 +25,54 @@ class Rounder(Workspace):
         """The most memory that any weight so far will take on a GPU. It is 0 while all are only copied."""
 
     def cast(self, name: str, weight: Weight, dtype: str) -> Stored:
+        """Return the weight in a plain type. One that is stored in it already keeps its bytes."""
         if isinstance(weight, Plain) and weight.dtype == dtype:
             return weight
         self._plan_for(weight, whole=not isinstance(weight, Plain))
         return _Cast(Rounding(self, name, weight), dtype)
 
     def quantise(self, name: str, weight: Weight, codec: WritableCodec, quant: Quant) -> Encoded:
+        """Return the weight in the codec's format, with its scales."""
         self._plan_for(weight, whole=True)
         data = _EncodedData(Rounding(self, name, weight, quant.rotation), codec)
-        return Encoded(data, weight.shape, {suffix: _ScaleOf(data, suffix) for suffix in data.layouts}, quant)
+        scales = {suffix: _ScaleOf(data, suffix) for suffix in data.layouts}
+        return Encoded(data, weight.shape, scales, quant)
 
     def _plan_for(self, weight: Weight, *, whole: bool) -> None:
         self.working_bytes = max(self.working_bytes, working_bytes(weight.numel, whole=whole))
 
     def checked(self, name: str, stored: Stored) -> Stored:
-        """The same bytes, refusing NaN and infinity as they pass. Whatever we rounded does that already."""
-        return _Finite(self, name, stored) if isinstance(stored, Plain) and stored.dtype in dtypes.FLOATS else stored
+        """Return the same bytes, refusing NaN and infinity as they pass. Whatever we rounded does that already."""
+        if isinstance(stored, Plain) and stored.dtype in dtypes.FLOATS:
+            return _Finite(self, name, stored)
+        return stored
 
 
 class _Finite(Stored):
-    def __init__(self, rounder: Rounder, name: str, plain: Plain) -> None:
-        self._rounder, self._name, self._plain = rounder, name, plain
-        self.shape, self.dtype, self.sources = plain.shape, plain.dtype, [plain]
+    """A tensor that is copied unchanged, and searched for NaN and infinity as it is read."""
+
+    def __init__(self, workspace: Workspace, name: str, plain: Plain) -> None:
+        self._workspace = workspace
+        self._name = name
+        self._plain = plain
+        self.shape = plain.shape
+        self.dtype = plain.dtype
+        self.sources = [plain]
 
     def chunks(self) -> Iterator[torch.Tensor]:
         for chunk in self._plain.chunks():
-            self._rounder.peak(self._name, chunk, may_be_mask=True)
+            self._workspace.peak(self._name, chunk, may_be_mask=True)
             yield chunk
 
 
 class _Cast(Stored):
+    """A weight that is rounded to a plain type as it is read."""
+
     def __init__(self, job: Rounding, dtype: str) -> None:
-        self._job, self.shape, self.dtype, self.sources = job, job.weight.shape, dtype, [job.weight]
+        self._job = job
+        self.shape = job.weight.shape
+        self.dtype = dtype
+        self.sources = [job.weight]
 
     def chunks(self) -> Iterator[torch.Tensor]:
         return self._job.workspace.run(self._round)
@@ -64,52 +80,67 @@ class _Cast(Stored):
     def _round(self) -> Iterator[torch.Tensor]:
         dtype = dtypes.to_torch(self.dtype)
         for values, peak in self._job.chunks(may_be_mask=isinstance(self._job.weight, Plain)):
+            # A value just over the type's largest still rounds down to it.
             if peak > torch.finfo(dtype).max and not torch.tensor(peak).to(dtype).isfinite():
+                wider = "fp32" if self.dtype == "BF16" else "bf16 or fp32"
                 raise WeightloomError(
                     f"{self._job.workspace.source} overflows {dtypes.label(self.dtype)} in {self._job.name}, "
-                    f"which reaches {peak:.3g}. Choose {'fp32' if self.dtype == 'BF16' else 'bf16 or fp32'}."
+                    f"which reaches {peak:.3g}. Choose {wider}."
                 )
             yield values.to(dtype, copy=True)
 
 
 class _EncodedData(Stored):
+    """A weight that is quantised as it is read. Its scales are made on the way, and kept for `take_scale`."""
+
     def __init__(self, job: Rounding, codec: WritableCodec) -> None:
-        self._job, self._codec = job, codec
-        self.shape, self.dtype, self.sources = codec.data_shape(job.weight), codec.dtype, [job.weight]
-        self.layouts = {
-            suffix: (shape, dtypes.to_torch(dtype)) for suffix, (shape, dtype) in codec.scales_of(job.weight).items()
-        }
+        self._job = job
+        self._codec = codec
+        self.shape = codec.data_shape(job.weight)
+        self.dtype = codec.dtype
+        self.sources = [job.weight]
+        self.layouts = codec.scales_of(job.weight)
         # Made now: small tensors that outlive the chunks around them would fragment the heap, block after block.
-        self._small = {
-            suffix: torch.empty(shape, dtype=dtype, device="cpu")
-            for suffix, (shape, dtype) in self.layouts.items()
-            if math.prod(shape) <= job.weight.rows
-        }
-        self._unread: dict[str, torch.Tensor] = {}
+        self._small_scales: dict[str, torch.Tensor] = {}
+        for suffix, layout in self.layouts.items():
+            if math.prod(layout.shape) <= job.weight.rows:
+                self._small_scales[suffix] = _empty_scale(layout)
+        self._unread_scales: dict[str, torch.Tensor] = {}
 
     def chunks(self) -> Iterator[torch.Tensor]:
-        scales = {
-            suffix: self._small[suffix] if suffix in self._small else torch.empty(shape, dtype=dtype, device="cpu")
-            for suffix, (shape, dtype) in self.layouts.items()
-        }
+        scales = {}
+        for suffix, layout in self.layouts.items():
+            if suffix in self._small_scales:
+                scales[suffix] = self._small_scales[suffix]
+            else:
+                scales[suffix] = _empty_scale(layout)
         # Another device may choose other scales, so it must not carry on from rows that were made for these.
         yield from self._job.workspace.run(lambda: self._codec.encode(self._job, scales), resumable=not scales)
-        self._unread = scales
+        self._unread_scales = scales
 
     def take_scale(self, suffix: str) -> torch.Tensor:
-        """Those with one for each block are let go, since together they would grow with the model."""
-        for _ in () if suffix in self._unread else self.chunks():
-            pass
-        return self._unread[suffix] if suffix in self._small else self._unread.pop(suffix)
+        """Return one of the scales. Block scales are let go, since together they would grow with the model."""
+        if suffix not in self._unread_scales:
+            # Scales are made while encoding, so encode first.
+            for _ in self.chunks():
+                pass
+        if suffix in self._small_scales:
+            return self._unread_scales[suffix]
+        return self._unread_scales.pop(suffix)
+
+
+def _empty_scale(layout: ScaleLayout) -> torch.Tensor:
+    return torch.empty(layout.shape, dtype=dtypes.to_torch(layout.dtype), device="cpu")
 
 
 class _ScaleOf(Stored):
-    """A by-product of the data, so it costs nothing when it is read afterwards."""
+    """One scale of a weight that we quantise. It is a by-product of the data, so it costs nothing if read after it."""
 
     def __init__(self, data: _EncodedData, suffix: str) -> None:
-        self._data, self._suffix = data, suffix
-        self.shape, dtype = data.layouts[suffix]
-        self.dtype = dtypes.from_torch(dtype)
+        self._data = data
+        self._suffix = suffix
+        self.shape = data.layouts[suffix].shape
+        self.dtype = data.layouts[suffix].dtype
 
     def chunks(self) -> Iterator[torch.Tensor]:
         yield self._data.take_scale(self._suffix).reshape(self.rows, self.columns)

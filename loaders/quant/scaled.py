@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from ..core import dtypes
 from ..core.meter import sample
-from ..core.weights import Fill, InMemory, Plain, Quant, Shape, Weight
-from .quantised import SCALE, Codec, Marker, Quantised, Runner, Scale, WritableCodec
+from ..core.weights import Fill, InMemory, Plain, Quant, Weight
+from .quantised import SCALE, Codec, Marker, Quantised, Runner, Scale, ScaledRows, ScaleLayout, WritableCodec
 
 if TYPE_CHECKING:
     import torch
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 
 _SMALLEST_SCALE = 1e-30  # keeps 1 / scale finite for a weight of zeros
 _E4M3_MAX = 448.0
+_INT8_MAX = 127
 
 
 class Scaled(Codec):
-    """A weight that was cast up with its scales left beside it. It still has to be multiplied by them."""
+    """A weight that was cast up with its scales left in the file. It still has to be multiplied by them."""
 
-    label, typical_error = "scaled", 0.0265
+    label = "scaled"
+    typical_error = 0.0265
     formats: tuple[str, ...] = ()
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
@@ -34,16 +36,20 @@ class Scaled(Codec):
         if scale.dtype not in dtypes.FLOATS or not scale.numel or not data.numel:
             raise ValueError("its scales are not numbers that Weightloom can use")
         if scale.numel == 1:
-            scale = Scale([(scale, 1)], ())
+            scale = Scale([ScaledRows(scale, 1)], shape=())
         elif scale.rows == scale.numel == data.rows:
-            scale = Scale([(scale, data.rows)], (data.rows, 1))
+            scale = Scale([ScaledRows(scale, data.rows)], shape=(data.rows, 1))
         elif len(scale.shape) < 2 or data.rows % scale.rows or data.columns % scale.columns:
             raise ValueError(f"scales of shape {list(scale.shape)} do not fit a weight of shape {list(data.shape)}")
         return {**scales, SCALE: scale}
 
     def scaling(self, weight: Quantised) -> str:
         scale = weight.scales[SCALE]
-        return "tensor" if scale.numel == 1 else "row" if scale.rows == scale.numel == weight.rows else "block"
+        if scale.numel == 1:
+            return "tensor"
+        if scale.rows == scale.numel == weight.rows:
+            return "row"
+        return "block"
 
     def runners(self, weight: Quantised) -> Runner:
         return Runner.NOBODY
@@ -52,6 +58,7 @@ class Scaled(Codec):
         from ..core.kernels import widen
 
         scale = weight.scales[SCALE]
+        # By row and by block of columns, which covers a scale for the tensor, for each row, or for each block.
         grid = scale.values(device).reshape(scale.rows, -1)
         grid = grid.repeat_interleave(weight.rows // scale.rows, dim=0)[:, :, None]
 
@@ -64,7 +71,11 @@ class Scaled(Codec):
 
 
 class Fp8(Scaled, WritableCodec):
-    label, dtype, bits = "fp8_scaled", "F8_E4M3", 8
+    """FP8 values times a scale. We write one scale for the whole weight."""
+
+    label = "fp8_scaled"
+    dtype = "F8_E4M3"
+    bits = 8
     runner = Runner.HOST | Runner.MODULE
     needs = "ComfyUI 0.30 or later, on any GPU"
     _FORMATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
@@ -74,16 +85,21 @@ class Fp8(Scaled, WritableCodec):
         return self._FORMATS.get(data.dtype)
 
     def simplified(self, weight: Quantised) -> Quantised:
-        """Row scales that are all equal, as in a qkv that was split and fused again, become one."""
+        """Replace row scales that are all equal with one, as in a qkv that was split and fused again."""
         if self.scaling(weight) != "row":
             return weight
         scales = weight.scales[SCALE].read().flatten()
-        all_equal = bool((scales == scales[0]).all())
-        return weight.with_parts(weight.data, InMemory(scales[0].clone())) if all_equal else weight
+        if (scales == scales[0]).all():
+            return weight.with_parts(weight.data, InMemory(scales[0].clone()))
+        return weight
 
     def runners(self, weight: Quantised) -> Runner:
-        by_row = Runner.HOST_CPU | Runner.MODULE  # the host's CUDA kernel insists on a single scale
-        return {"tensor": Runner.HOST | Runner.MODULE, "row": by_row}.get(self.scaling(weight), Runner.NOBODY)
+        scaling = self.scaling(weight)
+        if scaling == "tensor":
+            return Runner.HOST | Runner.MODULE
+        if scaling == "row":
+            return Runner.HOST_CPU | Runner.MODULE  # the host's CUDA kernel insists on a single scale
+        return Runner.NOBODY
 
     def quant(self, rotation: int) -> Quant:
         # Without full_precision the host would round the layer's inputs as well, with no scale.
@@ -94,21 +110,27 @@ class Fp8(Scaled, WritableCodec):
 
         if weight.dtype not in self._FORMATS:
             return None
-        one = InMemory(torch.ones((), dtype=torch.float32, device="cpu"))
-        return Quantised(self, weight, {SCALE: one}, replace(self.quant(0), format=self._FORMATS[weight.dtype]), origin)
+        unit_scale = InMemory(torch.ones((), dtype=torch.float32, device="cpu"))
+        quant = replace(self.quant(rotation=0), format=self._FORMATS[weight.dtype])
+        return Quantised(self, weight, {SCALE: unit_scale}, quant, origin)
 
-    def scales_of(self, weight: Weight) -> Mapping[str, tuple[Shape, str]]:
-        return {SCALE: ((), "F32")}
+    def scales_of(self, weight: Weight) -> Mapping[str, ScaleLayout]:
+        return {SCALE: ScaleLayout((), "F32")}
 
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
         import torch
 
         whole, peak = job.whole()
-        scale = float(scales[SCALE].fill_(max(peak / _E4M3_MAX, _SMALLEST_SCALE) if peak else 1.0))
+        if peak:
+            scales[SCALE].fill_(max(peak / _E4M3_MAX, _SMALLEST_SCALE))
+        else:
+            scales[SCALE].fill_(1.0)
+        scale = float(scales[SCALE])  # read back, so that it is rounded as it is stored
         scaled = None
         for start, stop in job.weight.spans(whole.device):
-            # Scaled into a small buffer, so that the large one is only read.
-            scaled = torch.mul(whole[start:stop], 1 / scale, out=None if scaled is None else scaled[: stop - start])
+            # Scaled into a small buffer, which the first chunk makes, so that the large one is only read.
+            buffer = None if scaled is None else scaled[: stop - start]
+            scaled = torch.mul(whole[start:stop], 1 / scale, out=buffer)
             # No clamp: anything under 464 rounds to 448, far more room than the product's error needs.
             yield scaled.to(torch.float8_e4m3fn)
         original = sample(job.weight, whole).contiguous()
@@ -116,28 +138,35 @@ class Fp8(Scaled, WritableCodec):
 
 
 class Int8(Scaled, WritableCodec):
-    """The host rounds such a layer's inputs too, with a scale for each token."""
+    """int8 values, with a scale for each row. The host rounds the layer's inputs too, with a scale for each token."""
 
-    label, dtype, typical_error = "int8", "I8", 0.009
+    label = "int8"
     formats = ("int8_tensorwise",)
-    bits, can_rotate = 8, True
+    dtype = "I8"
+    bits = 8
+    typical_error = 0.009
+    can_rotate = True
     runner = Runner.HOST | Runner.MODULE
     needs = "ComfyUI 0.27 or later, and an RTX 20 or later to be fast"
 
     def label_of(self, rotation: int) -> str:
-        return self.label + "_convrot" * bool(rotation)
+        if rotation:
+            return f"{self.label}_convrot"
+        return self.label
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         return self.formats[0] if data.dtype == self.dtype else None
 
     def runners(self, weight: Quantised) -> Runner:
-        return Runner.NOBODY if self.scaling(weight) == "block" else Runner.HOST | Runner.MODULE
+        if self.scaling(weight) == "block":
+            return Runner.NOBODY
+        return Runner.HOST | Runner.MODULE
 
     def quant(self, rotation: int) -> Quant:
         return Quant(self.formats[0], self.label_of(rotation), rotation)
 
-    def scales_of(self, weight: Weight) -> Mapping[str, tuple[Shape, str]]:
-        return {SCALE: ((weight.rows, 1), "F32")}
+    def scales_of(self, weight: Weight) -> Mapping[str, ScaleLayout]:
+        return {SCALE: ScaleLayout((weight.rows, 1), "F32")}
 
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
         import torch
@@ -145,7 +174,7 @@ class Int8(Scaled, WritableCodec):
         start = 0
         for values, _ in job.chunks():
             peaks = torch.maximum(values.amax(dim=1, keepdim=True), -values.amin(dim=1, keepdim=True))
-            scale = peaks.div_(127).clamp_min_(_SMALLEST_SCALE)
+            scale = peaks.div_(_INT8_MAX).clamp_min_(_SMALLEST_SCALE)
             original = sample(job.weight, values).clone()
             rounded = values.div_(scale).round_().to(torch.int8)
             job.measure(original, sample(job.weight, rounded), sample(job.weight, scale))

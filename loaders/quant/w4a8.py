@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING
 
 from ..core import dtypes
 from ..core.weights import Fill, Plain, Quant, Shape, Weight
-from .quantised import SCALE, Codec, Marker, Quantised, Runner, WritableCodec
+from .quantised import SCALE, Codec, Marker, Quantised, Runner, ScaleLayout, WritableCodec
 
 if TYPE_CHECKING:
     import torch
 
     from .workspace import Rounding
 
-GROUP_SCALE, ROW_SCALE, CODEBOOK = "weight_s_rel", "weight_s_channel", "weight_codebook"
+GROUP_SCALE = "weight_s_rel"
+ROW_SCALE = "weight_s_channel"
+CODEBOOK = "weight_codebook"
 GROUP = 16
-
+"""How many columns share a scale, unless the marker says otherwise."""
 
 _PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
 """The bits in each plane, by the bits in a code."""
@@ -41,8 +43,11 @@ def _unpack_codes(packed: torch.Tensor, code_bits: int) -> torch.Tensor:
 
 
 class _Rotated(Codec):
+    """A format whose codes are packed into bytes, and whose weights are always rotated."""
+
     code_bits: int
-    always_rotated = can_rotate = True
+    always_rotated = True
+    can_rotate = True
 
     def shape(self, data: Plain) -> Shape:
         return (data.rows, data.columns * 8 // self.code_bits)
@@ -52,14 +57,21 @@ class _Rotated(Codec):
 
 
 class W4A4(_Rotated):
-    label, formats, code_bits, since = "convrot_w4a4", ("convrot_w4a4",), 4, "0.28"
+    """Signed 4-bit integers, with a scale for each row."""
+
+    label = "convrot_w4a4"
+    formats = ("convrot_w4a4",)
+    code_bits = 4
+    since = "0.28"
     needs = "ComfyUI 0.28 or later, and an RTX 20 to 40 to be fast"
     typical_error = 0.15
     options = {"linear_dtype": ("int4", "int8"), "quant_group_size": (64,), "group_size": (64,)}
 
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         # Its tensors have int8's types, so only the marker can tell.
-        return self.label if data.dtype in ("I8", "U8") and marker.get("format") == self.label else None
+        if data.dtype in ("I8", "U8") and marker.get("format") == self.label:
+            return self.label
+        return None
 
     def usable_scales(self, data: Plain, scales: Mapping[str, Plain]) -> Mapping[str, Plain]:
         if scales[SCALE].numel != data.rows or scales[SCALE].dtype not in dtypes.FLOATS:
@@ -74,6 +86,7 @@ class W4A4(_Rotated):
         def fill(out: torch.Tensor, start: int) -> None:
             stop = start + len(out)
             codes = _unpack_codes(weight.data.raw(start, stop).view(torch.uint8).to(device), self.code_bits)
+            # Flipping the top bit and taking off 8 reads a code as two's complement.
             out.copy_(codes.bitwise_xor_(8)).sub_(8).mul_(scale[start:stop])
 
         return fill
@@ -88,12 +101,16 @@ class _Grouped(_Rotated):
     def recognise(self, data: Plain, scales: Mapping[str, Plain], marker: Marker) -> str | None:
         if data.dtype not in ("I8", "U8") or GROUP_SCALE not in scales:
             return None
-        has_its_width = scales[GROUP_SCALE].columns * marker.get("group_size", GROUP) == self.shape(data)[1]
-        return self.formats[0] if has_its_width else None
+        # These formats have the same tensors. Only the right code_bits gives as many columns as the scales cover.
+        scaled_columns = scales[GROUP_SCALE].columns * marker.get("group_size", GROUP)
+        if scaled_columns == self.shape(data)[1]:
+            return self.formats[0]
+        return None
 
     def usable_scales(self, data: Plain, scales: Mapping[str, Plain]) -> Mapping[str, Plain]:
-        levels = scales[CODEBOOK].numel if CODEBOOK in scales else 2**self.code_bits
-        if (scales[GROUP_SCALE].rows, scales[ROW_SCALE].numel, levels) != (data.rows, data.rows, 2**self.code_bits):
+        rows_fit = scales[GROUP_SCALE].rows == scales[ROW_SCALE].numel == data.rows
+        codebook_fits = CODEBOOK not in scales or scales[CODEBOOK].numel == 2**self.code_bits
+        if not (rows_fit and codebook_fits):
             raise ValueError("its scales do not fit its shape")
         return scales
 
@@ -103,22 +120,26 @@ class _Grouped(_Rotated):
         levels = torch.arange(2.0**self.code_bits, device=device) - 2 ** (self.code_bits - 1)
         if CODEBOOK in weight.scales:
             levels = weight.scales[CODEBOOK].values(device).flatten()
-        by_row = weight.scales[ROW_SCALE].values(device).reshape(-1, 1)
+        row_scales = weight.scales[ROW_SCALE].values(device).reshape(-1, 1)
 
         def fill(out: torch.Tensor, start: int) -> None:
             stop = start + len(out)
-            by_group = weight.scales[GROUP_SCALE].raw(start, stop).to(device)
-            by_group = (by_group.view(torch.float8_e4m3fn) if by_group.dtype == torch.uint8 else by_group).float()
+            group_scales = weight.scales[GROUP_SCALE].raw(start, stop).to(device)
+            if group_scales.dtype == torch.uint8:
+                group_scales = group_scales.view(torch.float8_e4m3fn)
+            group_scales = group_scales.float()
             codes = _unpack_codes(weight.data.raw(start, stop).view(torch.uint8).to(device), self.code_bits)
             out.copy_(levels[codes.int()])
-            out.view(*by_group.shape, -1).mul_(by_group[..., None])
-            out.round_().clamp_(-127, 127).mul_(by_row[start:stop])
+            out.view(*group_scales.shape, -1).mul_(group_scales[..., None])
+            out.round_().clamp_(-127, 127).mul_(row_scales[start:stop])
 
         return fill
 
 
 class _WritableGrouped(_Grouped, WritableCodec):
-    dtype, multiples, finer = "I8", (1, 256), "int8"
+    dtype = "I8"
+    multiples = (1, 256)
+    finer = "int8"
 
     def quant(self, rotation: int) -> Quant:
         return Quant(self.formats[0], self.label, rotation, options=(("convrot_groupsize", rotation),))
@@ -126,46 +147,68 @@ class _WritableGrouped(_Grouped, WritableCodec):
     def data_shape(self, weight: Weight) -> Shape:
         return (weight.rows, weight.columns * self.code_bits // 8)
 
-    def scales_of(self, weight: Weight) -> Mapping[str, tuple[Shape, str]]:
-        scales = {GROUP_SCALE: ((weight.rows, weight.columns // GROUP), "F8_E4M3"), ROW_SCALE: ((weight.rows,), "F32")}
-        return scales | dict.fromkeys(self.optional_tensors, ((2**self.code_bits,), "F32"))
+    def scales_of(self, weight: Weight) -> Mapping[str, ScaleLayout]:
+        layouts = {
+            GROUP_SCALE: ScaleLayout((weight.rows, weight.columns // GROUP), "F8_E4M3"),
+            ROW_SCALE: ScaleLayout((weight.rows,), "F32"),
+        }
+        if CODEBOOK in self.optional_tensors:
+            layouts[CODEBOOK] = ScaleLayout((2**self.code_bits,), "F32")
+        return layouts
 
     def encode(self, job: Rounding, scales: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
         from .host_encoders import codebook, w4a8, w6a8
 
-        start = 0
         if CODEBOOK in scales:
             scales[CODEBOOK].copy_(codebook(job.workspace.device))
+            encoder = w4a8
+        else:
+            encoder = w6a8
+        start = 0
         for values in job.pieces():
-            encoding, rows = (w4a8 if CODEBOOK in scales else w6a8)(values), slice(start, start + len(values))
-            scales[GROUP_SCALE][rows], start = encoding.block_scales, rows.stop
+            encoding = encoder(values)
+            stop = start + len(values)
+            scales[GROUP_SCALE][start:stop] = encoding.block_scales
             assert encoding.row_scales is not None
-            scales[ROW_SCALE][rows] = encoding.row_scales
+            scales[ROW_SCALE][start:stop] = encoding.row_scales
+            start = stop
             job.measure_blocks(encoding.original, encoding.restored)
             yield encoding.data
 
 
 class W3A8(_Grouped):
-    label, formats, code_bits = "w3a8", ("w3a8_int8",), 3
+    label = "w3a8"
+    formats = ("w3a8_int8",)
+    code_bits = 3
     needs = "a ComfyUI that has w3a8_int8"
     typical_error = 0.15
     optional_tensors = (CODEBOOK,)
 
 
 class W4A8(_WritableGrouped):
-    label, formats, code_bits, bits, since = "w4a8", ("asym_w4a8_int8",), 4, 4.5, "0.31"
+    label = "w4a8"
+    formats = ("asym_w4a8_int8",)
+    code_bits = 4
+    bits = 4.5
+    since = "0.31"
     needs = "ComfyUI 0.31 or later, and an RTX 30 or later to be fast"
     typical_error = 0.073
     optional_tensors = (CODEBOOK,)
 
 
 class W5A8(_Grouped):
-    label, formats, code_bits = "w5a8", ("w5a8_int8",), 5
+    label = "w5a8"
+    formats = ("w5a8_int8",)
+    code_bits = 5
     needs = "a ComfyUI that has w5a8_int8"
     typical_error = 0.04
 
 
 class W6A8(_WritableGrouped):
-    label, formats, code_bits, bits, since = "w6a8", ("w6a8_int8",), 6, 6.5, "0.44"
+    label = "w6a8"
+    formats = ("w6a8_int8",)
+    code_bits = 6
+    bits = 6.5
+    since = "0.44"
     needs = "ComfyUI 0.44 or later, and an RTX 30 or later to be fast"
     typical_error = 0.021

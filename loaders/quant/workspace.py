@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -29,7 +30,7 @@ class Workspace:
         self._buffer: torch.Tensor | None = None
 
     def peak(self, name: str, values: torch.Tensor, *, may_be_mask: bool) -> float:
-        """The largest magnitude, which must be finite."""
+        """Return the largest magnitude, and refuse one that is not finite."""
         peak = largest(values)
         if peak == math.inf and self.masks and may_be_mask:
             peak = largest(values.float().masked_fill(values == -math.inf, 0))
@@ -41,11 +42,14 @@ class Workspace:
         return peak
 
     def buffer(self, rows: int, columns: int) -> torch.Tensor:
-        """Fresh memory costs more than the arithmetic done in it, so one buffer serves every weight."""
+        """Return a float32 matrix to work in, which the next call may reuse.
+
+        Fresh memory costs more than the arithmetic done in it, so one buffer serves every weight.
+        """
         if self.device.type != "cpu":  # its allocator reuses memory anyway, and a merge must not hold on to any
             return torch.empty((rows, columns), dtype=torch.float32, device=self.device)
         if self._buffer is None or len(self._buffer) < rows * columns:
-            self._buffer = None
+            self._buffer = None  # freed first, so that there are never two
             self._buffer = torch.empty(rows * columns, dtype=torch.float32, device=self.device)
         return self._buffer[: rows * columns].view(rows, columns)
 
@@ -58,20 +62,32 @@ class Workspace:
 
         It goes on from the row that it had reached if that is `resumable`, and otherwise starts the weight again.
         """
-        done = 0
+        rows_done = 0
         try:
-            made = (chunk.cpu() for chunk in chunks())
-            for chunk in made if resumable or self.device.type == "cpu" else list(made):
+            on_cpu: Iterable[torch.Tensor] = (chunk.cpu() for chunk in chunks())
+            if not resumable and self.device.type != "cpu":
+                on_cpu = list(on_cpu)  # nothing is yielded until all of it has been made
+            for chunk in on_cpu:
                 yield chunk
-                done += len(chunk)
+                rows_done += len(chunk)
         except RuntimeError as error:
             self.device = cpu_after_failure(error, self.device, self.report)
         else:
             return
+        rows_to_skip = rows_done
         for chunk in chunks():
-            if done < len(chunk):
-                yield chunk[done:]
-            done = max(0, done - len(chunk))
+            if rows_to_skip < len(chunk):
+                yield chunk[rows_to_skip:]
+            rows_to_skip = max(0, rows_to_skip - len(chunk))
+
+
+class Chunk(NamedTuple):
+    """Some rows of a weight."""
+
+    values: torch.Tensor
+    """In float32, and rotated if the weight is to be. The caller may write to them."""
+    peak: float
+    """Their largest magnitude before rotation."""
 
 
 @dataclass(frozen=True)
@@ -83,10 +99,8 @@ class Rounding:
     weight: Weight
     rotation: int = 0
 
-    def chunks(
-        self, into: torch.Tensor | None = None, *, may_be_mask: bool = False
-    ) -> Iterator[tuple[torch.Tensor, float]]:
-        """Each chunk in float32, rotated, which the caller may write to; and its largest magnitude before rotation."""
+    def chunks(self, into: torch.Tensor | None = None, *, may_be_mask: bool = False) -> Iterator[Chunk]:
+        """Yield the weight's chunks, each in the workspace's buffer, or in its own rows of `into`."""
         device = self.workspace.device
         fill = fill_for(self.weight, device)
         for start, stop in self.weight.spans(device):
@@ -95,20 +109,25 @@ class Rounding:
             peak = self.workspace.peak(self.name, values, may_be_mask=may_be_mask)
             if self.rotation:
                 rotate(values, self.rotation)
-            yield values, peak
+            yield Chunk(values, peak)
 
     def pieces(self) -> Iterator[torch.Tensor]:
-        return (piece for values, _ in self.chunks() for piece in pieces(values))
+        """Yield the weight's rows in pieces, for an encoder that makes many passes over them."""
+        for chunk in self.chunks():
+            yield from pieces(chunk.values)
 
-    def whole(self) -> tuple[torch.Tensor, float]:
-        """For a format whose scale depends on every value."""
-        whole = self.workspace.buffer(self.weight.rows, self.weight.columns)
-        return whole, max(peak for _, peak in self.chunks(whole))
+    def whole(self) -> Chunk:
+        """Return all of the weight as one chunk, for a format whose scale depends on every value."""
+        values = self.workspace.buffer(self.weight.rows, self.weight.columns)
+        peak = max(chunk.peak for chunk in self.chunks(into=values))
+        return Chunk(values, peak)
 
     def measure(self, original: torch.Tensor, rounded: torch.Tensor, scale: torch.Tensor | float) -> None:
+        """Record the error of values that were stored as `rounded` times `scale`."""
         restored = torch.empty(original.shape, dtype=torch.float32, device=original.device)
         widen(rounded, restored)
-        self.workspace.noise.add(self.name, self.weight.numel, original, restored.mul_(scale).sub_(original))
+        self.measure_blocks(original, restored.mul_(scale))
 
     def measure_blocks(self, original: torch.Tensor, restored: torch.Tensor) -> None:
+        """Record the error of values that read back as `restored`, which is overwritten."""
         self.workspace.noise.add(self.name, self.weight.numel, original, restored.sub_(original))
