@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from .base import (
     AllInOne,
     Blocks,
+    CheckpointLike,
     Companions,
     Config,
     Depths,
@@ -26,9 +25,6 @@ from .base import (
     weight,
 )
 from .layout import Layout, rename
-
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
 
 ADAPTER_PREFIX = "llm_adapter."
 ADAPTER_FOLDERS = ("text_conditioner", "llm_adapter")
@@ -152,7 +148,7 @@ def _adapter_folder(sizes: Sizes, prefix: str) -> Folder:
     return Folder("text_conditioner", config, prefix)
 
 
-def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
     sizes = checkpoint.sizes
     config = {
         "_class_name": "CosmosTransformer3DModel",

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from ..core.errors import WeightloomError
 from ..core.numbers import MAX_BLOCKS
@@ -17,7 +17,7 @@ from ..core.wording import first_few
 from .layout import NATIVE, NOT_AS_PUBLISHED, Layout
 
 if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
+    import torch
 
 Sizes = Mapping[str, int]
 Shapes = dict[str, Shape]
@@ -84,6 +84,20 @@ class ShapeProbe:
                 "If it came in shards, download the rest; otherwise export it again."
             )
         return count
+
+
+class CheckpointLike(Protocol):
+    """What a family's callbacks may ask of a `Checkpoint`, whose module imports this one."""
+
+    @property
+    def sizes(self) -> Sizes: ...
+
+    @property
+    def family_or_generic(self) -> Family: ...
+
+    def __contains__(self, name: object) -> bool: ...
+
+    def __getitem__(self, name: str) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -177,7 +191,7 @@ class Naming:
     """The second name of each tied weight, and its first."""
     unused: tuple[str, ...] = ()
     """Starts of names that belong in such a file but that the model does not use. They are left out."""
-    idle: Callable[[Checkpoint], str | None] = lambda checkpoint: None
+    idle: Callable[[CheckpointLike], str | None] = lambda checkpoint: None
     """The start of the names that ComfyUI's model holds but never runs. They are kept."""
     extras: tuple[str, ...] = ()
     """Optional tensors of any shape, which are not weights."""
@@ -230,7 +244,7 @@ class GgufNaming:
 class Config:
     """The model's config.json in a diffusers or transformers folder."""
 
-    folders: Callable[[Checkpoint], tuple[Folder, ...]] | None = None
+    folders: Callable[[CheckpointLike], tuple[Folder, ...]] | None = None
     """Gives each component to write. None for a family that is recognised but never saved."""
     class_names: tuple[str, ...] = ()
     """What the config's class name or model type starts with."""

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from ..core.weights import Shape
-from .base import Companions, Config, Detection, Family, Folder, Naming, ShapeProbe, Shapes, Sizes, biased
+from .base import (
+    CheckpointLike,
+    Companions,
+    Config,
+    Detection,
+    Family,
+    Folder,
+    Naming,
+    ShapeProbe,
+    Shapes,
+    Sizes,
+    biased,
+)
 from .layout import Layout, Rule, rename
-
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
 
 _MULTIPLIERS = (1, 2, 4, 4)
 _LATENT = 16
@@ -84,7 +92,7 @@ def _rules() -> Iterator[Rule]:
         yield from residuals(f"{ours}.block", f"{theirs}.resnets")
 
 
-def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
     config = {
         "_class_name": "AutoencoderKL",
         "down_block_types": ["DownEncoderBlock2D"] * 4,

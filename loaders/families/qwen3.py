@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..core.weights import Shape
 from .base import (
     Blocks,
+    CheckpointLike,
     Companions,
     Config,
     Detection,
@@ -24,9 +25,6 @@ from .base import (
     weight,
 )
 from .layout import Layout, rename
-
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
 
 _SERVES = {1024: "Anima", 2560: "Z-Image"}
 _SETTINGS = {"rms_norm_eps": 1e-6, "rope_theta": 1000000.0, "rope_scaling": None, "hidden_act": "silu"}
@@ -119,7 +117,7 @@ def _lora_prefix(shapes: Mapping[str, Shape]) -> str:
     return f"text_encoders.{encoder}transformer.model."
 
 
-def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
     return (Folder("text_encoder", transformers_config(checkpoint.sizes)),)
 
 

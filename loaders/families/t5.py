@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..core.weights import Shape
 from .base import (
     Blocks,
+    CheckpointLike,
     Config,
     Detection,
     Family,
@@ -26,9 +27,6 @@ from .base import (
     weight,
 )
 from .layout import Layout, rename
-
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
 
 TOKENIZER = "spiece_model"
 TOKENIZER_FILES = ("spiece.model", "tokenizer/spiece.model", "google/umt5-xxl/spiece.model", "umt5-xxl/spiece.model")
@@ -122,7 +120,7 @@ def size_config(sizes: Sizes) -> dict[str, int]:
     }
 
 
-def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
     model_type = checkpoint.family_or_generic.name
     config: dict[str, Any] = {
         "architectures": [f"{model_type.upper()}EncoderModel"],

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from ..core.weights import Shape
 from .base import (
     Blocks,
+    CheckpointLike,
     Companions,
     Config,
     Detection,
@@ -26,9 +26,6 @@ from .base import (
     weight,
 )
 from .layout import Layout, rename
-
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
 
 _HEAD = 128  # the norms span all heads, so no tensor shows this
 
@@ -92,7 +89,7 @@ def _accepts(shapes: Mapping[str, Shape]) -> bool:
     return all(template(name) in WAN_ANIMATE_2.templates for name in shapes)
 
 
-def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
     sizes = checkpoint.sizes
     config = {
         "_class_name": "WanAnimate2Transformer3DModel",

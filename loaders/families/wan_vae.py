@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .base import Companions, Config, Detection, Family, Folder, Naming, ShapeProbe, Shapes, Sizes, biased, under
+from .base import (
+    CheckpointLike,
+    Companions,
+    Config,
+    Detection,
+    Family,
+    Folder,
+    Naming,
+    ShapeProbe,
+    Shapes,
+    Sizes,
+    biased,
+    under,
+)
 from .layout import Layout, Rule, rename
-
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
 
 _MULTIPLIERS = (1, 2, 4, 4)
 _RESIDUAL_NAMES = {
@@ -153,7 +163,7 @@ _WAN_22_CONFIG = {
 }
 
 
-def _folders(checkpoint: Checkpoint, extra: dict[str, Any]) -> tuple[Folder, ...]:
+def _folders(checkpoint: CheckpointLike, extra: dict[str, Any]) -> tuple[Folder, ...]:
     sizes = checkpoint.sizes
     config = {
         "_class_name": "AutoencoderKLWan",

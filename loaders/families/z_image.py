@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ..core.weights import Shape
 from .base import (
     AllInOne,
     Blocks,
+    CheckpointLike,
     Companions,
     Config,
     Detection,
@@ -27,9 +27,6 @@ from .base import (
     weight,
 )
 from .layout import Layout, rename, split
-
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
 
 _PAD_TOKENS = ("x_pad_token", "cap_pad_token")
 _MING_MARKER = "__ming_image__"  # for the variant that does have pad tokens
@@ -120,7 +117,7 @@ def diffusers_sizes(sizes: Sizes) -> dict[str, int]:
     return {"dim": sizes["width"], "n_refiner_layers": sizes["refiners"], "n_heads": heads, "n_kv_heads": heads}
 
 
-def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
     sizes = checkpoint.sizes
     config = {
         "_class_name": "ZImageTransformer2DModel",

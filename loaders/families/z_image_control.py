@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from .base import (
     Blocks,
+    CheckpointLike,
     Companions,
     Config,
     Detection,
@@ -21,9 +20,6 @@ from .base import (
 from .layout import Layout, rename
 from .z_image import ATTENTION_RULES, BLOCK_SIZES, block_shapes, diffusers_sizes, measure_blocks
 
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
-
 REFINER = "control_noise_refiner"
 _BASE_DEPTH = 30
 
@@ -31,7 +27,7 @@ DIFFUSERS = Layout("diffusers", *ATTENTION_RULES)
 _SINGLE_FILE = Layout("native", rename("control_all_x_embedder.2-1.{param}", "control_x_embedder.{param}"))
 
 
-def refiner_is_idle(checkpoint: Checkpoint) -> bool:
+def refiner_is_idle(checkpoint: CheckpointLike) -> bool:
     """Version 2.0 was trained through its control layers instead, so its refiner's output is all zero."""
     name = f"{REFINER}.0.after_proj.weight"
     return checkpoint.sizes["depth"] == 15 and name in checkpoint and not checkpoint[name].float().any()
@@ -60,7 +56,7 @@ def _shapes(sizes: Sizes) -> Shapes:
     }
 
 
-def _folders(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
     sizes = checkpoint.sizes
     refiner = "control_layers" if refiner_is_idle(checkpoint) else REFINER
     config = {
