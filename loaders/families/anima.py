@@ -16,15 +16,10 @@ from .base import (
     Naming,
     Part,
     Quantising,
-    ShapeProbe,
-    Shapes,
     Sizes,
-    biased,
-    repeat,
-    under,
-    weight,
 )
 from .layout import Layout, rename
+from .shapes import ShapeProbe, Shapes, biased, repeat, under, weight
 
 ADAPTER_PREFIX = "llm_adapter."
 ADAPTER_FOLDERS = ("text_conditioner", "llm_adapter")

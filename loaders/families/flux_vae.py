@@ -5,20 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from ..core.weights import Shape
-from .base import (
-    CheckpointLike,
-    Companions,
-    Config,
-    Detection,
-    Family,
-    Folder,
-    Naming,
-    ShapeProbe,
-    Shapes,
-    Sizes,
-    biased,
-)
+from .base import CheckpointLike, Companions, Config, Detection, Family, Folder, Naming, Sizes
 from .layout import Layout, Rule, rename
+from .shapes import ShapeProbe, Shapes, biased
 
 _MULTIPLIERS = (1, 2, 4, 4)
 _LATENT = 16

@@ -15,9 +15,10 @@ from ..core.wording import counted, first_few
 from ..quant.unreadable import refuse_unreadable
 from . import FAMILIES
 from .attention_config import is_attention_config
-from .base import Family, ShapeProbe, Sizes, template
+from .base import Family, Sizes, template
 from .layout import NATIVE, NOT_AS_PUBLISHED
 from .relatives import relative_in
+from .shapes import ShapeProbe
 
 # Buffers that tools save by accident. Z-Image's norm_final is junk that may hold NaN.
 _STRAY = re.compile(

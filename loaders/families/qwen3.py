@@ -18,13 +18,10 @@ from .base import (
     LoraNaming,
     Naming,
     Quantising,
-    ShapeProbe,
-    Shapes,
     Sizes,
-    repeat,
-    weight,
 )
 from .layout import Layout, rename
+from .shapes import ShapeProbe, Shapes, repeat, weight
 
 _SERVES = {1024: "Anima", 2560: "Z-Image"}
 _SETTINGS = {"rms_norm_eps": 1e-6, "rope_theta": 1000000.0, "rope_scaling": None, "hidden_act": "silu"}

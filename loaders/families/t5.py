@@ -19,14 +19,11 @@ from .base import (
     LoraNaming,
     Naming,
     Quantising,
-    ShapeProbe,
-    Shapes,
     Sizes,
     Tokenizer,
-    repeat,
-    weight,
 )
 from .layout import Layout, rename
+from .shapes import ShapeProbe, Shapes, repeat, weight
 
 TOKENIZER = "spiece_model"
 TOKENIZER_FILES = ("spiece.model", "tokenizer/spiece.model", "google/umt5-xxl/spiece.model", "umt5-xxl/spiece.model")

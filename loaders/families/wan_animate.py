@@ -17,15 +17,11 @@ from .base import (
     LoraNaming,
     Naming,
     Quantising,
-    ShapeProbe,
-    Shapes,
     Sizes,
-    biased,
-    repeat,
     template,
-    weight,
 )
 from .layout import Layout, rename
+from .shapes import ShapeProbe, Shapes, biased, repeat, weight
 
 _HEAD = 128  # the norms span all heads, so no tensor shows this
 

@@ -6,21 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from .base import (
-    CheckpointLike,
-    Companions,
-    Config,
-    Detection,
-    Family,
-    Folder,
-    Naming,
-    ShapeProbe,
-    Shapes,
-    Sizes,
-    biased,
-    under,
-)
+from .base import CheckpointLike, Companions, Config, Detection, Family, Folder, Naming, Sizes
 from .layout import Layout, Rule, rename
+from .shapes import ShapeProbe, Shapes, biased, under
 
 _MULTIPLIERS = (1, 2, 4, 4)
 _RESIDUAL_NAMES = {

@@ -19,14 +19,10 @@ from .base import (
     LoraNaming,
     Naming,
     Quantising,
-    ShapeProbe,
-    Shapes,
     Sizes,
-    biased,
-    repeat,
-    weight,
 )
 from .layout import Layout, rename, split
+from .shapes import ShapeProbe, Shapes, biased, repeat, weight
 
 _PAD_TOKENS = ("x_pad_token", "cap_pad_token")
 _MING_MARKER = "__ming_image__"  # for the variant that does have pad tokens

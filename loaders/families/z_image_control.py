@@ -2,22 +2,9 @@
 
 from __future__ import annotations
 
-from .base import (
-    Blocks,
-    CheckpointLike,
-    Companions,
-    Config,
-    Detection,
-    Family,
-    Folder,
-    Naming,
-    ShapeProbe,
-    Shapes,
-    Sizes,
-    biased,
-    repeat,
-)
+from .base import Blocks, CheckpointLike, Companions, Config, Detection, Family, Folder, Naming, Sizes
 from .layout import Layout, rename
+from .shapes import ShapeProbe, Shapes, biased, repeat
 from .z_image import ATTENTION_RULES, BLOCK_SIZES, block_shapes, diffusers_sizes, measure_blocks
 
 REFINER = "control_noise_refiner"
