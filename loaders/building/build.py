@@ -28,39 +28,46 @@ def build(
     """Return the checkpoint that a recipe makes. `measure` also reports how far a merge is from its inputs."""
     built: dict[Recipe, Checkpoint] = {}
 
-    def once(step: Recipe) -> Checkpoint:
+    def build_once(step: Recipe) -> Checkpoint:
+        """Build a step, or reuse its checkpoint if the recipe reaches it by several paths."""
         if step not in built:
-            built[step] = make(step)
+            built[step] = build_step(step)
         return built[step]
 
-    def make(step: Recipe) -> Checkpoint:
+    def build_step(step: Recipe) -> Checkpoint:
         if isinstance(step, FromFile):
             return open_model(step, report)
         if isinstance(step, WithLoras):
             from ..lora.apply import apply_loras  # which imports torch
 
-            model = once(step.model)
-            other_names = spellings(model) if spellings and model.family is None else {}
+            model = build_once(step.model)
+            other_names: Mapping[str, Slot] = {}
+            if spellings and model.family is None:
+                other_names = spellings(model)
             return apply_loras(model, step.loras, report, other=other, other_names=other_names)
         if isinstance(step, Merged):
-            inputs = [once(model) for model in step.inputs]
-            base = once(step.base) if step.base else None
+            inputs = [build_once(model) for model in step.inputs]
+            base = build_once(step.base) if step.base else None
             merged = merge_checkpoints(step, inputs, base, report)
             if measure and step is base_of(recipe):
                 from ..merge.distances import report_distances  # which imports torch
 
-                report_distances(merged, [*inputs, *([base] if base else [])], report)
+                compared = [*inputs, base] if base else inputs
+                report_distances(merged, compared, report)
             return merged
+        # An opaque step can be passed over only if it changed no weights of its model.
         refuse_unrepeatable([step])
         assert step.model is not None
-        return once(step.model)
+        return build_once(step.model)
 
-    return once(recipe)
+    return build_once(recipe)
 
 
 def refuse_unrepeatable(recipes: Iterable[Recipe]) -> None:
-    for step in (step for recipe in recipes for step in steps_in(recipe)):
-        if isinstance(step, Opaque) and (step.model is None or step.weights):
-            raise WeightloomError(
-                f"This recipe includes {OPAQUE_STEPS[step.what]}, which cannot be repeated. Run its workflow again."
-            )
+    """Refuse a recipe in which an opaque step made the model or changed its weights."""
+    for recipe in recipes:
+        for step in steps_in(recipe):
+            if isinstance(step, Opaque) and (step.model is None or step.weights):
+                raise WeightloomError(
+                    f"This recipe includes {OPAQUE_STEPS[step.what]}, which cannot be repeated. Run its workflow again."
+                )

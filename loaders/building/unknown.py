@@ -14,74 +14,120 @@ from ..families.checkpoint import Checkpoint
 from ..families.generic import GENERIC, block_numbering, diffusion_prefix, generic_family, is_marker
 from ..families.relatives import relative_in
 from ..families.survey import Contents, Opened
+from ..files.shards import Tensors
+from ..files.stored import SourceFile
 from ..quant.markers import HEADER_FIELD, cuts
 from ..quant.unreadable import refuse_unreadable
 from ..recipe.metadata import is_licence, is_made_anew, provenance
 from ..recipe.tree import FromFile
 
 _DIFFUSION_FOLDERS = ("transformer", "unet")
-_ANOTHERS_WORKFLOW = ("prompt", "workflow")
+_WORKFLOW_FIELDS = ("prompt", "workflow")  # of whoever made the source
+# A file is what is left of a known model if it has this many kinds of name, and over this share are that model's.
+_REMAINS_MIN_NAMES = 4
+_REMAINS_SHARE = 0.95
 
 
 def unknown_model(contents: Contents) -> Opened | None:
-    """The set of shards whose main model is of no known family, if the source's is such a one."""
-    if contents.is_lora or any(found.component.family.kind in ("model", "control") for found in contents.found):
+    """Return the set of shards that holds the source's main model, if that model is of no known family."""
+    if contents.is_lora:
+        return None
+    if any(model.component.family.kind in ("model", "control") for model in contents.found):
         return None
     if len(contents.opened) > 1:
-        return next((one for one in contents.opened if one.folder in _DIFFUSION_FOLDERS and one.outside), None)
-    (only,) = contents.opened
-    if not contents.found:
-        return only
+        return _unknown_in_pipeline(contents)
+    (opened,) = contents.opened
     # An all-in-one file may well have an encoder or a VAE that we know.
-    shapes = {name: only.weights[name].shape for name in only.outside}
-    is_most = 2 * sum(only.weights[name].numel for name in shapes) > sum(w.numel for w in only.weights.values())
-    return only if generic_family(shapes).blocks.stack and (is_most or diffusion_prefix(shapes)) else None
+    if not contents.found or _has_model_outside(opened):
+        return opened
+    return None
+
+
+def _unknown_in_pipeline(contents: Contents) -> Opened | None:
+    for opened in contents.opened:
+        if opened.folder in _DIFFUSION_FOLDERS and opened.outside:
+            return opened
+    return None
+
+
+def _has_model_outside(opened: Opened) -> bool:
+    """True if the tensors outside the known models have blocks, and are most of the file or a diffusion model."""
+    shapes = {name: opened.weights[name].shape for name in opened.outside}
+    if not generic_family(shapes).blocks.stack:
+        return False
+    elements_outside = sum(opened.weights[name].numel for name in shapes)
+    elements = sum(weight.numel for weight in opened.weights.values())
+    return 2 * elements_outside > elements or bool(diffusion_prefix(shapes))
 
 
 def open_unknown(contents: Contents, opened: Opened, report: Report, *, diffusion_only: bool) -> Checkpoint:
-    weights, tensors = dict(opened.weights), opened.tensors
+    """Return the model that `unknown_model` gave. `diffusion_only` leaves out the rest of an all-in-one file."""
+    weights = dict(opened.weights)
     prefix = diffusion_prefix(weights)
-    inside = {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
-    refuse_unreadable(inside if diffusion_only else weights)
-    if not relative_in(inside):
-        _refuse_remains(contents.name, inside)
-    if len(inside) == len(weights):
-        weights = inside
+    diffusion = {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+    refuse_unreadable(diffusion if diffusion_only else weights)
+    if not relative_in(diffusion):
+        _refuse_remains(contents.name, diffusion)
+
+    take: tuple[str, ...] = ()
+    if len(diffusion) == len(weights):
+        weights = diffusion
     elif diffusion_only:
-        # Under a prefix ComfyUI would not see the markers.
-        weights, prefix = inside | {name: weight for name, weight in weights.items() if is_marker(name)}, ""
+        markers = {name: weight for name, weight in weights.items() if is_marker(name)}
+        weights = diffusion | markers
+        prefix = ""  # under a prefix ComfyUI would not see the markers
+        take = (GENERIC,)
     else:
-        prefix = ""
-    metadata = {
-        key: value
-        for key, value in tensors.metadata.items()
-        if not (is_made_anew(key) or key in (HEADER_FIELD, *_ANOTHERS_WORKFLOW))
-        if not tensors.containers[0].is_gguf or _is_text_in_gguf(key)
-    }
+        prefix = ""  # every component keeps its full names
+
+    tensors = opened.tensors
+    metadata = _carried_metadata(tensors)
     read = provenance(contents.path.name, tensors.files, tensors.metadata)
-    recipe = FromFile(contents.path, (GENERIC,) * (diffusion_only and len(inside) < len(opened.weights)), read=read)
+    recipe = FromFile(contents.path, take=take, read=read)
     checkpoint = Checkpoint(contents.name, weights, metadata, recipe, prefix=prefix)
-    if others := [one.folder for one in contents.opened if one is not opened]:
-        report.note(f"{contents.name} also holds {first_few(others)}, not used here.")
-    if numbering := block_numbering(checkpoint.family_or_generic):
+
+    other_folders = [other.folder for other in contents.opened if other is not opened]
+    if other_folders:
+        report.note(f"{contents.name} also holds {first_few(other_folders)}, not used here.")
+    numbering = block_numbering(checkpoint.family_or_generic)
+    if numbering:
         report.note(f"In block weights and charts, blocks {numbering}.")
     return checkpoint
 
 
+def _carried_metadata(tensors: Tensors) -> dict[str, str]:
+    """Return the header fields that will still be true of a file made from this one."""
+    metadata = {}
+    for key, value in tensors.metadata.items():
+        if is_made_anew(key) or key == HEADER_FIELD or key in _WORKFLOW_FIELDS:
+            continue
+        if tensors.containers[0].is_gguf and not _is_text_in_gguf(key):
+            continue
+        metadata[key] = value
+    return metadata
+
+
 def _is_text_in_gguf(key: str) -> bool:
-    """Its numbers describe the file, and would be written back as text."""
+    """True for a GGUF field that holds text. Its numbers describe the file, and would be written back as text."""
     return is_licence(key) or key in ("general.architecture", "config") or key.startswith("modelspec.")
 
 
 def _is_named_as(family: Family, name: str) -> bool:
+    """True if the family has such a name, under any prefix and in any layout."""
     return any(template(family.native_name(tail)) in family.templates for _, tail in cuts(name))
 
 
 def _refuse_remains(source: str, weights: Mapping[str, Weight]) -> None:
-    """A known model that has lost the very tensors that it is recognised by is damaged, and not unknown."""
-    names = list({template(name): name for name in weights}.values())
-    for family in (family for family in FAMILIES if family.detection.owns_its_names):
-        if len(names) > 3 and sum(_is_named_as(family, name) for name in names) > 0.95 * len(names):
+    """Refuse a known model that has lost the very tensors that it is recognised by: it is damaged, not unknown."""
+    name_by_template = {template(name): name for name in weights}
+    names = list(name_by_template.values())
+    if len(names) < _REMAINS_MIN_NAMES:
+        return
+    for family in FAMILIES:
+        if not family.detection.owns_its_names:
+            continue
+        known_names = [name for name in names if _is_named_as(family, name)]
+        if len(known_names) > _REMAINS_SHARE * len(names):
             raise WeightloomError(
                 f"{source} is only part of {with_article(family.label)} model: "
                 f"it is missing {first_few(family.detection.anchors)} or most of its layers. "
@@ -90,16 +136,18 @@ def _refuse_remains(source: str, weights: Mapping[str, Weight]) -> None:
 
 
 def open_as_is(contents: Contents) -> Checkpoint:
-    """Any source under its own names, with each subfolder's name in front for a pipeline folder."""
+    """Return any source under its own names, with each subfolder's name in front for a pipeline folder."""
     if contents.errors:
         raise contents.errors[0]
-    weights = {
-        f"{one.folder}.{name}" if one.folder else name: weight
-        for one in contents.opened
-        for name, weight in one.weights.items()
-    }
+    weights: dict[str, Weight] = {}
+    metadata: dict[str, str] = {}
+    files: list[SourceFile] = []
+    for opened in contents.opened:
+        prefix = f"{opened.folder}." if opened.folder else ""
+        for name, weight in opened.weights.items():
+            weights[prefix + name] = weight
+        metadata |= opened.tensors.metadata
+        files += opened.tensors.files
     refuse_unreadable(weights)
-    metadata = {key: value for tensors in contents.sets for key, value in tensors.metadata.items()}
-    files = [file for tensors in contents.sets for file in tensors.files]
     recipe = FromFile(contents.path, read=provenance(contents.path.name, files, metadata))
     return Checkpoint(contents.name, weights, metadata, recipe)

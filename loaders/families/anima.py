@@ -18,7 +18,7 @@ from .base import (
     Quantising,
     Sizes,
 )
-from .layout import Layout, rename
+from .layout import Layout, rename, rename_each
 from .shapes import ShapeProbe, Shapes, biased, repeat, under, weight
 
 ADAPTER_PREFIX = "llm_adapter."
@@ -29,23 +29,35 @@ _INSERTED = {40: (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36), 52: tuple(range(
 _ROPE_SCALE = [1.0, 4.0, 4.0]
 DEPTHS = (28, *_INSERTED)
 _CAVEATS = {52: "The block map for 52 blocks is a community reconstruction, not an official one."}
+_PUBLISHED_WIDTH = 2048
+# A patch is 2x2 pixels of 16 latent channels. On the way in, the padding mask is one more channel.
+_PATCH_INPUTS = 68
+_PATCH_OUTPUTS = 64
 
 
 def _block_map(source: int, target: int) -> dict[int, int] | None:
+    """Return where each block of a model of one depth sits in another, or None if that is not known."""
     if source == target:
         return {index: index for index in range(source)}
     if source not in DEPTHS or target not in DEPTHS:
         return None
-    places = list(range(min(source, target)))
+    if source < target:
+        return dict(enumerate(_places_in_deeper(source, target)))
+    return {place: index for index, place in enumerate(_places_in_deeper(target, source))}
+
+
+def _places_in_deeper(shallow: int, deep: int) -> list[int]:
+    """Return the number that each block of the shallower model has in the deeper one."""
+    places = list(range(shallow))
     for depth, inserted in _INSERTED.items():
-        if min(source, target) < depth <= max(source, target):
-            old = [index for index in range(depth) if index not in inserted]
-            places = [old[place] for place in places]
-    return dict(enumerate(places)) if source < target else {place: index for index, place in enumerate(places)}
+        if shallow < depth <= deep:
+            old_blocks = [index for index in range(depth) if index not in inserted]
+            places = [old_blocks[place] for place in places]
+    return places
 
 
 def _stock_trouble(sizes: Sizes) -> str | None:
-    if sizes["width"] != 2048 or sizes["depth"] == DEPTHS[0]:
+    if sizes["width"] != _PUBLISHED_WIDTH or sizes["depth"] == DEPTHS[0]:
         return None
     return (
         f"Before ComfyUI 0.33.1, the stock loaders take every Anima to have {DEPTHS[0]} blocks. This one has "
@@ -65,7 +77,8 @@ def _measure_adapter(probe: ShapeProbe, prefix: str = "") -> Sizes:
     }
 
 
-def _attention(module: str, out: str, width: int, source: int, head: int) -> Shapes:
+def _attention(module: str, out: str, *, width: int, source: int, head: int) -> Shapes:
+    """Return an attention module whose keys and values come from states that are `source` wide."""
     return {
         **weight(f"{module}.q_proj", width, width),
         **weight(f"{module}.k_proj", width, source),
@@ -77,21 +90,25 @@ def _attention(module: str, out: str, width: int, source: int, head: int) -> Sha
 
 
 def _adapter_shapes(sizes: Sizes) -> Shapes:
-    width, head, context = sizes["adapter_width"], sizes["adapter_head"], sizes["context_width"]
+    width = sizes["adapter_width"]
+    head = sizes["adapter_head"]
+    context = sizes["context_width"]
     block = {
-        **_attention("self_attn", "o_proj", width, width, head),
-        **_attention("cross_attn", "o_proj", width, sizes["encoder_width"], head),
+        **_attention("self_attn", "o_proj", width=width, source=width, head=head),
+        **_attention("cross_attn", "o_proj", width=width, source=sizes["encoder_width"], head=head),
         **biased("mlp.0", 4 * width, width),
         **biased("mlp.2", width, 4 * width),
-        **{f"norm_{part}.weight": (width,) for part in ("self_attn", "cross_attn", "mlp")},
+        **weight("norm_self_attn", width),
+        **weight("norm_cross_attn", width),
+        **weight("norm_mlp", width),
     }
-    return {
-        **weight("embed", sizes["vocabulary"], context),
-        **(biased("in_proj", width, context) if width != context else {}),
-        **repeat("blocks", sizes["adapter_depth"], block),
-        **biased("out_proj", context, width),
-        **weight("norm", context),
-    }
+    shapes = weight("embed", sizes["vocabulary"], context)
+    if width != context:
+        shapes |= biased("in_proj", width, context)
+    shapes |= repeat("blocks", sizes["adapter_depth"], block)
+    shapes |= biased("out_proj", context, width)
+    shapes |= weight("norm", context)
+    return shapes
 
 
 def _measure(probe: ShapeProbe) -> Sizes:
@@ -103,31 +120,37 @@ def _measure(probe: ShapeProbe) -> Sizes:
         "adaln_width": probe.size(0, "blocks.*.adaln_modulation_mlp.1.weight", "final_layer.adaln_modulation.1.weight"),
         "context_width": probe.size(1, "blocks.*.cross_attn.k_proj.weight", "blocks.*.cross_attn.v_proj.weight"),
     }
-    return {**(_measure_adapter(probe, ADAPTER_PREFIX) if probe.has(ADAPTER_PREFIX) else {}), **sizes}
+    if probe.has(ADAPTER_PREFIX):
+        return {**_measure_adapter(probe, ADAPTER_PREFIX), **sizes}
+    return sizes
 
 
 def _shapes(sizes: Sizes) -> Shapes:
-    width, head, adaln = sizes["width"], sizes["head"], sizes["adaln_width"]
+    width = sizes["width"]
+    head = sizes["head"]
+    adaln = sizes["adaln_width"]
     block = {
-        **_attention("self_attn", "output_proj", width, width, head),
-        **_attention("cross_attn", "output_proj", width, sizes["context_width"], head),
+        **_attention("self_attn", "output_proj", width=width, source=width, head=head),
+        **_attention("cross_attn", "output_proj", width=width, source=sizes["context_width"], head=head),
         **weight("mlp.layer1", sizes["mlp_width"], width),
         **weight("mlp.layer2", width, sizes["mlp_width"]),
     }
     for part in ("self_attn", "cross_attn", "mlp"):
         block |= weight(f"adaln_modulation_{part}.1", adaln, width)
         block |= weight(f"adaln_modulation_{part}.2", 3 * width, adaln)
-    return {
-        **weight("x_embedder.proj.1", width, 68),
+    shapes = {
+        **weight("x_embedder.proj.1", width, _PATCH_INPUTS),
         **weight("t_embedder.1.linear_1", width, width),
         **weight("t_embedder.1.linear_2", 3 * width, width),
         **weight("t_embedding_norm", width),
         **repeat("blocks", sizes["depth"], block),
         **weight("final_layer.adaln_modulation.1", adaln, width),
         **weight("final_layer.adaln_modulation.2", 2 * width, adaln),
-        **weight("final_layer.linear", 64, width),
-        **(under("llm_adapter", _adapter_shapes(sizes)) if "adapter_depth" in sizes else {}),
+        **weight("final_layer.linear", _PATCH_OUTPUTS, width),
     }
+    if "adapter_depth" in sizes:
+        shapes |= under("llm_adapter", _adapter_shapes(sizes))
+    return shapes
 
 
 def _adapter_folder(sizes: Sizes, prefix: str) -> Folder:
@@ -161,23 +184,21 @@ def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
         "concat_padding_mask": True,
         "extra_pos_embed_type": None,
     }
-    adapter = [_adapter_folder(sizes, "text_conditioner.")] if "adapter_depth" in sizes else []
-    return (*adapter, Folder("transformer", config))
+    transformer = Folder("transformer", config)
+    if "adapter_depth" in sizes:
+        return (_adapter_folder(sizes, "text_conditioner."), transformer)
+    return (transformer,)
 
 
-_IN_A_BLOCK = {
-    **{
-        f"{ours}.{part}": f"{theirs}.{their_part}"
-        for ours, theirs in (("self_attn", "attn1"), ("cross_attn", "attn2"))
-        for part, their_part in (
-            ("q_proj", "to_q"),
-            ("k_proj", "to_k"),
-            ("v_proj", "to_v"),
-            ("output_proj", "to_out.0"),
-            ("q_norm", "norm_q"),
-            ("k_norm", "norm_k"),
-        )
-    },
+_DIFFUSERS_ATTENTION = {
+    "q_proj": "to_q",
+    "k_proj": "to_k",
+    "v_proj": "to_v",
+    "output_proj": "to_out.0",
+    "q_norm": "norm_q",
+    "k_norm": "norm_k",
+}
+_DIFFUSERS_OTHER_LAYERS = {
     "adaln_modulation_self_attn.{j}": "norm1.linear_{j}",
     "adaln_modulation_cross_attn.{j}": "norm2.linear_{j}",
     "adaln_modulation_mlp.{j}": "norm3.linear_{j}",
@@ -187,10 +208,9 @@ _IN_A_BLOCK = {
 
 DIFFUSERS = Layout(
     "diffusers",
-    *(
-        rename(f"blocks.{{i}}.{ours}.weight", f"transformer_blocks.{{i}}.{theirs}.weight")
-        for ours, theirs in _IN_A_BLOCK.items()
-    ),
+    *rename_each("blocks.{i}.self_attn.*.weight", "transformer_blocks.{i}.attn1.*.weight", _DIFFUSERS_ATTENTION),
+    *rename_each("blocks.{i}.cross_attn.*.weight", "transformer_blocks.{i}.attn2.*.weight", _DIFFUSERS_ATTENTION),
+    *rename_each("blocks.{i}.*.weight", "transformer_blocks.{i}.*.weight", _DIFFUSERS_OTHER_LAYERS),
     rename("x_embedder.proj.1.weight", "patch_embed.proj.weight"),
     rename("t_embedder.1.{rest}", "time_embed.t_embedder.{rest}"),
     rename("t_embedding_norm.weight", "time_embed.norm.weight"),
@@ -207,6 +227,7 @@ _ADAPTER_SIZES = {
     "context_width": 1024,
     "vocabulary": 32128,
 }
+_SIZES = {"width": _PUBLISHED_WIDTH, "head": 128, "mlp_width": 8192, "adaln_width": 256, **_ADAPTER_SIZES}
 
 ANIMA_ADAPTER = Family(
     name="anima_llm_adapter",
@@ -227,10 +248,7 @@ ANIMA = Family(
     kind="model",
     measure=_measure,
     shapes=_shapes,
-    published=tuple(
-        {"depth": depth, "width": 2048, "head": 128, "mlp_width": 8192, "adaln_width": 256, **_ADAPTER_SIZES}
-        for depth in DEPTHS
-    ),
+    published=tuple({"depth": depth, **_SIZES} for depth in DEPTHS),
     remedy="use Load Anima",
     stock_trouble=_stock_trouble,
     detection=Detection(
@@ -261,15 +279,21 @@ ANIMA = Family(
     ),
     companions=Companions(
         goes_with=lambda sizes: {"text_encoder": "Qwen3-0.6B", "vae": "Qwen-Image VAE (Wan 2.1 layout)"},
-        all_in_one=AllInOne("cond_stage_model.qwen3_06b.transformer.model.", "first_stage_model.", "wan2.1_vae"),
+        all_in_one=AllInOne(
+            encoder_prefix="cond_stage_model.qwen3_06b.transformer.model.",
+            vae_prefix="first_stage_model.",
+            vae_family="wan2.1_vae",
+        ),
         part=Part(
-            ANIMA_ADAPTER,
-            ADAPTER_PREFIX,
-            ADAPTER_FOLDERS,
-            "LLM adapter",
-            "Anima makes nonsense without one. Choose a file that has it (any complete Anima will do) as "
-            "llm_adapter_name, or with --llm-adapter. If it is Cosmos-Predict2, which needs none, use the stock "
-            "Load Diffusion Model.",
+            family=ANIMA_ADAPTER,
+            prefix=ADAPTER_PREFIX,
+            folders=ADAPTER_FOLDERS,
+            label="LLM adapter",
+            if_missing=(
+                "Anima makes nonsense without one. Choose a file that has it (any complete Anima will do) as "
+                "llm_adapter_name, or with --llm-adapter. If it is Cosmos-Predict2, which needs none, use the stock "
+                "Load Diffusion Model."
+            ),
         ),
     ),
 )

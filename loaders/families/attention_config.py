@@ -25,6 +25,7 @@ def without_attention_configs(tensors: Mapping[str, T], source: str, reader: str
 
 
 def report_left_out(source: str, count: int, reader: str, report: Report) -> None:
+    """Note that some attention configs were left out because `reader` has no place for them."""
     report.note(
         f"Left out {counted(count, 'attention setting')} of {source} (comfy_attention.config), which {reader} has no "
         "place for. The usual attention is used, which may be slower."

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from ..core.report import Report
 from ..core.weights import Shape, Weight
+from ..core.wording import counted
 from .layout import NATIVE, Layout
 from .shapes import ShapeProbe, Shapes
 
@@ -25,7 +26,7 @@ _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 def template(name: str) -> str:
-    """A name with its numbers blanked: blocks.3.mlp.0.weight becomes blocks.#.mlp.#.weight."""
+    """Return a name with its numbers blanked: blocks.3.mlp.0.weight becomes blocks.#.mlp.#.weight."""
     return _NUMBER.sub("#", name)
 
 
@@ -64,8 +65,9 @@ class Depths:
     """What to say when a map leads to or from one of them."""
 
     def note_caveats(self, report: Report, *depths: int) -> None:
-        for depth in filter(self.caveats.__contains__, depths):
-            report.note(self.caveats[depth])
+        for depth in depths:
+            if depth in self.caveats:
+                report.note(self.caveats[depth])
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Part:
     """What a pipeline calls it."""
     label: str
     if_missing: str
+    """How the error for a model without it ends."""
 
     def is_in(self, names: Iterable[str]) -> bool:
         return any(name.startswith(self.prefix) for name in names)
@@ -86,11 +89,13 @@ class Part:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A sentencepiece model that ComfyUI wants as a tensor, and that others keep in a file beside the weights."""
+    """A sentencepiece model that ComfyUI wants as a tensor, and that others keep in a sidecar."""
 
     tensor: str
     files: tuple[str, ...]
+    """Where the sidecar may be."""
     if_missing: str
+    """The remedy for a model that has neither."""
 
 
 @dataclass(frozen=True)
@@ -241,39 +246,63 @@ class Family:
     is_generic: ClassVar[bool] = False
 
     def may_quantise(self, name: str) -> bool:
-        return bool(self.quantising.layers and re.fullmatch(self.quantising.layers, self.native_name(name)))
+        """True if a weight, named in any layout, is one of the layers that may be quantised."""
+        if not self.quantising.layers:
+            return False
+        return bool(re.fullmatch(self.quantising.layers, self.native_name(name)))
 
     def may_pack(self, name: str) -> bool:
-        """ComfyUI tells what a model is from some of its shapes, and packing changes a shape."""
+        """True if a weight may be stored with several values to a byte.
+
+        ComfyUI tells what a model is from some of its shapes, and packing changes a shape.
+        """
         return True
 
     def sensitivity(self, name: str) -> int:
-        return 2 if _MOST_SENSITIVE.search(name) else int(name.endswith("qkv.weight"))
+        """Return how much rounding harms a layer, from 0 to 2. A mixed precision picks its format by that."""
+        if _MOST_SENSITIVE.search(name):
+            return 2
+        if name.endswith("qkv.weight"):
+            return 1
+        return 0
 
     def explain_quantising(self, source: str, report: Report) -> None:
+        """Report what a user who asked for quantisation should know about the choice of layers."""
         if not self.quantising.layers:
             report.warn(f"{source} is too sensitive to quantise, so it stays in high precision.")
 
     def block_of(self, name: str) -> int | None:
-        """The number of the main block that a weight is in."""
+        """Return the number of the main block that a weight is in, or None if it is in none."""
         for stack, first in ((self.blocks.stack, 0), *self.blocks.later_stacks.items()):
-            if stack and name.startswith(stack + ".") and (number := _BLOCK.match(name, len(stack) + 1)):
+            if not stack or not name.startswith(stack + "."):
+                continue
+            number = _BLOCK.match(name, len(stack) + 1)
+            if number:
                 return first + int(number[0])
         return None
 
     def lora_names(self, names: Iterable[str]) -> dict[str, str]:
-        """The weights that LoRAs can land on, and what a LoRA calls each."""
+        """Return the weights that LoRAs can land on, and what a LoRA calls each."""
         return {name: name for name in names}
 
     @property
     def diffusers(self) -> Layout:
-        return next((layout for layout in self.naming.layouts if layout.name == "diffusers"), NATIVE)
+        """Its diffusers layout, or the native one if diffusers has the same names."""
+        for layout in self.naming.layouts:
+            if layout.name == "diffusers":
+                return layout
+        return NATIVE
 
     def native_name(self, name: str) -> str:
-        return next(filter(None, (layout.native_name(name) for layout in self.naming.layouts)), name)
+        """Return our name for a name in any of its layouts."""
+        for layout in self.naming.layouts:
+            native = layout.native_name(name)
+            if native:
+                return native
+        return name
 
     def to_native(self, source: str, weights: Mapping[str, Weight]) -> dict[str, Weight]:
-        """Every layout's rules apply, so a file that mixes two is read too."""
+        """Return the weights under our names. Every layout's rules apply, so a file that mixes two is read too."""
         result = dict(weights)
         for layout in self.naming.layouts:
             result = layout.to_native(source, result)
@@ -284,35 +313,44 @@ class Family:
 
     @cached_property
     def templates(self) -> frozenset[str]:
+        """The names of its tensors, with their numbers blanked."""
         return frozenset(template(name) for name in self.sample_names)
 
     @cached_property
-    def _tops(self) -> frozenset[str]:
-        layouts = (NATIVE, *self.naming.layouts)
-        names = (name for native in self.sample_names for layout in layouts for name in layout.names(native))
-        return frozenset(name.partition(".")[0] for name in (*names, *self.naming.extras))
+    def _top_modules(self) -> frozenset[str]:
+        """The first part of each of its names, in every layout."""
+        names = list(self.naming.extras)
+        for layout in (NATIVE, *self.naming.layouts):
+            for native in self.sample_names:
+                names += layout.names(native)
+        return frozenset(name.partition(".")[0] for name in names)
 
     def extra_part(self, name: str) -> str | None:
-        """The whole part that a weight is in, if that is one which a variant has added and ComfyUI does not run."""
+        """Return the top module that a weight is in, if a variant has added that one and ComfyUI does not run it."""
         if self.is_generic or self.kind not in ("model", "text_encoder"):
             return None
-        top = name.partition(".")[0]
-        return None if top in self._tops else top
+        module = name.partition(".")[0]
+        return None if module in self._top_modules else module
 
     @cached_property
     def sample_names(self) -> list[str]:
         """One of each kind of name that the published models have."""
-        shallow = ({**sizes, "depth": 2} for sizes in self.published)
-        return list({name: None for sizes in shallow for name in self.shapes(sizes)})
+        shapes: Shapes = {}
+        for sizes in self.published:
+            shapes |= self.shapes({**sizes, "depth": 2})
+        return list(shapes)
 
     def describe(self, sizes: Sizes) -> list[str]:
+        """Return a few short facts about a model of these sizes, starting with its label."""
         facts = [self.label]
         if self.kind == "text_encoder" and "width" in sizes:
             facts.append(f"width {sizes['width']}")
         if "depth" in sizes:
-            facts.append(f"{sizes['depth']} block{'s' * (sizes['depth'] != 1)}")
+            facts.append(counted(sizes["depth"], "block"))
         if sizes.get("encoder") == 0:
             facts.append("decoder only")
-        if self.kind in ("text_encoder", "vae") and sizes and (model := self.companions.goes_with(sizes).get("model")):
-            facts.append(f"for {model}")
+        if self.kind in ("text_encoder", "vae") and sizes:
+            model = self.companions.goes_with(sizes).get("model")
+            if model:
+                facts.append(f"for {model}")
         return facts

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from ..core.errors import WeightloomError
 from ..core.numbers import DASHES, MAX_FACTOR, is_factor, read_number
@@ -16,30 +17,56 @@ from .checkpoint import Checkpoint
 
 MAX_TEXT_LENGTH = 10_000
 _RANGE = re.compile(r"(?:blocks?|layers?)?[ ._]*([0-9]{1,6})(?: *- *([0-9]{1,6}))?")
+_IN_A_BLOCK = re.compile(r"(?P<block>[0-9]{1,6})\.(?P<rest>.+)")  # 3.mlp
+_IN_A_STACK = re.compile(r"(?P<stack>\w+)\.[0-9]")  # blocks.3.mlp
 _EVERYTHING = ("*", "all")
+# Pasted text has other dashes and commas, quotation marks, and characters of no width.
 _TYPOGRAPHY = str.maketrans(
     {**DASHES, "~": "-", "\u301c": "-", "\u3001": ",", "\t": " "}
     | dict.fromkeys("\ufeff\u200b\"'`\u201c\u201d\u2018\u2019", "")
 )
 
 
-def _groups(name: str, family: Family) -> list[str]:
+class BlockWeight(NamedTuple):
+    """One part of the text, such as `0-9=0.5`."""
+
+    text: str
+    """As it was typed."""
+    selector: str
+    value: float
+
+
+def _groups_of(name: str, family: Family) -> list[str]:
     return [group for group, starts in family.blocks.groups.items() if name.startswith(starts)]
 
 
+def _block_numbers(names: Iterable[str], family: Family) -> dict[str, int]:
+    """Return the block number of each weight that is in a main block."""
+    numbers = {}
+    for name in names:
+        block = family.block_of(name)
+        if block is not None:
+            numbers[name] = block
+    return numbers
+
+
 def by_block(names: Iterable[str], family: Family) -> dict[str, list[str]]:
-    """Weights by block number, then by group."""
+    """Sort weights' names by block number, and then the rest of them by group."""
     numbered: dict[int, list[str]] = {}
     grouped: dict[str, list[str]] = {}
     for name in names:
-        if (index := family.block_of(name)) is not None:
-            numbered.setdefault(index, []).append(name)
+        block = family.block_of(name)
+        if block is not None:
+            numbered.setdefault(block, []).append(name)
         else:
-            grouped.setdefault(next(iter(_groups(name, family)), "other"), []).append(name)
-    return {str(index): numbered[index] for index in sorted(numbered)} | dict(sorted(grouped.items()))
+            groups = _groups_of(name, family) or ["other"]
+            grouped.setdefault(groups[0], []).append(name)
+    blocks = {str(block): numbered[block] for block in sorted(numbered)}
+    return blocks | dict(sorted(grouped.items()))
 
 
-def _parts(text: str, what: str) -> list[str]:
+def _split_parts(text: str, what: str) -> list[str]:
+    """Split the text at commas, semicolons and line ends, leaving out # comments."""
     if len(text) > MAX_TEXT_LENGTH:
         raise WeightloomError(f"The {what} are over the limit of {MAX_TEXT_LENGTH:,} characters. Use ranges.")
     text = unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
@@ -51,79 +78,133 @@ def _bad_part(what: str, position: int, part: str, cause: str) -> WeightloomErro
     return WeightloomError(f"Part {position} of the {what}, {part[:60]!r}, {cause}.")
 
 
-def _bare_list(text: str, what: str) -> list[str] | None:
-    """The numbers, if the text is nothing but one for each block, as people share them."""
-    words = [word for part in _parts(text, what) for word in part.strip("[]()").split()]
+def _bare_numbers(text: str, what: str) -> list[str]:
+    """Return the numbers if the text is nothing but one for each block, as people share them, and otherwise none."""
+    words = []
+    for part in _split_parts(text, what):
+        words += part.strip("[]()").split()
     try:
-        return words if [read_number(word) for word in words] else None
+        for word in words:
+            read_number(word)
     except ValueError:
+        return []
+    return words
+
+
+def parse_weights(text: str, what: str) -> list[BlockWeight]:
+    """Parse each part of the text, which messages call `what`. It needs no model, so a typo is caught at once."""
+    parts = _split_parts(text, what)
+    numbers = _bare_numbers(text, what)
+    if numbers:
+        parts = [f"{block}={number}" for block, number in enumerate(numbers)]
+    return [_parse_part(what, position, part) for position, part in enumerate(parts, 1)]
+
+
+def _parse_part(what: str, position: int, part: str) -> BlockWeight:
+    pieces = re.split(r"[=:]", part)
+    selector = pieces[0].strip().lower()
+    if len(pieces) != 2 or not selector:
+        hint = "should look like 0-9=0.5, with a point for decimals and a comma between parts"
+        raise _bad_part(what, position, part, hint)
+    try:
+        value = read_number(pieces[1])
+    except ValueError:
+        raise _bad_part(what, position, part, "needs a number after the =, such as 0.5") from None
+    if not is_factor(value):
+        raise _bad_part(what, position, part, f"is over the limit of ±{MAX_FACTOR:,}; use a number such as 0.5")
+    return BlockWeight(part, selector, value)
+
+
+class _BlockRange(NamedTuple):
+    first: int
+    last: int
+
+
+def _parse_range(selector: str) -> _BlockRange | None:
+    """Return the blocks of a selector such as `3`, `0-9` or `blocks 0-9`, or None for any other selector."""
+    match = _RANGE.fullmatch(selector)
+    if match is None:
         return None
-
-
-def parse_weights(text: str, what: str) -> list[tuple[str, str, float]]:
-    """Each part as typed, its selector and its number. Needs no model, so a typo is caught at once."""
-    parts = [f"{block}={number}" for block, number in enumerate(_bare_list(text, what) or ())] or _parts(text, what)
-    parsed = []
-    for position, part in enumerate(parts, 1):
-        pieces = re.split(r"[=:]", part)
-        if len(pieces) != 2 or not pieces[0].strip():
-            hint = "should look like 0-9=0.5, with a point for decimals and a comma between parts"
-            raise _bad_part(what, position, part, hint)
-        try:
-            value = read_number(pieces[1])
-        except ValueError:
-            raise _bad_part(what, position, part, "needs a number after the =, such as 0.5") from None
-        if not is_factor(value):
-            raise _bad_part(what, position, part, f"is over the limit of ±{MAX_FACTOR:,}; use a number such as 0.5")
-        parsed.append((part, pieces[0].strip().lower(), value))
-    return parsed
+    return _BlockRange(first=int(match[1]), last=int(match[2] or match[1]))
 
 
 def _select(selector: str, names: Collection[str], family: Family) -> set[str]:
-    """Raises ValueError, worded to follow the part that it is about."""
+    """Return the names that a selector picks. Raises ValueError, worded to follow the part that it is about."""
     if selector in _EVERYTHING:
         return set(names)
-    if match := _RANGE.fullmatch(selector):
-        first, last = int(match[1]), int(match[2] or match[1])
-        indices = {name: index for name in names if (index := family.block_of(name)) is not None}
-        highest = max(indices.values(), default=-1)
-        if first > last:
-            raise ValueError(f"runs backwards; write {last}-{first}")
-        if last > highest:
-            has = f"blocks 0-{highest}" if indices else "no numbered blocks"
-            raise ValueError(f"goes past the end: this model has {has}")
-        return {name for name, index in indices.items() if first <= index <= last}
-    if (group := re.sub(r"[ -]", "_", selector)) in family.blocks.groups:
-        return {name for name in names if group in _groups(name, family)}
-    # A numbered block means a main one, and not the block of that number in an adapter or a refiner.
-    stacks = [stack.rpartition(".")[2].lower() for stack in (family.blocks.stack, *family.blocks.later_stacks)]
-    if numbered := re.fullmatch(r"([0-9]{1,6})\.(.+)", selector):
-        names = [name for name in names if family.block_of(name) == int(numbered[1])]
-        selector = f"*.{numbered[2]}" if "*" in numbered[2] else numbered[2]
-    elif (in_stack := re.match(r"(\w+)\.[0-9]", selector)) and in_stack[1] in stacks:
-        names = [name for name in names if family.block_of(name) is not None]
-    pattern = selector if "*" in selector else f"*.{selector}.*"
-    found = {name for name in names if any(fnmatchcase(text, pattern) for text in (name.lower(), f".{name.lower()}."))}
-    if not found:
+    block_range = _parse_range(selector)
+    if block_range is not None:
+        return _select_range(block_range, names, family)
+    group = re.sub(r"[ -]", "_", selector)
+    if group in family.blocks.groups:
+        return {name for name in names if group in _groups_of(name, family)}
+    selected = _select_by_name(selector, names, family)
+    if not selected:
         groups = "".join(f"{group}, " for group in family.blocks.groups)
         raise ValueError(f"names nothing in this model; use a block, a range, {groups}all, or part of a layer's name")
-    return found
+    return selected
+
+
+def _select_range(block_range: _BlockRange, names: Collection[str], family: Family) -> set[str]:
+    first, last = block_range
+    if first > last:
+        raise ValueError(f"runs backwards; write {last}-{first}")
+    numbers = _block_numbers(names, family)
+    if not numbers:
+        raise ValueError("goes past the end: this model has no numbered blocks")
+    highest = max(numbers.values())
+    if last > highest:
+        raise ValueError(f"goes past the end: this model has blocks 0-{highest}")
+    return {name for name, block in numbers.items() if first <= block <= last}
+
+
+def _select_by_name(selector: str, names: Collection[str], family: Family) -> set[str]:
+    """Return the names that have the selector in them.
+
+    A numbered block means a main one, and not the block of that number in an adapter or a refiner.
+    """
+    in_block = _IN_A_BLOCK.fullmatch(selector)
+    if in_block:
+        names = [name for name in names if family.block_of(name) == int(in_block["block"])]
+        selector = in_block["rest"]
+        if "*" in selector:
+            selector = f"*.{selector}"
+    elif _starts_with_main_stack(selector, family):
+        names = list(_block_numbers(names, family))
+    return {name for name in names if _matches(name, selector)}
+
+
+def _starts_with_main_stack(selector: str, family: Family) -> bool:
+    match = _IN_A_STACK.match(selector)
+    if match is None:
+        return False
+    stacks = (family.blocks.stack, *family.blocks.later_stacks)
+    return any(stack.rpartition(".")[2].lower() == match["stack"] for stack in stacks)
+
+
+def _matches(name: str, selector: str) -> bool:
+    """True if a name fits a selector with a *, or has a selector without one between dots or at either end."""
+    pattern = selector if "*" in selector else f"*.{selector}.*"
+    name = name.lower()
+    return fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", pattern)
 
 
 def weights_by_name(text: str, what: str, names: Collection[str], family: Family) -> dict[str, float]:
-    """The number for each weight that the text mentions. A later part wins."""
-    values: dict[str, float] = {}
-    blocks = 1 + max((block for name in names if (block := family.block_of(name)) is not None), default=-1)
-    if (numbers := _bare_list(text, what)) and len(numbers) != blocks:
+    """Return the number for each weight that the text mentions. A later part wins."""
+    block_count = 1 + max(_block_numbers(names, family).values(), default=-1)
+    numbers = _bare_numbers(text, what)
+    if numbers and len(numbers) != block_count:
         raise WeightloomError(
             f"The {what} are a list of {counted(len(numbers), 'number')}, but this model has "
-            f"{counted(blocks, 'block')}. Give {blocks}, one for each, or name the blocks, as in 0-9=0.5."
+            f"{counted(block_count, 'block')}. Give {block_count}, one for each, or name the blocks, as in 0-9=0.5."
         )
-    for position, (part, selector, value) in enumerate(parse_weights(text, what), 1):
+    values: dict[str, float] = {}
+    for position, part in enumerate(parse_weights(text, what), 1):
         try:
-            values |= dict.fromkeys(_select(selector, names, family), value)
+            selected = _select(part.selector, names, family)
         except ValueError as error:
-            raise _bad_part(what, position, part, str(error)) from None
+            raise _bad_part(what, position, part.text, str(error)) from None
+        values |= dict.fromkeys(selected, part.value)
     return values
 
 
@@ -134,30 +215,34 @@ class Bars:
     values: list[float | None]
     """For each block. None where no range names it."""
     unnamed: float = 1.0
+    """The weight of a block that no range names."""
     before: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
     """The parts that name no blocks. A later part wins, so they keep their side of the ranges."""
 
 
 def as_bars(text: str, what: str, blocks: int) -> Bars:
+    """Take the text apart for a model of this many blocks."""
     bars = Bars([None] * blocks)
-    for part, selector, value in parse_weights(text, what):
-        match = _RANGE.fullmatch(selector)
-        if selector in _EVERYTHING:
-            bars = Bars([None] * blocks, value, [part])
-        elif match and int(match[1]) <= (last := int(match[2] or match[1])) < blocks:
-            for block in range(int(match[1]), last + 1):
-                bars.values[block] = value
-            bars.before, bars.after = bars.before + bars.after, []
+    for part in parse_weights(text, what):
+        block_range = _parse_range(part.selector)
+        if part.selector in _EVERYTHING:
+            bars = Bars([None] * blocks, unnamed=part.value, before=[part.text])
+        elif block_range is not None and block_range.first <= block_range.last < blocks:
+            for block in range(block_range.first, block_range.last + 1):
+                bars.values[block] = part.value
+            bars.before += bars.after
+            bars.after = []
         else:
-            bars.after.append(part)
+            bars.after.append(part.text)
     return bars
 
 
 def select_layers(text: str, checkpoint: Checkpoint) -> set[str]:
+    """Return the names of the weights that a list of selectors, with no numbers, picks."""
     what = f"layers to keep in {checkpoint.name}"
     selected: set[str] = set()
-    for position, part in enumerate(_parts(text, what), 1):
+    for position, part in enumerate(_split_parts(text, what), 1):
         try:
             selected |= _select(part.lower(), checkpoint.weights, checkpoint.family_or_generic)
         except ValueError as error:

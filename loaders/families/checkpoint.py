@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class LoraEffect:
+    """What one LoRA does to a checkpoint, for the report."""
+
     name: str
     family: Family
     change: Meter = field(default_factory=Meter)
@@ -84,18 +86,20 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
 
     @cached_property
     def extra_parts(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, map(self.family_or_generic.extra_part, self.weights))))
+        """The top modules that a variant has added and ComfyUI does not run, in order."""
+        parts = (self.family_or_generic.extra_part(name) for name in self.weights)
+        return [part for part in dict.fromkeys(parts) if part]
 
     def without_extra_parts(self, report: Report) -> Checkpoint:
-        """For running it."""
+        """Return the model as ComfyUI can run it, and warn of the parts that this leaves out."""
         if not self.extra_parts:
             return self
-        weights = {name: weight for name, weight in self.weights.items() if not self.family_or_generic.extra_part(name)}
+        family = self.family_or_generic
+        weights = {name: weight for name, weight in self.weights.items() if not family.extra_part(name)}
+        left_out = counted(len(self) - len(weights), "tensor")
         report.warn(
-            f"{self.name} has {first_few(self.extra_parts)} ({counted(len(self) - len(weights), 'tensor')}), "
-            "which a plain "
-            f"{self.family_or_generic.label} does not. The rest runs without it; to use it, "
-            "take the nodes made for this variant."
+            f"{self.name} has {first_few(self.extra_parts)} ({left_out}), which a plain {family.label} does not. "
+            "The rest runs without it; to use it, take the nodes made for this variant."
         )
         return replace(self, weights=weights)
 
@@ -105,19 +109,28 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
 
     @property
     def precision(self) -> str:
+        """The label of the format or type that holds most of its values."""
         return main_precision(self.weights.values())
 
     def summary(self) -> str:
+        """Return one line with what it is, its precision and its size."""
         size = size_text(sum(weight.nbytes for weight in self.weights.values()))
         return " · ".join([*self.family_or_generic.describe(self.sizes), self.precision, size])
 
 
 def main_precision(weights: Iterable[Described]) -> str:
-    """The quantised format that holds most of them, or else the plain type that does."""
-    narrow: Counter[str] = Counter()
-    wide: Counter[str] = Counter()
+    """Return the label of the low-precision format that holds most values, or with none, of the type that does."""
+    low_precision: Counter[str] = Counter()
+    high_precision: Counter[str] = Counter()
     for weight in weights:
-        if weight.is_float:
-            label = weight.quant.label if weight.quant else dtypes.label(weight.dtype)
-            (narrow if weight.is_low_precision else wide)[label] += weight.numel
-    return next((label for label, _ in (narrow or wide).most_common(1)), "unknown")
+        if not weight.is_float:
+            continue
+        label = weight.quant.label if weight.quant else dtypes.label(weight.dtype)
+        if weight.is_low_precision:
+            low_precision[label] += weight.numel
+        else:
+            high_precision[label] += weight.numel
+    elements = low_precision or high_precision
+    if not elements:
+        return "unknown"
+    return max(elements, key=lambda label: elements[label])

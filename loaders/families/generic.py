@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ..core.numbers import MAX_BLOCKS
 from ..core.report import Report
@@ -16,7 +16,7 @@ from ..core.wording import counted, first_few
 from .base import Blocks, Config, Detection, Family, GgufNaming, Sizes
 
 GENERIC = "generic"
-# What ComfyUI finds a diffusion model under, and what an all-in-one file has beside it.
+# What ComfyUI finds a diffusion model under, and what else an all-in-one file has.
 DIFFUSION_PREFIXES = ("model.diffusion_model.", "model.model.", "diffusion_model.", "net.")
 _OTHER_COMPONENTS = ("first_stage_model.", "vae.", "cond_stage_model.", "conditioner.", "text_encoders.", "embedder.")
 
@@ -24,6 +24,8 @@ _IN_A_STACK = re.compile(r"(?P<stack>.+?)\.(?P<number>[0-9]{1,6})\.(?P<rest>.+)"
 _MAIN_SHARE = 0.05  # of all the stacks' parameters; a smaller stack is a refiner or the like
 # The order in which data passes through stacks, which a file's sorted names do not show.
 _ORDER = (("input", "down", "encoder", "double", "joint"), (), ("mid",), ("output", "up", "decoder", "single"))
+_DEFAULT_PLACE = 1  # in that order, of a stack with none of those words
+# The kinds of layer that are never quantised, by a word in their names.
 _LEFT_ALONE = {
     "embedding": re.compile(r"emb|^pos|bias|table|^wte$|^wpe$"),
     "modulation": re.compile(r"^mod$|modulat|ada(ln)?$|^time|^film"),
@@ -47,13 +49,17 @@ _ARCHITECTURES = {
     "sdxl": "label_emb.",
     "sd1": "input_blocks.",
 }
-_MIN_SIDE, _MIN_ELEMENTS = 32, 4096
+# A smaller matrix is not quantised.
+_MIN_SIDE = 32
+_MIN_ELEMENTS = 4096
 # diffusers layouts whose weights ComfyUI renames and fuses on loading, leaving their scales behind.
 _CONVERTED_BY_HOST = ("single_transformer_blocks.", "down_blocks.", "pos_embed.proj.")
 
 
 @dataclass(frozen=True, eq=False)
 class _Generic(Family):
+    """The family of one unknown model."""
+
     diffusion_prefix: str = ""
     """Where the diffusion model is in an all-in-one file."""
     block_count: int = 0
@@ -73,11 +79,13 @@ class _Generic(Family):
         if not self.quantised:
             report.warn(f"{source} has no large matrices in repeated blocks, so nothing in it was quantised.")
             return
-        reasons = ", ".join(f"{count} {reason}" for reason, count in Counter(self.left_alone.values()).most_common())
+        left_alone = "all norms and biases"
+        if self.left_alone:
+            counts = Counter(self.left_alone.values()).most_common()
+            left_alone += ", and these layers: " + ", ".join(f"{count} {reason}" for reason, count in counts)
         report.note(
             f"Weightloom does not know this model, so a generic rule chose the {counted(len(self.quantised), 'layer')} "
-            f"to quantise: the large matrices in {first_few(self._stack_names(), 6)}. "
-            f"It left alone all norms and biases{', and these layers: ' * bool(reasons)}{reasons}."
+            f"to quantise: the large matrices in {first_few(self._stack_names(), 6)}. It left alone {left_alone}."
         )
         if any(name.startswith(_CONVERTED_BY_HOST) for name in (*self.quantised, *self.left_alone)):
             report.warn(
@@ -94,100 +102,190 @@ class _Generic(Family):
 
     def describe(self, sizes: Sizes) -> list[str]:
         facts = ["All-in-one checkpoint" if self.diffusion_prefix else self.label]
-        return facts + [counted(self.block_count, "block")] * bool(self.block_count)
+        if self.block_count:
+            facts.append(counted(self.block_count, "block"))
+        return facts
 
     def _stack_names(self) -> list[str]:
         return [stack.removeprefix(self.diffusion_prefix) for stack in (self.blocks.stack, *self.blocks.later_stacks)]
 
     def numbering(self) -> str:
-        """Which numbers each stack's blocks have in block weights."""
-        firsts = [0, *self.blocks.later_stacks.values(), self.block_count]
-        ranges = zip(self._stack_names(), firsts, firsts[1:], strict=False)
-        return ", ".join(f"{first}-{following - 1} are {name}" for name, first, following in ranges)
+        """Say which numbers each stack's blocks have in block weights."""
+        starts = [0, *self.blocks.later_stacks.values()]
+        stops = [*starts[1:], self.block_count]
+        ranges = zip(self._stack_names(), starts, stops, strict=True)
+        return ", ".join(f"{start}-{stop - 1} are {name}" for name, start, stop in ranges)
 
 
 def block_numbering(family: Family) -> str:
-    return family.numbering() if isinstance(family, _Generic) and family.blocks.later_stacks else ""
+    """Say how an unknown model's blocks are numbered, if it has several stacks of them. Otherwise it is empty."""
+    if isinstance(family, _Generic) and family.blocks.later_stacks:
+        return family.numbering()
+    return ""
 
 
 def is_all_in_one(family: Family) -> bool:
+    """True for an unknown model whose diffusion model is under a prefix, as in an all-in-one file."""
     return isinstance(family, _Generic) and bool(family.diffusion_prefix)
 
 
 def diffusion_prefix(names: Collection[str]) -> str:
-    return next((prefix for prefix in DIFFUSION_PREFIXES if any(name.startswith(prefix) for name in names)), "")
+    """Return the prefix that ComfyUI would find a diffusion model under, or an empty one."""
+    for prefix in DIFFUSION_PREFIXES:
+        if any(name.startswith(prefix) for name in names):
+            return prefix
+    return ""
 
 
 def is_marker(name: str) -> bool:
-    """A tensor beside the diffusion model that tells ComfyUI how to sample it."""
+    """True for a tensor outside the diffusion model that tells ComfyUI how to sample it."""
     return name in ("v_pred", "ztsnr") or name.startswith(("edm_vpred.", "edm_mean", "edm_std"))
 
 
 def is_table(name: str) -> bool:
-    """Whether a matrix is looked up in, and not multiplied by."""
+    """True if a matrix is looked up in, and not multiplied by."""
     return bool(_TABLE.search(name))
 
 
 def _is_diffusion(name: str, prefix: str) -> bool:
-    return name.startswith(prefix) if prefix else not name.startswith(_OTHER_COMPONENTS)
+    """True if a weight is the diffusion model's, and not a text encoder's or a VAE's."""
+    if prefix:
+        return name.startswith(prefix)
+    return not name.startswith(_OTHER_COMPONENTS)
 
 
 def _words(name: str) -> list[str]:
     return re.split(r"[._]", name.lower())
 
 
-def _place_in_order(stack: str) -> tuple[int, str]:
+def _place_in_order(stack: str) -> int:
     words = _words(stack)
-    places = (place for place, starts in enumerate(_ORDER) if any(word.startswith(starts) for word in words))
-    return next(places, 1), stack
+    for place, starts in enumerate(_ORDER):
+        if any(word.startswith(starts) for word in words):
+            return place
+    return _DEFAULT_PLACE
 
 
-def _stacks(shapes: Mapping[str, Shape], prefix: str) -> tuple[dict[str, int], list[str]]:
-    """The main stacks in order, with their lengths; and the others."""
-    lengths: Counter[str] = Counter()
-    sizes: Counter[str] = Counter()
-    has_layers = set()
+@dataclass
+class _Stack:
+    """A numbered list of modules."""
+
+    name: str
+    length: int = 0
+    parameters: int = 0
+    has_layers: bool = False
+    """Whether its members have named layers inside, as blocks do and a Sequential's members do not."""
+
+
+def _numbered_lists(shapes: Mapping[str, Shape], prefix: str) -> list[_Stack]:
+    """Measure each outermost numbered list of modules in the diffusion model."""
+    stacks: dict[str, _Stack] = {}
     for name, shape in shapes.items():
-        if _is_diffusion(name, prefix) and (found := _IN_A_STACK.fullmatch(name)) and int(found["number"]) < MAX_BLOCKS:
-            stack = found["stack"]
-            lengths[stack] = max(lengths[stack], int(found["number"]) + 1)
-            sizes[stack] += math.prod(shape)
-            if any(not part.isdigit() for part in found["rest"].split(".")[:-1]):  # unlike a Sequential's members
-                has_layers.add(stack)
-    stacks = sorted(
-        (stack for stack in has_layers if "emb" not in stack.removeprefix(prefix).lower()), key=_place_in_order
-    )
-    least = _MAIN_SHARE * sum(sizes[stack] for stack in stacks)
-    main = {stack: lengths[stack] for stack in stacks if sizes[stack] >= least}
-    return main, [stack for stack in stacks if stack not in main]
+        if not _is_diffusion(name, prefix):
+            continue
+        match = _IN_A_STACK.fullmatch(name)
+        if match is None or int(match["number"]) >= MAX_BLOCKS:
+            continue
+        stack = stacks.setdefault(match["stack"], _Stack(match["stack"]))
+        stack.length = max(stack.length, int(match["number"]) + 1)
+        stack.parameters += math.prod(shape)
+        modules_inside = match["rest"].split(".")[:-1]
+        if not all(module.isdigit() for module in modules_inside):
+            stack.has_layers = True
+    return list(stacks.values())
 
 
-def _why_left_alone(name: str, shape: Shape, main: Iterable[str], prefix: str) -> str | None:
+class _Stacks(NamedTuple):
+    """A model's stacks of blocks, in the order that data passes through them."""
+
+    main: dict[str, int]
+    """Each one's name and length."""
+    minor: list[str]
+
+
+def _find_stacks(shapes: Mapping[str, Shape], prefix: str) -> _Stacks:
+    candidates = []
+    for stack in _numbered_lists(shapes, prefix):
+        is_embedder = "emb" in stack.name.removeprefix(prefix).lower()
+        if stack.has_layers and not is_embedder:
+            candidates.append(stack)
+    candidates.sort(key=lambda stack: (_place_in_order(stack.name), stack.name))
+
+    min_parameters = _MAIN_SHARE * sum(stack.parameters for stack in candidates)
+    stacks = _Stacks(main={}, minor=[])
+    for stack in candidates:
+        if stack.parameters >= min_parameters:
+            stacks.main[stack.name] = stack.length
+        else:
+            stacks.minor.append(stack.name)
+    return stacks
+
+
+def _why_left_alone(name: str, shape: Shape, main_stacks: Iterable[str], prefix: str) -> str | None:
+    """Return why a weight is not quantised, worded to follow a count, or None if it is quantised."""
     if not _is_diffusion(name, prefix):
         return "of other components"
-    stack = next((stack for stack in main if name.startswith(stack + ".")), None)
-    if stack is None:
-        return "outside the blocks"
-    inside = name.removeprefix(stack).removesuffix(".weight")
-    for reason, pattern in _LEFT_ALONE.items():
-        if any(pattern.search(word) for word in _words(inside)):
-            return f"for {reason}s"
-    if inside.endswith(".gate"):
+    for stack in main_stacks:
+        if name.startswith(stack + "."):
+            return _why_left_alone_in_block(name.removeprefix(stack), shape)
+    return "outside the blocks"
+
+
+def _why_left_alone_in_block(name_in_stack: str, shape: Shape) -> str | None:
+    layer = name_in_stack.removesuffix(".weight")
+    words = _words(layer)
+    for kind, pattern in _LEFT_ALONE.items():
+        if any(pattern.search(word) for word in words):
+            return f"for {kind}s"
+    if layer.endswith(".gate"):
         return "for routers"
-    if len(shape) != 2 or not name.endswith(".weight"):
+    if len(shape) != 2 or not name_in_stack.endswith(".weight"):
         return "convolutions and tables"
-    return "small ones" if min(shape) < _MIN_SIDE or math.prod(shape) < _MIN_ELEMENTS else None
+    if min(shape) < _MIN_SIDE or math.prod(shape) < _MIN_ELEMENTS:
+        return "small ones"
+    return None
+
+
+def _blocks(stacks: _Stacks, prefix: str) -> Blocks:
+    """Number the main stacks' blocks in one run, and make every stack a group."""
+    first_stack = ""
+    later_stacks = {}
+    next_number = 0
+    for stack, length in stacks.main.items():
+        if first_stack:
+            later_stacks[stack] = next_number
+        else:
+            first_stack = stack
+        next_number += length
+    all_stacks = [*stacks.main, *stacks.minor]
+    return Blocks(
+        stack=first_stack,
+        later_stacks=later_stacks,
+        groups={stack.removeprefix(prefix).lower(): (stack + ".",) for stack in all_stacks},
+    )
+
+
+def _gguf_architecture(names: Collection[str]) -> str:
+    for architecture, start in _ARCHITECTURES.items():
+        if any(name.startswith(start) for name in names):
+            return architecture
+    return ""
 
 
 def generic_family(shapes: Mapping[str, Shape]) -> Family:
+    """Work out a family for a model from its tensors: its blocks, and which of its layers may be quantised."""
     prefix = diffusion_prefix(shapes)
-    main, minor = _stacks(shapes, prefix)
-    firsts, blocks = {}, 0
-    for stack, length in main.items():
-        firsts[stack], blocks = blocks, blocks + length
-    reasons = {name: _why_left_alone(name, shape, main, prefix) for name, shape in shapes.items() if len(shape) > 1}
-    first_stack = next(iter(main), "")
-    found = (label for label, start in _ARCHITECTURES.items() if any(name.startswith(start) for name in shapes))
+    stacks = _find_stacks(shapes, prefix)
+    left_alone = {}
+    quantised = set()
+    for name, shape in shapes.items():
+        if len(shape) < 2:
+            continue
+        reason = _why_left_alone(name, shape, stacks.main, prefix)
+        if reason is None:
+            quantised.add(name)
+        else:
+            left_alone[name] = reason
     return _Generic(
         name=GENERIC,
         label="Unknown model",
@@ -197,15 +295,11 @@ def generic_family(shapes: Mapping[str, Shape]) -> Family:
         published=(),
         remedy="use the stock loader",
         diffusion_prefix=prefix,
-        block_count=blocks,
-        left_alone={name: reason for name, reason in reasons.items() if reason},
-        quantised=frozenset(name for name, reason in reasons.items() if reason is None),
+        block_count=sum(stacks.main.values()),
+        left_alone=left_alone,
+        quantised=frozenset(quantised),
         detection=Detection(anchors=()),
-        blocks=Blocks(
-            stack=first_stack,
-            later_stacks={stack: first for stack, first in firsts.items() if stack != first_stack},
-            groups={stack.removeprefix(prefix).lower(): (stack + ".",) for stack in (*main, *minor)},
-        ),
-        gguf=GgufNaming(architecture=next(found, "")),
+        blocks=_blocks(stacks, prefix),
+        gguf=GgufNaming(architecture=_gguf_architecture(shapes)),
         config=Config(folders=lambda checkpoint: ()),
     )

@@ -6,11 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.weights import Weight, reshaped
+from ..core.weights import Shape, Weight, reshaped
 from ..core.wording import counted, first_few
 from ..quant.unreadable import refuse_unreadable
 from . import FAMILIES
@@ -18,7 +18,7 @@ from .attention_config import is_attention_config
 from .base import Family, Sizes, template
 from .layout import NATIVE, NOT_AS_PUBLISHED
 from .relatives import relative_in
-from .shapes import ShapeProbe
+from .shapes import ShapeProbe, Shapes
 
 # Buffers that tools save by accident. Z-Image's norm_final is junk that may hold NaN.
 _STRAY = re.compile(
@@ -27,6 +27,9 @@ _STRAY = re.compile(
     re.DOTALL,
 )
 _MAX_PREFIXES = 16
+# The share of a family's kinds of name that a model must have. A few names in common do not make a family, and even
+# half a VAE has more than this.
+_MIN_SHARE_OF_NAMES = 0.25
 
 
 @dataclass
@@ -39,137 +42,260 @@ class Component:
 
     @property
     def layout(self) -> str:
-        votes = Counter(
-            layout.name for layout in self.family.naming.layouts for name in self.weights if layout.native_name(name)
-        )
-        return next((name for name, _ in votes.most_common(1)), NATIVE.name)
+        """The name of the layout that renames most of its weights, or "native" if none renames any."""
+        votes: Counter[str] = Counter()
+        for layout in self.family.naming.layouts:
+            for name in self.weights:
+                if layout.native_name(name):
+                    votes[layout.name] += 1
+        if not votes:
+            return NATIVE.name
+        return max(votes, key=lambda layout_name: votes[layout_name])
+
+
+class _Claim(NamedTuple):
+    """A model that was recognised in a file, before the file's weights are shared out."""
+
+    component: Component
+    known_names: set[str]
+    """The names in the file that its family has a place for."""
 
 
 def is_stray(name: str) -> bool:
+    """True for a buffer that was saved by accident and is no part of any model."""
     return bool(_STRAY.fullmatch(name))
-
-
-def _prefixes(family: Family, weights: Mapping[str, Weight]) -> list[str]:
-    anchors = tuple(
-        {layout.names(anchor)[0] for layout in (NATIVE, *family.naming.layouts) for anchor in family.detection.anchors}
-    )
-    prefixes = {
-        name.removesuffix(anchor)
-        for name in weights
-        if name.endswith(anchors)
-        for anchor in anchors
-        if f".{name}".endswith(f".{anchor}")
-    }
-    return sorted(prefixes)[:_MAX_PREFIXES]
 
 
 def find_components(
     weights: Mapping[str, Weight], metadata: Mapping[str, str] | None = None
 ) -> tuple[list[Component], list[str]]:
-    """The models, and the names that belong to none. Prefixes come from the names, not from a list."""
+    """Return the models, and the names that belong to none. Prefixes come from the names, not from a list."""
     weights = {name: weight for name, weight in weights.items() if not is_stray(name)}
-    claims: list[tuple[Component, set[str]]] = []
-    for family in FAMILIES:
-        for prefix in _prefixes(family, weights):
-            natives = {name: family.native_name(name[len(prefix) :]) for name in weights if name.startswith(prefix)}
-            known = {name for name, native in natives.items() if template(native) in family.templates}
-            # A few names in common do not make a family; even half a VAE has more than this.
-            enough = len({template(natives[name]) for name in known}) >= len(family.templates) / 4
-            if (
-                enough
-                and not relative_in(natives.values())
-                and family.detection.accepts({native: weights[name].shape for name, native in natives.items()})
-            ):
-                twins = (other for other in FAMILIES if other.detection.anchors == family.detection.anchors)
-                declared = next((other for other in twins if other.detection.declared_by(metadata or {})), family)
-                claims.append((Component(declared, prefix), known))
-    claims = [claim for claim in claims if not _is_in_an_extra_part(claim[0], [other for other, _ in claims])]
+    claims = _find_claims(weights, metadata or {})
+    components = [claim.component for claim in claims]
+    innermost_first = sorted(claims, key=lambda claim: -len(claim.component.prefix))
+
     outside = []
-    innermost_first = sorted(claims, key=lambda claim: -len(claim[0].prefix))
     for name, weight in weights.items():
-        around = [claim for claim in innermost_first if name.startswith(claim[0].prefix)]
-        # A name that nobody knows goes to the model around it, whose check will refuse it.
-        owner = next((component for component, known in around if name in known), around[0][0] if around else None)
-        if owner:
-            owner.weights[name[len(owner.prefix) :]] = weight
-        elif sibling := _beside_a_model(name, [component for component, _ in claims]):
-            sibling[0].weights[sibling[1]] = weight
-        else:
-            outside.append(name)
-    return [component for component, _ in claims], outside
+        owner = _enclosing_model(name, innermost_first)
+        if owner is not None:
+            owner.weights[name.removeprefix(owner.prefix)] = weight
+            continue
+        owner = _model_with_sibling_part(name, components)
+        if owner is not None:
+            owner.weights[name.removeprefix(_parent_prefix(owner))] = weight
+            continue
+        outside.append(name)
+    return components, outside
 
 
-def _is_in_an_extra_part(inner: Component, others: list[Component]) -> bool:
-    """An added connector may be built just like the model's own adapter."""
-    return any(
-        outer.family.companions.part
-        and outer.family.companions.part.family is inner.family
-        and inner.prefix.startswith(outer.prefix)
-        and inner.prefix != outer.prefix
-        and outer.family.extra_part(inner.prefix.removeprefix(outer.prefix))
-        and any(other.prefix == outer.prefix + outer.family.companions.part.prefix for other in others)
-        for outer in others
-    )
+def _find_claims(weights: Mapping[str, Weight], metadata: Mapping[str, str]) -> list[_Claim]:
+    """Try every family under every prefix at which one of its anchors appears."""
+    claims = []
+    for family in FAMILIES:
+        for prefix in _anchor_prefixes(family, weights):
+            known_names = _recognise(family, prefix, weights)
+            if known_names is not None:
+                component = Component(_declared_family(family, metadata), prefix)
+                claims.append(_Claim(component, known_names))
+    components = [claim.component for claim in claims]
+    return [claim for claim in claims if not _is_in_an_extra_part(claim.component, components)]
 
 
-def _beside_a_model(name: str, components: list[Component]) -> tuple[Component, str] | None:
-    """Qwen3-VL has model.visual beside model.language_model, or visual beside model."""
+def _anchor_prefixes(family: Family, weights: Mapping[str, Weight]) -> list[str]:
+    """Return whatever comes before one of the family's anchors, in any of its layouts."""
+    anchors: set[str] = set()
+    for layout in (NATIVE, *family.naming.layouts):
+        anchors.update(layout.names(anchor)[0] for anchor in family.detection.anchors)
+    endings = tuple(anchors)
+
+    prefixes = set()
+    for name in weights:
+        if not name.endswith(endings):  # rules most names out cheaply
+            continue
+        for anchor in anchors:
+            if name == anchor or name.endswith(f".{anchor}"):
+                prefixes.add(name.removesuffix(anchor))
+    return sorted(prefixes)[:_MAX_PREFIXES]
+
+
+def _recognise(family: Family, prefix: str, weights: Mapping[str, Weight]) -> set[str] | None:
+    """Return the names under a prefix that the family knows, or None if they are not one of its models."""
+    native_names = {name: family.native_name(name.removeprefix(prefix)) for name in weights if name.startswith(prefix)}
+    known_names = {name for name, native in native_names.items() if template(native) in family.templates}
+    known_templates = {template(native_names[name]) for name in known_names}
+    if len(known_templates) < _MIN_SHARE_OF_NAMES * len(family.templates):
+        return None
+    if relative_in(native_names.values()):
+        return None
+    shapes = {native: weights[name].shape for name, native in native_names.items()}
+    if not family.detection.accepts(shapes):
+        return None
+    return known_names
+
+
+def _declared_family(family: Family, metadata: Mapping[str, str]) -> Family:
+    """Return the family with the same anchors that the header names, or else `family` itself."""
+    for other in FAMILIES:
+        if other.detection.anchors == family.detection.anchors and other.detection.declared_by(metadata):
+            return other
+    return family
+
+
+def _is_in_an_extra_part(inner: Component, components: list[Component]) -> bool:
+    """True if `inner` only looks like a model's adapter, since an added connector may be built just like one."""
+    prefixes = {component.prefix for component in components}
+    for outer in components:
+        part = outer.family.companions.part
+        if part is None or part.family is not inner.family:
+            continue
+        if inner.prefix == outer.prefix or not inner.prefix.startswith(outer.prefix):
+            continue
+        is_extra = outer.family.extra_part(inner.prefix.removeprefix(outer.prefix))
+        has_its_own_adapter = outer.prefix + part.prefix in prefixes
+        if is_extra and has_its_own_adapter:
+            return True
+    return False
+
+
+def _enclosing_model(name: str, innermost_first: list[_Claim]) -> Component | None:
+    """Return the innermost model that knows a name, among those whose prefix it has."""
+    enclosing = [claim for claim in innermost_first if name.startswith(claim.component.prefix)]
+    if not enclosing:
+        return None
+    for claim in enclosing:
+        if name in claim.known_names:
+            return claim.component
+    # A name that nobody knows goes to the model around it, whose check will refuse it.
+    return enclosing[0].component
+
+
+def _model_with_sibling_part(name: str, components: list[Component]) -> Component | None:
+    """Return the model that a name belongs to although it lies next to that model's prefix, not under it.
+
+    Qwen3-VL has model.visual next to model.language_model, or visual next to model.
+    """
     for component in components:
-        parent = component.prefix[: component.prefix.rstrip(".").rfind(".") + 1]
-        if name.startswith(tuple(f"{parent}{part}." for part in component.family.config.implied)):
-            return component, name.removeprefix(parent)
+        parent = _parent_prefix(component)
+        if any(name.startswith(f"{parent}{part}.") for part in component.family.config.implied):
+            return component
     return None
+
+
+def _parent_prefix(component: Component) -> str:
+    """Return its prefix less the last part: "model." for "model.language_model."."""
+    parent, dot, _ = component.prefix.rstrip(".").rpartition(".")
+    return parent + dot
 
 
 def check(
     source: str, family: Family, weights: Mapping[str, Weight], report: Report
 ) -> tuple[dict[str, Weight], Sizes]:
-    """The model's weights in their natural order, then its extra parts', and its sizes. Anything amiss is an error."""
-    dropped = [name for name in weights if name.startswith(family.naming.unused)]
-    if dropped:
-        tops = sorted({name.partition(".")[0] for name in dropped})
-        report.note(f"Left out {first_few(tops)}, which a text encoder does not use.")
-    weights = {name: weight for name, weight in weights.items() if not name.startswith(family.naming.unused)}
-    parts = {name: weight for name, weight in weights.items() if family.extra_part(name)}
-    weights = {name: weight for name, weight in weights.items() if name not in parts}
+    """Return the model's weights in their natural order, then its extra parts', and its sizes.
+
+    Anything amiss is an error.
+    """
+    weights = _without_unused(family, weights, report)
+    extra_parts = {name: weight for name, weight in weights.items() if family.extra_part(name)}
+    weights = {name: weight for name, weight in weights.items() if name not in extra_parts}
     refuse_unreadable(weights)
+
     sizes = family.measure(ShapeProbe(source, weights))
     expected = family.shapes(sizes)
-    tolerated = family.naming.encoder_only if sizes.get("encoder") == 0 else ()
-    extras = {name: weights[name] for name in family.naming.extras if name in weights}
-    extras |= {name: weight for name, weight in weights.items() if is_attention_config(name)}
+    optional = _optional_tensors(family, weights)
+    _refuse_missing(source, family, weights, expected)
+    unexpected = [name for name in weights if name not in expected and name not in optional]
+    _refuse_unexpected(source, family, unexpected, sizes)
 
-    if missing := [name for name in expected if name not in weights]:
+    model = {name: _with_leading_axis(weights[name], shape) for name, shape in expected.items()}
+    _refuse_wrong_shapes(source, family, model, expected)
+    _refuse_unscaled_integers(source, model)
+    _refuse_uneven_heads(source, sizes)
+    _warn_of_unpublished_depth(source, family, sizes, report)
+    return model | optional | extra_parts, sizes
+
+
+def _without_unused(family: Family, weights: Mapping[str, Weight], report: Report) -> dict[str, Weight]:
+    unused = family.naming.unused
+    dropped_modules = {name.partition(".")[0] for name in weights if name.startswith(unused)}
+    if dropped_modules:
+        report.note(f"Left out {first_few(sorted(dropped_modules))}, which a text encoder does not use.")
+    return {name: weight for name, weight in weights.items() if not name.startswith(unused)}
+
+
+def _optional_tensors(family: Family, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Return the tensors that the model may have, in any shape, besides its weights."""
+    extras = {name: weights[name] for name in family.naming.extras if name in weights}
+    attention_configs = {name: weight for name, weight in weights.items() if is_attention_config(name)}
+    return extras | attention_configs
+
+
+def _refuse_missing(source: str, family: Family, weights: Mapping[str, Weight], expected: Shapes) -> None:
+    missing = [name for name in expected if name not in weights]
+    if missing:
         raise WeightloomError(
             f"{source} is missing {counted(len(missing), 'weight')} of {family.label}: {first_few(missing)}. "
             "It was saved without them, or is a variant. Export it again, or download the complete model."
         )
-    if unknown := [name for name in weights if not (name in expected or name in extras or name.startswith(tolerated))]:
+
+
+def _refuse_unexpected(source: str, family: Family, names: list[str], sizes: Sizes) -> None:
+    """Refuse any of these names, except what a decoder-only VAE has kept of its encoder."""
+    is_decoder_only = sizes.get("encoder") == 0
+    if is_decoder_only:
+        names = [name for name in names if not name.startswith(family.naming.encoder_only)]
+    if names:
         raise WeightloomError(
-            f"{source} has {counted(len(unknown), 'unknown weight')} that {family.label} has no place for: "
-            f"{first_few(unknown)}. It is a variant that Weightloom cannot load; use the loader made for it."
+            f"{source} has {counted(len(names), 'unknown weight')} that {family.label} has no place for: "
+            f"{first_few(names)}. It is a variant that Weightloom cannot load; use the loader made for it."
         )
-    # GGUF's tools drop an axis of length 1, as from Z-Image's pad tokens.
-    weights |= {
-        name: reshaped(weights[name], shape) for name, shape in expected.items() if shape == (1, *weights[name].shape)
-    }
-    if misshapen := [name for name, shape in expected.items() if weights[name].shape != shape]:
-        found = first_few((f"{n} is {list(weights[n].shape)}, not {list(expected[n])}" for n in misshapen), limit=2)
-        raise WeightloomError(f"{source} has the wrong shape for {family.label}: {found}. {NOT_AS_PUBLISHED}")
-    if unscaled := [name for name in expected if not weights[name].quant and weights[name].dtype not in dtypes.FLOATS]:
+
+
+def _with_leading_axis(weight: Weight, expected: Shape) -> Weight:
+    """Put back a first axis of length 1, which GGUF's tools drop, as from Z-Image's pad tokens."""
+    if expected == (1, *weight.shape):
+        return reshaped(weight, expected)
+    return weight
+
+
+def _refuse_wrong_shapes(source: str, family: Family, weights: Mapping[str, Weight], expected: Shapes) -> None:
+    problems = []
+    for name, shape in expected.items():
+        if weights[name].shape != shape:
+            problems.append(f"{name} is {list(weights[name].shape)}, not {list(shape)}")
+    if problems:
+        raise WeightloomError(
+            f"{source} has the wrong shape for {family.label}: {first_few(problems, limit=2)}. {NOT_AS_PUBLISHED}"
+        )
+
+
+def _refuse_unscaled_integers(source: str, weights: Mapping[str, Weight]) -> None:
+    unscaled = [name for name, weight in weights.items() if not weight.is_float]
+    if unscaled:
         raise WeightloomError(
             f"{source} stores {first_few(unscaled)} as integers with no scale that Weightloom knows. "
             "Use the loader that it was made for, or the bf16 model here."
         )
-    if "heads" not in sizes and "head" in sizes and sizes["width"] % sizes["head"]:
+
+
+def _refuse_uneven_heads(source: str, sizes: Sizes) -> None:
+    """Refuse a head size that does not divide the width, unless the number of heads was measured by itself."""
+    if "heads" in sizes or "head" not in sizes:
+        return
+    if sizes["width"] % sizes["head"]:
         raise WeightloomError(
             f"{source} has the wrong shape in its attention norms: heads of {sizes['head']} "
             f"do not divide a width of {sizes['width']}. {NOT_AS_PUBLISHED}"
         )
-    depths = [known["depth"] for known in family.published if "depth" in known and known["width"] == sizes["width"]]
+
+
+def _warn_of_unpublished_depth(source: str, family: Family, sizes: Sizes, report: Report) -> None:
+    depths = []
+    for published in family.published:
+        if "depth" in published and published["width"] == sizes["width"]:
+            depths.append(published["depth"])
     if depths and sizes["depth"] not in depths:
         report.warn(
             f"{source} has {counted(sizes['depth'], 'block')}, but published {family.label} models of this width have "
             f"{' or '.join(map(str, depths))}. That is fine for a pruned or extended model; otherwise it is cut short."
         )
-    return {name: weights[name] for name in expected} | extras | parts, sizes

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from ..core.errors import WeightloomError
 from ..core.weights import Weight
@@ -23,25 +24,37 @@ NOT_AS_PUBLISHED = (
 _PLACEHOLDERS = {"i": "[0-9]+", "j": "[0-9]+", "param": "[^.]+"}
 
 
+class _Compiled(NamedTuple):
+    literal: str
+    """The pattern's longest literal, which rules most names out cheaply."""
+    regex: re.Pattern[str]
+
+
 @cache
-def _compile(pattern: str) -> tuple[str, re.Pattern[str]]:
-    """The pattern's longest literal, which rules most names out cheaply, and its regular expression."""
-    pieces = re.split(r"\{(\w+)\}", pattern)
-    regex = "".join(
-        f"(?P<{piece}>{_PLACEHOLDERS.get(piece, '.+')})" if index % 2 else re.escape(piece)
-        for index, piece in enumerate(pieces)
-    )
-    return max(pieces[::2], key=len), re.compile(regex)
+def _compile(pattern: str) -> _Compiled:
+    pieces = re.split(r"\{(\w+)\}", pattern)  # literals and placeholders by turns, with a literal at each end
+    literals = pieces[::2]
+    placeholders = pieces[1::2]
+    regex = re.escape(literals[0])
+    for placeholder, literal in zip(placeholders, literals[1:], strict=True):
+        stands_for = _PLACEHOLDERS.get(placeholder, ".+")
+        regex += f"(?P<{placeholder}>{stands_for}){re.escape(literal)}"
+    return _Compiled(max(literals, key=len), re.compile(regex))
 
 
 def _match(pattern: str, name: str) -> dict[str, str] | None:
+    """Return what each placeholder stands for in a name, or None if the name does not fit the pattern."""
     literal, regex = _compile(pattern)
-    match = regex.fullmatch(name) if literal in name else None
+    if literal not in name:
+        return None
+    match = regex.fullmatch(name)
     return match.groupdict() if match else None
 
 
 @dataclass(frozen=True)
 class Rule:
+    """What another layout calls the weights that fit one pattern."""
+
     native: str
     others: tuple[str, ...]
     """One name, or the names of equal stretches of the native weight's rows."""
@@ -53,74 +66,126 @@ def rename(native: str, other: str, *, flat: bool = False) -> Rule:
     return Rule(native, (other,), flat)
 
 
+def rename_each(native: str, other: str, layers: Mapping[str, str]) -> list[Rule]:
+    """Return a rule for each native and other name in `layers`, which take the place of the * in the patterns."""
+    return [
+        rename(native.replace("*", native_layer), other.replace("*", other_layer))
+        for native_layer, other_layer in layers.items()
+    ]
+
+
 def split(native: str, *, into: Iterable[str]) -> Rule:
+    """Return the rule for a fused weight that the other layout keeps in equal pieces."""
     return Rule(native, tuple(into))
+
+
+class _Match(NamedTuple):
+    """A rule that fits a name, and what its placeholders stand for there."""
+
+    rule: Rule
+    fields: dict[str, str]
+
+    def native_name(self) -> str:
+        return self.rule.native.format(**self.fields)
+
+    def other_names(self) -> list[str]:
+        return [other.format(**self.fields) for other in self.rule.others]
 
 
 class Layout:
     """How one way of naming a model differs from ours. Names that no rule matches are the same in both."""
 
     def __init__(self, name: str, *rules: Rule) -> None:
-        self.name, self._rules = name, rules
+        self.name = name
+        self._rules = rules
 
-    def _forward(self, native: str) -> tuple[list[str], bool]:
+    def _match_native(self, native: str) -> _Match | None:
         for rule in self._rules:
-            if (fields := _match(rule.native, native)) is not None:
-                return [other.format(**fields) for other in rule.others], rule.flat
-        return [native], False
+            fields = _match(rule.native, native)
+            if fields is not None:
+                return _Match(rule, fields)
+        return None
 
-    def _backward(self, name: str) -> tuple[Rule, dict[str, str], int] | None:
+    def _match_other(self, name: str) -> _Match | None:
         for rule in self._rules:
-            for position, other in enumerate(rule.others):
-                if (fields := _match(other, name)) is not None:
-                    return rule, fields, position
+            for other in rule.others:
+                fields = _match(other, name)
+                if fields is not None:
+                    return _Match(rule, fields)
         return None
 
     def names(self, native: str) -> list[str]:
-        return self._forward(native)[0]
+        """Return this layout's name for one of our weights, or its names for the pieces."""
+        match = self._match_native(native)
+        return match.other_names() if match else [native]
 
     def native_name(self, name: str) -> str | None:
-        """Our name for a name that is peculiar to this layout."""
-        found = self._backward(name)
-        return found[0].native.format(**found[1]) if found else None
+        """Return our name for a name that is peculiar to this layout, and None for any other."""
+        match = self._match_other(name)
+        return match.native_name() if match else None
 
     def from_native(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+        """Rename our weights to this layout, splitting and flattening those that it stores so."""
         result = {}
         for native, weight in weights.items():
-            names, flat = self._forward(native)
-            rows = weight.rows // len(names)
-            for position, name in enumerate(names):
-                piece = weight.slice(position * rows, (position + 1) * rows) if len(names) > 1 else weight
-                result[name] = piece.part(0, piece.shape[:2]) if flat else piece
+            match = self._match_native(native)
+            if match is None:
+                result[native] = weight
+                continue
+            names = match.other_names()
+            for name, piece in zip(names, _split_rows(weight, len(names)), strict=True):
+                result[name] = piece.part(0, piece.shape[:2]) if match.rule.flat else piece
         return result
 
     def to_native(self, source: str, weights: Mapping[str, Weight]) -> dict[str, Weight]:
-        found: dict[str, dict[str, Weight]] = {}
-        needed: dict[str, list[str]] = {}
+        """Rename this layout's weights to ours, joining those that it keeps in pieces."""
+        pieces_of: dict[str, dict[str, Weight]] = {}
+        needed_names: dict[str, list[str]] = {}
         for name, weight in weights.items():
             native = name
-            if match := self._backward(name):
-                rule, fields, _ = match
-                native = rule.native.format(**fields)
-                needed[native] = [other.format(**fields) for other in rule.others]
-                if rule.flat and len(weight.shape) == 2:
+            match = self._match_other(name)
+            if match:
+                native = match.native_name()
+                needed_names[native] = match.other_names()
+                if match.rule.flat and len(weight.shape) == 2:
                     weight = weight.part(0, (*weight.shape, 1, 1))
-            found.setdefault(native, {})[name] = weight
-        return {native: _join(source, pieces, needed.get(native, [native])) for native, pieces in found.items()}
+            pieces_of.setdefault(native, {})[name] = weight
+
+        result = {}
+        for native, pieces in pieces_of.items():
+            names = needed_names.get(native, [native])
+            _refuse_wrong_pieces(source, pieces, names)
+            result[native] = _join(source, pieces, names)
+        return result
+
+
+def _split_rows(weight: Weight, count: int) -> list[Weight]:
+    if count == 1:
+        return [weight]
+    rows = weight.rows // count
+    return [weight.slice(index * rows, (index + 1) * rows) for index in range(count)]
+
+
+def _refuse_wrong_pieces(source: str, pieces: Mapping[str, Weight], names: list[str]) -> None:
+    """Refuse a weight unless its pieces have just these names."""
+    duplicates = [name for name in pieces if name not in names]
+    if duplicates:
+        originals = [name for name in pieces if name in names]
+        raise WeightloomError(
+            f"{source} holds one weight twice, as {first_few(duplicates)} and as {first_few(originals)}. "
+            "Export it again in one layout."
+        )
+    missing = [name for name in names if name not in pieces]
+    if missing:
+        raise WeightloomError(f"{source} is missing {first_few(missing)}. {NOT_AS_PUBLISHED}")
 
 
 def _join(source: str, pieces: Mapping[str, Weight], names: list[str]) -> Weight:
-    if twins := [name for name in pieces if name not in names]:
-        raise WeightloomError(
-            f"{source} holds one weight twice, as {first_few(twins)} and as "
-            f"{first_few(n for n in pieces if n in names)}. "
-            "Export it again in one layout."
-        )
-    if missing := [name for name in names if name not in pieces]:
-        raise WeightloomError(f"{source} is missing {first_few(missing)}. {NOT_AS_PUBLISHED}")
+    """Stack a weight's pieces in the order of `names`."""
+    first = pieces[names[0]]
     if len(names) == 1:
-        return pieces[names[0]]
-    if len({pieces[name].shape for name in names}) > 1 or not pieces[names[0]].shape:
+        return first
+    if not first.shape or any(pieces[name].shape != first.shape for name in names):
         shapes = first_few(f"{name} {list(pieces[name].shape)}" for name in names)
         raise WeightloomError(f"{source} has shapes that should be equal: {shapes}. {NOT_AS_PUBLISHED}")
     return stack([pieces[name] for name in names])

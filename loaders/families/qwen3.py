@@ -20,24 +20,29 @@ from .base import (
     Quantising,
     Sizes,
 )
-from .layout import Layout, rename
+from .layout import Layout, rename, rename_each
 from .shapes import ShapeProbe, Shapes, repeat, weight
 
-_SERVES = {1024: "Anima", 2560: "Z-Image"}
+_WIDTH_06B = 1024
+_WIDTH_4B = 2560
+_SERVES = {_WIDTH_06B: "Anima", _WIDTH_4B: "Z-Image"}
 _SETTINGS = {"rms_norm_eps": 1e-6, "rope_theta": 1000000.0, "rope_scaling": None, "hidden_act": "silu"}
+_LLAMA_CPP_LAYERS = {
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "self_attn.o_proj": "attn_output",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
 _LLAMA_CPP = Layout(
     "llama.cpp",
-    *(
-        rename(f"layers.{{i}}.{ours}.weight", f"blk.{{i}}.{theirs}.weight")
-        for ours, theirs in {
-            **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
-            **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
-            **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
-            "self_attn.o_proj": "attn_output",
-            "input_layernorm": "attn_norm",
-            "post_attention_layernorm": "ffn_norm",
-        }.items()
-    ),
+    *rename_each("layers.{i}.*.weight", "blk.{i}.*.weight", _LLAMA_CPP_LAYERS),
     rename("embed_tokens.weight", "token_embd.weight"),
     rename("norm.weight", "output_norm.weight"),
     rename("lm_head.weight", "output.weight"),
@@ -58,7 +63,9 @@ def _measure(probe: ShapeProbe) -> Sizes:
 
 
 def _shapes(sizes: Sizes) -> Shapes:
-    width, mlp, head = sizes["width"], sizes["mlp_width"], sizes["head"]
+    width = sizes["width"]
+    mlp = sizes["mlp_width"]
+    head = sizes["head"]
     block = {
         **weight("input_layernorm", width),
         **weight("self_attn.q_proj", sizes["heads"] * head, width),
@@ -84,7 +91,7 @@ def _accepts(shapes: Mapping[str, Shape]) -> bool:
 
 
 def size_config(sizes: Sizes) -> dict[str, int]:
-    """The sizes under the names that transformers and ComfyUI share."""
+    """Return the sizes under the names that transformers and ComfyUI share."""
     return {
         "vocab_size": sizes["vocabulary"],
         "hidden_size": sizes["width"],
@@ -96,22 +103,31 @@ def size_config(sizes: Sizes) -> dict[str, int]:
 
 
 def transformers_config(sizes: Sizes) -> dict[str, Any]:
+    """Return the config.json that transformers builds a model of these sizes from."""
     return {
         "architectures": ["Qwen3Model"],
         "model_type": "qwen3",
         **size_config(sizes),
         "head_dim": sizes["head"],
-        "max_position_embeddings": 40960 if sizes["width"] == 2560 else 32768,
+        "max_position_embeddings": 40960 if sizes["width"] == _WIDTH_4B else 32768,
         **{key: value for key, value in _SETTINGS.items() if value is not None},
         "tie_word_embeddings": True,
     }
 
 
 def _lora_prefix(shapes: Mapping[str, Shape]) -> str:
-    """ComfyUI's name for the encoder, which it also takes without."""
+    """Return the prefix with ComfyUI's name for the encoder, or at an unknown width without, which it also takes."""
     widths = {shape[1] for name, shape in shapes.items() if name.endswith(("q_proj.weight", "up_proj.weight"))}
-    encoder = "qwen3_06b." if widths == {1024} else "qwen3_4b." if widths == {2560} else ""
-    return f"text_encoders.{encoder}transformer.model."
+    if widths == {_WIDTH_06B}:
+        return "text_encoders.qwen3_06b.transformer.model."
+    if widths == {_WIDTH_4B}:
+        return "text_encoders.qwen3_4b.transformer.model."
+    return "text_encoders.transformer.model."
+
+
+def _goes_with(sizes: Sizes) -> dict[str, str]:
+    model = _SERVES.get(sizes["width"])
+    return {"model": model} if model else {}
 
 
 def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
@@ -127,8 +143,8 @@ QWEN3 = Family(
     measure=_measure,
     shapes=_shapes,
     published=(
-        {**_SHARED, "depth": 28, "width": 1024, "mlp_width": 3072, "heads": 16},
-        {**_SHARED, "depth": 36, "width": 2560, "mlp_width": 9728, "heads": 32},
+        {**_SHARED, "depth": 28, "width": _WIDTH_06B, "mlp_width": 3072, "heads": 16},
+        {**_SHARED, "depth": 36, "width": _WIDTH_4B, "mlp_width": 9728, "heads": 32},
     ),
     remedy="use Load Qwen3",
     detection=Detection(
@@ -147,7 +163,7 @@ QWEN3 = Family(
         implied={"visual": {"rope_theta": 5000000.0}},  # Qwen3-VL
     ),
     companions=Companions(
-        goes_with=lambda sizes: {"model": _SERVES[sizes["width"]]} if sizes["width"] in _SERVES else {},
+        goes_with=_goes_with,
         serves=lambda shapes: _SERVES.get(shapes["norm.weight"][0]),
     ),
 )

@@ -11,12 +11,15 @@ _STOCK_MODEL = "load it with the stock Load Diffusion Model"
 
 @dataclass(frozen=True)
 class Relative:
+    """A kind of file that we recognise only to say what it is and what to do with it."""
+
     label: str
     sign: str
     """A regular expression for a tensor that only it has, under any prefix."""
     remedy: str
 
 
+# The first whose sign is in a file counts.
 _RELATIVES = (
     Relative("a pixel-space Z-Image", r"dec_net\.cond_embed\.weight", _STOCK_MODEL),
     Relative("a Z-Image with an image encoder (Omni)", r"siglip_embedder\.0\.weight", _STOCK_MODEL),
@@ -28,17 +31,26 @@ _RELATIVES = (
     Relative("a ControlNet-LLLite", r"lllite_\w+\..+", "use a ControlNet-LLLite node pack"),
 )
 _EMBEDDING = Relative("a textual-inversion embedding", "", "put it in models/embeddings, and name it in the prompt")
-_SIGNS = re.compile(r"(?:^|\.)(?:" + "|".join(f"(?P<r{n}>{one.sign})" for n, one in enumerate(_RELATIVES)) + ")$")
+# One search for all the signs. Each is a group, named by its index in _RELATIVES.
+_GROUP_PREFIX = "relative"
+_SIGN_GROUPS = [f"(?P<{_GROUP_PREFIX}{index}>{relative.sign})" for index, relative in enumerate(_RELATIVES)]
+_SIGNS = re.compile(rf"(?:^|\.)(?:{'|'.join(_SIGN_GROUPS)})$")
 _EMBEDDING_NAME = re.compile(r"emb_params|string_to_(param|token)\b.*|clip_[lg]|t5xxl")
 
 
 def is_embedding(name: str) -> bool:
+    """True for a tensor of a textual-inversion embedding."""
     return bool(_EMBEDDING_NAME.fullmatch(name)) or name.startswith("bundle_emb")
 
 
 def relative_in(names: Iterable[str]) -> Relative | None:
+    """Return the relative that these names give away, if any."""
     names = list(names)
-    if names and all(map(is_embedding, names)):
+    if names and all(is_embedding(name) for name in names):
         return _EMBEDDING
-    found = [int(match.lastgroup[1:]) for name in names if (match := _SIGNS.search(name)) and match.lastgroup]
-    return _RELATIVES[min(found)] if found else None
+    indices = []
+    for name in names:
+        match = _SIGNS.search(name)
+        if match and match.lastgroup:
+            indices.append(int(match.lastgroup.removeprefix(_GROUP_PREFIX)))
+    return _RELATIVES[min(indices)] if indices else None

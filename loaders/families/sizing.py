@@ -6,10 +6,13 @@ from ..core import dtypes
 from ..quant.precision import PLAIN, PRECISIONS, Precision, fitting
 from .checkpoint import Checkpoint
 
+_EXPANDED_BYTES = 2  # for each value of a low-precision weight that is expanded
+
 
 def size_at(checkpoint: Checkpoint, precision: Precision) -> int:
-    """In bytes, less the header and the scales that go by row."""
-    family, size = checkpoint.family_or_generic, 0.0
+    """Return a model's size in bytes at a precision, less the header and the scales that go by row."""
+    family = checkpoint.family_or_generic
+    size = 0.0
     for name, weight in checkpoint.weights.items():
         codec = None
         if precision.quantises and len(weight.shape) == 2 and family.may_quantise(name):
@@ -18,13 +21,18 @@ def size_at(checkpoint: Checkpoint, precision: Precision) -> int:
             size += weight.numel * codec.bits / 8
         elif weight.is_float and precision.name in PLAIN:
             size += weight.numel * dtypes.ITEM_SIZES[PLAIN[precision.name]]
+        elif weight.is_low_precision:
+            size += weight.numel * _EXPANDED_BYTES
         else:
-            size += weight.numel * 2 if weight.is_low_precision else weight.nbytes
+            size += weight.nbytes
     return round(size)
 
 
 def sizes_of(checkpoint: Checkpoint) -> dict[str, int]:
-    """At each precision that makes a difference to it."""
-    quantises = any(map(checkpoint.family_or_generic.may_quantise, checkpoint.weights))
-    names = [name for name in PRECISIONS if name in PLAIN or (quantises and name != "keep")]
-    return {name: size_at(checkpoint, Precision(name)) for name in names}
+    """Return a model's size at each precision that makes a difference to it."""
+    can_quantise = any(checkpoint.family_or_generic.may_quantise(name) for name in checkpoint.weights)
+    sizes = {}
+    for name in PRECISIONS:
+        if name in PLAIN or (can_quantise and name != "keep"):
+            sizes[name] = size_at(checkpoint, Precision(name))
+    return sizes

@@ -22,10 +22,13 @@ from .relatives import relative_in
 _ADAPTER_WORDS = re.compile(
     r"lora|lycoris|lokr|hada_|oft_|\.(diff|diff_b|[wb]_norm|set_weight)$|\.[ab][12]\.weight$|ia3|vera_|on_input|^bundle_emb"
 )
+_MIN_ADAPTER_SHARE = 0.25  # of a LoRA's names have one of those words
 
 
 @dataclass(frozen=True)
 class Found:
+    """A model of a known family, and the set of shards that it is in."""
+
     tensors: Tensors
     component: Component
 
@@ -45,6 +48,8 @@ class Opened:
 
 @dataclass
 class Contents:
+    """A source's sets of shards, and the known models in them."""
+
     path: Path
     opened: list[Opened] = field(default_factory=list)
     found: list[Found] = field(default_factory=list)
@@ -57,32 +62,39 @@ class Contents:
 
     @property
     def sets(self) -> list[Tensors]:
-        return [one.tensors for one in self.opened]
+        return [opened.tensors for opened in self.opened]
 
     @property
     def is_lora(self) -> bool:
         return not self.found and len(self.sets) == 1 and _is_lora(self.sets[0].weights)
 
     def of(self, families: Collection[Family]) -> Found | None:
-        matches = [found for found in self.found if found.component.family in families]
-        matches.sort(key=lambda found: FAMILIES.index(found.component.family))
-        twins = [found for found in matches if found.component.family is matches[0].component.family]
-        if len(twins) > 1:
-            places = first_few(found.component.prefix or found.tensors.name for found in twins)
+        """Return the model of the most preferred of these families that the source holds. Two of it are an error."""
+        matches = [model for model in self.found if model.component.family in families]
+        if not matches:
+            return None
+        family = min((model.component.family for model in matches), key=FAMILIES.index)
+        models = [model for model in matches if model.component.family is family]
+        if len(models) > 1:
+            places = first_few(model.component.prefix or model.tensors.name for model in models)
             raise WeightloomError(
-                f"{self.name} holds {len(twins)} {twins[0].component.family.label} models ({places}), "
+                f"{self.name} holds {len(models)} {family.label} models ({places}), "
                 "and Weightloom will not guess between them. Use a file with just the one that you want."
             )
-        return matches[0] if matches else None
+        return models[0]
 
 
 def _is_lora(names: Iterable[str]) -> bool:
-    """Judged loosely, so that an adapter of an unknown type is refused as one."""
+    """True if the names look like an adapter's. It judges loosely, so that one of an unknown type is refused as one."""
     names = list(names)
-    return not relative_in(names) and sum(bool(_ADAPTER_WORDS.search(name)) for name in names) * 4 >= len(names)
+    if relative_in(names):
+        return False
+    adapter_names = [name for name in names if _ADAPTER_WORDS.search(name)]
+    return len(adapter_names) >= _MIN_ADAPTER_SHARE * len(names)
 
 
 def survey(source: Source) -> Contents:
+    """Open a source's headers and find the models in it. It raises only if no part of it can be opened."""
     contents = Contents(locate(source))
     for folder, path in components_of(contents.path).items():
         try:
@@ -101,7 +113,10 @@ def survey(source: Source) -> Contents:
 
 
 def _refuse_clashes(tensors: Tensors) -> None:
-    if clashing := [name for container in tensors.containers for name in container.clashing]:
+    clashing: list[str] = []
+    for container in tensors.containers:
+        clashing += container.clashing
+    if clashing:
         raise WeightloomError(
             f"{tensors.name} holds two tensors named {first_few(clashing, 2)}, "
             "and Weightloom will not guess between them. "

@@ -22,7 +22,7 @@ from .base import (
     Sizes,
     Tokenizer,
 )
-from .layout import Layout, rename
+from .layout import Layout, rename, rename_each
 from .shapes import ShapeProbe, Shapes, repeat, weight
 
 TOKENIZER = "spiece_model"
@@ -30,38 +30,42 @@ TOKENIZER_FILES = ("spiece.model", "tokenizer/spiece.model", "google/umt5-xxl/sp
 _ATTENTION = "layer.0.SelfAttention"
 _MLP = "layer.1.DenseReluDense"
 _BIAS = f"{_ATTENTION}.relative_attention_bias"
+_POSITION_BUCKETS = 32
 
+_WAN_LAYERS = {
+    f"{_ATTENTION}.q": "attn.q",
+    f"{_ATTENTION}.k": "attn.k",
+    f"{_ATTENTION}.v": "attn.v",
+    f"{_ATTENTION}.o": "attn.o",
+    _BIAS: "pos_embedding.embedding",
+    "layer.0.layer_norm": "norm1",
+    "layer.1.layer_norm": "norm2",
+    f"{_MLP}.wi_0": "ffn.gate.0",
+    f"{_MLP}.wi_1": "ffn.fc1",
+    f"{_MLP}.wo": "ffn.fc2",
+}
 _WAN = Layout(
     "wan",
-    *(
-        rename(f"encoder.block.{{i}}.{ours}.weight", f"blocks.{{i}}.{theirs}.weight")
-        for ours, theirs in {
-            **{f"{_ATTENTION}.{part}": f"attn.{part}" for part in "qkvo"},
-            _BIAS: "pos_embedding.embedding",
-            "layer.0.layer_norm": "norm1",
-            "layer.1.layer_norm": "norm2",
-            f"{_MLP}.wi_0": "ffn.gate.0",
-            f"{_MLP}.wi_1": "ffn.fc1",
-            f"{_MLP}.wo": "ffn.fc2",
-        }.items()
-    ),
+    *rename_each("encoder.block.{i}.*.weight", "blocks.{i}.*.weight", _WAN_LAYERS),
     rename("encoder.final_layer_norm.weight", "norm.weight"),
     rename("shared.weight", "token_embedding.weight"),
 )
+
+_LLAMA_CPP_LAYERS = {
+    f"{_ATTENTION}.q": "attn_q",
+    f"{_ATTENTION}.k": "attn_k",
+    f"{_ATTENTION}.v": "attn_v",
+    f"{_ATTENTION}.o": "attn_o",
+    _BIAS: "attn_rel_b",
+    "layer.0.layer_norm": "attn_norm",
+    "layer.1.layer_norm": "ffn_norm",
+    f"{_MLP}.wi_0": "ffn_gate",
+    f"{_MLP}.wi_1": "ffn_up",
+    f"{_MLP}.wo": "ffn_down",
+}
 _LLAMA_CPP = Layout(
     "llama.cpp",
-    *(
-        rename(f"encoder.block.{{i}}.{ours}.weight", f"enc.blk.{{i}}.{theirs}.weight")
-        for ours, theirs in {
-            **{f"{_ATTENTION}.{part}": f"attn_{part}" for part in "qkvo"},
-            _BIAS: "attn_rel_b",
-            "layer.0.layer_norm": "attn_norm",
-            "layer.1.layer_norm": "ffn_norm",
-            f"{_MLP}.wi_0": "ffn_gate",
-            f"{_MLP}.wi_1": "ffn_up",
-            f"{_MLP}.wo": "ffn_down",
-        }.items()
-    ),
+    *rename_each("encoder.block.{i}.*.weight", "enc.blk.{i}.*.weight", _LLAMA_CPP_LAYERS),
     rename("encoder.final_layer_norm.weight", "enc.output_norm.weight"),
     rename("shared.weight", "token_embd.weight"),
     rename("lm_head.weight", "output.weight"),
@@ -83,9 +87,14 @@ def _measure(probe: ShapeProbe) -> Sizes:
 
 
 def _shapes(sizes: Sizes, *, bias_everywhere: bool) -> Shapes:
-    width, mlp, inner = sizes["width"], sizes["mlp_width"], sizes["heads"] * sizes["head"]
+    width = sizes["width"]
+    mlp = sizes["mlp_width"]
+    inner = sizes["heads"] * sizes["head"]
+    blocks_with_bias = sizes["depth"] if bias_everywhere else 1
     block = {
-        **{f"{_ATTENTION}.{part}.weight": (inner, width) for part in "qkv"},
+        **weight(f"{_ATTENTION}.q", inner, width),
+        **weight(f"{_ATTENTION}.k", inner, width),
+        **weight(f"{_ATTENTION}.v", inner, width),
         **weight(f"{_ATTENTION}.o", width, inner),
         **weight("layer.0.layer_norm", width),
         **weight(f"{_MLP}.wi_0", mlp, width),
@@ -95,18 +104,24 @@ def _shapes(sizes: Sizes, *, bias_everywhere: bool) -> Shapes:
     }
     return {
         **weight("shared", sizes["vocabulary"], width),
-        **repeat("encoder.block", sizes["depth"] if bias_everywhere else 1, weight(_BIAS, 32, sizes["heads"])),
+        **repeat("encoder.block", blocks_with_bias, weight(_BIAS, _POSITION_BUCKETS, sizes["heads"])),
         **repeat("encoder.block", sizes["depth"], block),
         **weight("encoder.final_layer_norm", width),
     }
 
 
 def _is_umt5(shapes: Mapping[str, Shape]) -> bool:
-    return sum(name.startswith("encoder.") and _BIAS in name for name in shapes) > 1
+    biases = [name for name in shapes if name.startswith("encoder.") and _BIAS in name]
+    return len(biases) > 1
+
+
+def _is_t5(shapes: Mapping[str, Shape]) -> bool:
+    is_version_1_0 = f"encoder.block.0.{_MLP}.wi.weight" in shapes
+    return not _is_umt5(shapes) and not is_version_1_0
 
 
 def size_config(sizes: Sizes) -> dict[str, int]:
-    """The sizes under the names that transformers and ComfyUI share."""
+    """Return the sizes under the names that transformers and ComfyUI share."""
     return {
         "d_model": sizes["width"],
         "d_ff": sizes["mlp_width"],
@@ -140,9 +155,7 @@ T5 = Family(
     remedy="use Load T5",
     detection=Detection(
         anchors=(f"encoder.block.0.{_ATTENTION}.q.weight", f"encoder.block.0.{_BIAS}.weight"),
-        accepts=lambda shapes: (
-            not (_is_umt5(shapes) or f"encoder.block.0.{_MLP}.wi.weight" in shapes)
-        ),  # that is T5 1.0
+        accepts=_is_t5,
     ),
     naming=Naming(
         unused=("decoder.", "lm_head."),

@@ -20,26 +20,26 @@ from .base import (
     Sizes,
     template,
 )
-from .layout import Layout, rename
+from .layout import Layout, rename, rename_each
 from .shapes import ShapeProbe, Shapes, biased, repeat, weight
 
 _HEAD = 128  # the norms span all heads, so no tensor shows this
+_IMAGE_WIDTH = 1280  # of the image encoder's states
+_PATCH_OUTPUTS = 64
 
 _OFFICIAL = Layout("official", rename("blocks.{i}.{rest}", "blocks.{i}.block.{rest}"))
+_DIFFUSERS_ATTENTION = {
+    "q": "to_q",
+    "k": "to_k",
+    "v": "to_v",
+    "o": "to_out.0",
+    "k_img": "add_k_proj",
+    "v_img": "add_v_proj",
+    "norm_k_img": "norm_added_k",
+}
 _DIFFUSERS = Layout(
     "diffusers",
-    *(
-        rename(f"blocks.{{i}}.{{kind}}_attn.{ours}.{{param}}", f"blocks.{{i}}.{{kind}}_attn.{theirs}.{{param}}")
-        for ours, theirs in {
-            "q": "to_q",
-            "k": "to_k",
-            "v": "to_v",
-            "o": "to_out.0",
-            "k_img": "add_k_proj",
-            "v_img": "add_v_proj",
-            "norm_k_img": "norm_added_k",
-        }.items()
-    ),
+    *rename_each("blocks.{i}.{kind}_attn.*.{param}", "blocks.{i}.{kind}_attn.*.{param}", _DIFFUSERS_ATTENTION),
 )
 
 
@@ -54,15 +54,27 @@ def _measure(probe: ShapeProbe) -> Sizes:
     }
 
 
+def _attention(module: str, width: int, *, projections: tuple[str, ...], norms: tuple[str, ...]) -> Shapes:
+    shapes: Shapes = {}
+    for name in projections:
+        shapes |= biased(f"{module}.{name}", width, width)
+    for name in norms:
+        shapes |= weight(f"{module}.norm_{name}", width)
+    return shapes
+
+
 def _shapes(sizes: Sizes) -> Shapes:
     width = sizes["width"]
-    block: Shapes = {"modulation": (1, 6, width), **biased("norm3", width)}
-    for module, extra in (("self_attn", ()), ("cross_attn", ("k_img", "v_img"))):
-        for name in ("q", "k", "v", "o", *extra):
-            block |= biased(f"{module}.{name}", width, width)
-        for name in ("q", "k", *extra[:1]):
-            block |= weight(f"{module}.norm_{name}", width)
-    block |= biased("ffn.0", sizes["mlp_width"], width) | biased("ffn.2", width, sizes["mlp_width"])
+    block: Shapes = {
+        "modulation": (1, 6, width),
+        **biased("norm3", width),
+        **_attention("self_attn", width, projections=("q", "k", "v", "o"), norms=("q", "k")),
+        **_attention(
+            "cross_attn", width, projections=("q", "k", "v", "o", "k_img", "v_img"), norms=("q", "k", "k_img")
+        ),
+        **biased("ffn.0", sizes["mlp_width"], width),
+        **biased("ffn.2", width, sizes["mlp_width"]),
+    }
     return {
         **biased("patch_embedding", width, sizes["channels"], 1, 2, 2),
         **biased("text_embedding.0", width, sizes["encoder_width"]),
@@ -70,18 +82,18 @@ def _shapes(sizes: Sizes) -> Shapes:
         **biased("time_embedding.0", width, sizes["time_width"]),
         **biased("time_embedding.2", width, width),
         **biased("time_projection.1", 6 * width, width),
-        **biased("img_emb.proj.0", 1280),
-        **biased("img_emb.proj.1", 1280, 1280),
-        **biased("img_emb.proj.3", width, 1280),
+        **biased("img_emb.proj.0", _IMAGE_WIDTH),
+        **biased("img_emb.proj.1", _IMAGE_WIDTH, _IMAGE_WIDTH),
+        **biased("img_emb.proj.3", width, _IMAGE_WIDTH),
         **biased("img_emb.proj.4", width),
         **repeat("blocks", sizes["depth"], block),
         "head.modulation": (1, 2, width),
-        **biased("head.head", 64, width),
+        **biased("head.head", _PATCH_OUTPUTS, width),
     }
 
 
 def _accepts(shapes: Mapping[str, Shape]) -> bool:
-    """Wan's other image-to-video models have these tensors and more."""
+    """False for Wan's other image-to-video models, which have these tensors and more."""
     return all(template(name) in WAN_ANIMATE_2.templates for name in shapes)
 
 

@@ -7,10 +7,17 @@ from functools import partial
 from typing import Any
 
 from .base import CheckpointLike, Companions, Config, Detection, Family, Folder, Naming, Sizes
-from .layout import Layout, Rule, rename
+from .layout import Layout, Rule, rename, rename_each
 from .shapes import ShapeProbe, Shapes, biased, under
 
-_MULTIPLIERS = (1, 2, 4, 4)
+_MULTIPLIERS = (1, 2, 4, 4)  # each stage's width, as a multiple of the base width
+_LAST_STAGE = len(_MULTIPLIERS) - 1
+# The residual blocks in a stage. The layer after them resamples, except in the last stage.
+_ENCODER_RESIDUALS = 2
+_DECODER_RESIDUALS = 3
+# The stages that resample in time as well.
+_ENCODER_TIME_STAGES = (1, 2)
+_DECODER_TIME_STAGES = (0, 1)
 _RESIDUAL_NAMES = {
     "residual.0": "norm1",
     "residual.2": "conv1",
@@ -21,20 +28,20 @@ _RESIDUAL_NAMES = {
 
 
 def _residual(module: str, source: int, width: int) -> Shapes:
-    return under(
-        module,
-        {
-            "residual.0.gamma": (source, 1, 1, 1),
-            **biased("residual.2", width, source, 3, 3, 3),
-            "residual.3.gamma": (width, 1, 1, 1),
-            **biased("residual.6", width, width, 3, 3, 3),
-            **(biased("shortcut", width, source, 1, 1, 1) if source != width else {}),
-        },
-    )
+    """Return a residual block from `source` channels to `width`."""
+    shapes: Shapes = {
+        "residual.0.gamma": (source, 1, 1, 1),
+        **biased("residual.2", width, source, 3, 3, 3),
+        "residual.3.gamma": (width, 1, 1, 1),
+        **biased("residual.6", width, width, 3, 3, 3),
+    }
+    if source != width:
+        shapes |= biased("shortcut", width, source, 1, 1, 1)
+    return under(module, shapes)
 
 
-def _ends(part: str, source: int, first: int, middle: int, last: int, out: int) -> Shapes:
-    """What the encoder and the decoder have besides their stages."""
+def _outside_stages(part: str, *, source: int, first: int, middle: int, last: int, out: int) -> Shapes:
+    """Return what the encoder or the decoder has besides its stages, from its channels at each point."""
     return {
         **biased(f"{part}.conv1", first, source, 3, 3, 3),
         **_residual(f"{part}.middle.0", middle, middle),
@@ -47,44 +54,64 @@ def _ends(part: str, source: int, first: int, middle: int, last: int, out: int) 
     }
 
 
-def _place(part: str, stage: int, index: int, nested: bool) -> str:
-    """Wan 2.1 numbers all of its layers in one run; Wan 2.2 numbers stages, then layers."""
-    name, per_stage = ("downsamples", 3) if part == "encoder" else ("upsamples", 4)
-    return f"{part}.{name}.{stage}.{name}.{index}" if nested else f"{part}.{name}.{stage * per_stage + index}"
+def _encoder_layer(stage: int, index: int, *, nested: bool) -> str:
+    """Return a layer's name. Wan 2.1 numbers all of its layers in one run; 2.2, `nested`, numbers stages first."""
+    if nested:
+        return f"encoder.downsamples.{stage}.downsamples.{index}"
+    return f"encoder.downsamples.{stage * (_ENCODER_RESIDUALS + 1) + index}"
 
 
-def _encoder(sizes: Sizes, nested: bool) -> Shapes:
-    base, latent = sizes["encoder"], sizes["latent"]
-    shapes = _ends("encoder", 12 if nested else 3, base, 4 * base, 4 * base, 2 * latent)
+def _decoder_layer(stage: int, index: int, *, nested: bool) -> str:
+    """Return a layer's name, numbered as in the encoder."""
+    if nested:
+        return f"decoder.upsamples.{stage}.upsamples.{index}"
+    return f"decoder.upsamples.{stage * (_DECODER_RESIDUALS + 1) + index}"
+
+
+def _encoder(sizes: Sizes, *, nested: bool) -> Shapes:
+    base = sizes["encoder"]
+    latent = sizes["latent"]
+    in_channels = 12 if nested else 3  # Wan 2.2 takes RGB in 2x2 patches
+    shapes = _outside_stages("encoder", source=in_channels, first=base, middle=4 * base, last=4 * base, out=2 * latent)
     source = base
     for stage, multiplier in enumerate(_MULTIPLIERS):
         width = base * multiplier
-        for index in range(2):
-            shapes |= _residual(_place("encoder", stage, index, nested), source, width)
+        for index in range(_ENCODER_RESIDUALS):
+            shapes |= _residual(_encoder_layer(stage, index, nested=nested), source, width)
             source = width
-        if stage < 3:
-            shapes |= biased(_place("encoder", stage, 2, nested) + ".resample.1", width, width, 3, 3)
-        if stage in (1, 2):
-            shapes |= biased(_place("encoder", stage, 2, nested) + ".time_conv", width, width, 3, 1, 1)
+        resampler = _encoder_layer(stage, _ENCODER_RESIDUALS, nested=nested)
+        if stage < _LAST_STAGE:
+            shapes |= biased(f"{resampler}.resample.1", width, width, 3, 3)
+        if stage in _ENCODER_TIME_STAGES:
+            shapes |= biased(f"{resampler}.time_conv", width, width, 3, 1, 1)
     return shapes | biased("conv1", 2 * latent, 2 * latent, 1, 1, 1)
 
 
-def _shapes(sizes: Sizes, *, nested: bool) -> Shapes:
-    base, latent = sizes["width"], sizes["latent"]
-    shapes = biased("conv2", latent, latent, 1, 1, 1)
-    shapes |= _ends("decoder", latent, 4 * base, 4 * base, base, sizes["out_channels"])
+def _decoder(sizes: Sizes, *, nested: bool) -> Shapes:
+    base = sizes["width"]
+    latent = sizes["latent"]
     source = 4 * base
+    shapes = biased("conv2", latent, latent, 1, 1, 1)
+    shapes |= _outside_stages(
+        "decoder", source=latent, first=source, middle=source, last=base, out=sizes["out_channels"]
+    )
     for stage, multiplier in enumerate(reversed(_MULTIPLIERS)):
         width = base * multiplier
-        for index in range(3):
-            shapes |= _residual(_place("decoder", stage, index, nested), source, width)
+        for index in range(_DECODER_RESIDUALS):
+            shapes |= _residual(_decoder_layer(stage, index, nested=nested), source, width)
             source = width
-        if stage < 3:
+        resampler = _decoder_layer(stage, _DECODER_RESIDUALS, nested=nested)
+        if stage < _LAST_STAGE:
             source = width if nested else width // 2
-            shapes |= biased(_place("decoder", stage, 3, nested) + ".resample.1", source, width, 3, 3)
-        if stage < 2:
-            shapes |= biased(_place("decoder", stage, 3, nested) + ".time_conv", 2 * width, width, 3, 1, 1)
-    return (_encoder(sizes, nested) if sizes["encoder"] else {}) | shapes
+            shapes |= biased(f"{resampler}.resample.1", source, width, 3, 3)
+        if stage in _DECODER_TIME_STAGES:
+            shapes |= biased(f"{resampler}.time_conv", 2 * width, width, 3, 1, 1)
+    return shapes
+
+
+def _shapes(sizes: Sizes, *, nested: bool) -> Shapes:
+    encoder = _encoder(sizes, nested=nested) if sizes["encoder"] else {}
+    return encoder | _decoder(sizes, nested=nested)
 
 
 def _measure(probe: ShapeProbe) -> Sizes:
@@ -96,11 +123,11 @@ def _measure(probe: ShapeProbe) -> Sizes:
     }
 
 
-def _rules(nested: bool) -> Iterator[Rule]:
-    def residual(ours: str, theirs: str) -> Iterator[Rule]:
-        for part, their_part in _RESIDUAL_NAMES.items():
-            yield rename(f"{ours}.{part}.{{param}}", f"{theirs}.{their_part}.{{param}}")
+def _residual_rules(native: str, other: str) -> list[Rule]:
+    return rename_each(f"{native}.*.{{param}}", f"{other}.*.{{param}}", _RESIDUAL_NAMES)
 
+
+def _diffusers_rules(*, nested: bool) -> Iterator[Rule]:
     yield rename("conv1.{param}", "quant_conv.{param}")
     yield rename("conv2.{param}", "post_quant_conv.{param}")
     for part in ("encoder", "decoder"):
@@ -108,22 +135,32 @@ def _rules(nested: bool) -> Iterator[Rule]:
         yield rename(f"{part}.head.0.{{param}}", f"{part}.norm_out.{{param}}")
         yield rename(f"{part}.head.2.{{param}}", f"{part}.conv_out.{{param}}")
         yield rename(f"{part}.middle.1.{{rest}}", f"{part}.mid_block.attentions.0.{{rest}}")
-        yield from residual(f"{part}.middle.0", f"{part}.mid_block.resnets.0")
-        yield from residual(f"{part}.middle.2", f"{part}.mid_block.resnets.1")
+        yield from _residual_rules(f"{part}.middle.0", f"{part}.mid_block.resnets.0")
+        yield from _residual_rules(f"{part}.middle.2", f"{part}.mid_block.resnets.1")
     if nested:
-        for part, way, last in (("encoder", "down", 2), ("decoder", "up", 3)):
-            ours, theirs = f"{part}.{way}samples.{{i}}.{way}samples", f"{part}.{way}_blocks.{{i}}"
-            yield rename(f"{ours}.{last}.{{rest}}", f"{theirs}.{way}sampler.{{rest}}")
-            yield from residual(f"{ours}.{{j}}", f"{theirs}.resnets.{{j}}")
-        return
-    yield from residual("encoder.downsamples.{i}", "encoder.down_blocks.{i}")
+        yield from _nested_stage_rules("encoder", "down", residuals=_ENCODER_RESIDUALS)
+        yield from _nested_stage_rules("decoder", "up", residuals=_DECODER_RESIDUALS)
+    else:
+        yield from _flat_stage_rules()
+
+
+def _nested_stage_rules(part: str, direction: str, *, residuals: int) -> Iterator[Rule]:
+    native = f"{part}.{direction}samples.{{i}}.{direction}samples"
+    other = f"{part}.{direction}_blocks.{{i}}"
+    yield rename(f"{native}.{residuals}.{{rest}}", f"{other}.{direction}sampler.{{rest}}")
+    yield from _residual_rules(f"{native}.{{j}}", f"{other}.resnets.{{j}}")
+
+
+def _flat_stage_rules() -> Iterator[Rule]:
+    yield from _residual_rules("encoder.downsamples.{i}", "encoder.down_blocks.{i}")
     yield rename("encoder.downsamples.{i}.resample.{rest}", "encoder.down_blocks.{i}.resample.{rest}")
     yield rename("encoder.downsamples.{i}.time_conv.{rest}", "encoder.down_blocks.{i}.time_conv.{rest}")
-    for stage in range(4):
+    for stage in range(len(_MULTIPLIERS)):
         block = f"decoder.up_blocks.{stage}"
-        yield rename(_place("decoder", stage, 3, nested) + ".{rest}", f"{block}.upsamplers.0.{{rest}}")
-        for index in range(3):
-            yield from residual(_place("decoder", stage, index, nested), f"{block}.resnets.{index}")
+        resampler = _decoder_layer(stage, _DECODER_RESIDUALS, nested=False)
+        yield rename(f"{resampler}.{{rest}}", f"{block}.upsamplers.0.{{rest}}")
+        for index in range(_DECODER_RESIDUALS):
+            yield from _residual_rules(_decoder_layer(stage, index, nested=False), f"{block}.resnets.{index}")
 
 
 def _numbers(text: str) -> list[float]:
@@ -164,7 +201,8 @@ def _folders(checkpoint: CheckpointLike, extra: dict[str, Any]) -> tuple[Folder,
     return (Folder("vae", config),)
 
 
-def _family(version: str, nested: bool, published: Sizes, goes_with: str) -> Family:
+def _family(version: str, *, nested: bool, published: Sizes, goes_with: str) -> Family:
+    resamplers = [_decoder_layer(stage, _DECODER_RESIDUALS, nested=nested) for stage in _DECODER_TIME_STAGES]
     return Family(
         name=f"wan{version}_vae",
         label=f"Wan {version} VAE",
@@ -173,14 +211,22 @@ def _family(version: str, nested: bool, published: Sizes, goes_with: str) -> Fam
         shapes=partial(_shapes, nested=nested),
         published=(published,),
         remedy="use Load VAE",
-        detection=Detection(
-            anchors=tuple(_place("decoder", stage, 3, nested) + ".time_conv.weight" for stage in (0, 1)),
-        ),
-        naming=Naming(layouts=(Layout("diffusers", *_rules(nested)),), encoder_only=("conv1.",)),
+        detection=Detection(anchors=tuple(f"{resampler}.time_conv.weight" for resampler in resamplers)),
+        naming=Naming(layouts=(Layout("diffusers", *_diffusers_rules(nested=nested)),), encoder_only=("conv1.",)),
         config=Config(folders=partial(_folders, extra=_WAN_22_CONFIG if nested else {})),
         companions=Companions(goes_with=lambda sizes: {"model": goes_with}),
     )
 
 
-WAN_21_VAE = _family("2.1", False, {"width": 96, "latent": 16, "out_channels": 3, "encoder": 96}, "Anima or Wan")
-WAN_22_VAE = _family("2.2", True, {"width": 256, "latent": 48, "out_channels": 12, "encoder": 160}, "Wan 2.2 5B")
+WAN_21_VAE = _family(
+    "2.1",
+    nested=False,
+    published={"width": 96, "latent": 16, "out_channels": 3, "encoder": 96},
+    goes_with="Anima or Wan",
+)
+WAN_22_VAE = _family(
+    "2.2",
+    nested=True,
+    published={"width": 256, "latent": 48, "out_channels": 12, "encoder": 160},
+    goes_with="Wan 2.2 5B",
+)

@@ -26,6 +26,9 @@ from .shapes import ShapeProbe, Shapes, biased, repeat, weight
 
 _PAD_TOKENS = ("x_pad_token", "cap_pad_token")
 _MING_MARKER = "__ming_image__"  # for the variant that does have pad tokens
+_PATCH_VALUES = 64  # 2x2 pixels of 16 latent channels
+_TIME_FREQUENCIES = 256
+_MAX_ADALN_WIDTH = 256
 
 ATTENTION_RULES = (
     split("{block}.attention.qkv.weight", into=(f"{{block}}.attention.to_{part}.weight" for part in "qkv")),
@@ -43,12 +46,14 @@ DIFFUSERS = Layout(
 
 
 def rope_axes(head: int) -> list[int]:
-    """How a head's width is shared between text position, height and width: 32, 48 and 48 of 128."""
+    """Return how a head's width is shared between text position, height and width: 32, 48 and 48 of 128."""
     spatial = head * 3 // 16 * 2
     return [head - 2 * spatial, spatial, spatial]
 
 
 def measure_blocks(probe: ShapeProbe, *stacks: str) -> Sizes:
+    """Return the sizes of the blocks in some stacks, of which the first is the main one and the second a refiner."""
+
     def size(axis: int, name: str) -> int:
         return probe.size(axis, *(f"{stack}.*.{name}.weight" for stack in stacks))
 
@@ -62,8 +67,10 @@ def measure_blocks(probe: ShapeProbe, *stacks: str) -> Sizes:
 
 
 def block_shapes(sizes: Sizes, *, modulated: bool = True) -> Shapes:
-    width, mlp = sizes["width"], sizes["mlp_width"]
-    return {
+    """Return the tensors of one block. A `modulated` one takes the timestep."""
+    width = sizes["width"]
+    mlp = sizes["mlp_width"]
+    shapes = {
         **weight("attention.qkv", 3 * width, width),
         **weight("attention.out", width, width),
         **weight("attention.q_norm", sizes["head"]),
@@ -71,9 +78,14 @@ def block_shapes(sizes: Sizes, *, modulated: bool = True) -> Shapes:
         **weight("feed_forward.w1", mlp, width),
         **weight("feed_forward.w2", width, mlp),
         **weight("feed_forward.w3", mlp, width),
-        **{f"{part}_norm{number}.weight": (width,) for part in ("attention", "ffn") for number in (1, 2)},
-        **(biased("adaLN_modulation.0", 4 * width, min(width, 256)) if modulated else {}),
+        **weight("attention_norm1", width),
+        **weight("attention_norm2", width),
+        **weight("ffn_norm1", width),
+        **weight("ffn_norm2", width),
     }
+    if modulated:
+        shapes |= biased("adaLN_modulation.0", 4 * width, min(width, _MAX_ADALN_WIDTH))
+    return shapes
 
 
 def _measure(probe: ShapeProbe) -> Sizes:
@@ -85,18 +97,20 @@ def _measure(probe: ShapeProbe) -> Sizes:
 
 
 def _shapes_without_pads(sizes: Sizes) -> Shapes:
-    width, time = sizes["width"], sizes["time_width"]
+    width = sizes["width"]
+    time = sizes["time_width"]
+    adaln = min(width, _MAX_ADALN_WIDTH)
     return {
-        **biased("x_embedder", width, 64),
-        **biased("t_embedder.mlp.0", time, 256),
-        **biased("t_embedder.mlp.2", min(width, 256), time),
+        **biased("x_embedder", width, _PATCH_VALUES),
+        **biased("t_embedder.mlp.0", time, _TIME_FREQUENCIES),
+        **biased("t_embedder.mlp.2", adaln, time),
         **weight("cap_embedder.0", sizes["encoder_width"]),
         **biased("cap_embedder.1", width, sizes["encoder_width"]),
         **repeat("noise_refiner", sizes["refiners"], block_shapes(sizes)),
         **repeat("context_refiner", sizes["refiners"], block_shapes(sizes, modulated=False)),
         **repeat("layers", sizes["depth"], block_shapes(sizes)),
-        **biased("final_layer.adaLN_modulation.1", width, min(width, 256)),
-        **biased("final_layer.linear", 64, width),
+        **biased("final_layer.adaLN_modulation.1", width, adaln),
+        **biased("final_layer.linear", _PATCH_VALUES, width),
     }
 
 
@@ -109,6 +123,7 @@ def _is_z_image(shapes: Mapping[str, Shape]) -> bool:
 
 
 def diffusers_sizes(sizes: Sizes) -> dict[str, int]:
+    """Return the fields of diffusers' config that the model and its ControlNets share."""
     heads = sizes["width"] // sizes["head"]
     return {"dim": sizes["width"], "n_refiner_layers": sizes["refiners"], "n_heads": heads, "n_kv_heads": heads}
 
@@ -169,7 +184,11 @@ Z_IMAGE = Family(
     ),
     companions=Companions(
         goes_with=lambda sizes: {"text_encoder": "Qwen3-4B", "vae": "Flux VAE"},
-        all_in_one=AllInOne("text_encoders.qwen3_4b.transformer.model.", "vae.", "flux_vae"),
+        all_in_one=AllInOne(
+            encoder_prefix="text_encoders.qwen3_4b.transformer.model.",
+            vae_prefix="vae.",
+            vae_family="flux_vae",
+        ),
     ),
 )
 

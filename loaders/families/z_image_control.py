@@ -8,48 +8,55 @@ from .shapes import ShapeProbe, Shapes, biased, repeat
 from .z_image import ATTENTION_RULES, BLOCK_SIZES, block_shapes, diffusers_sizes, measure_blocks
 
 REFINER = "control_noise_refiner"
-_BASE_DEPTH = 30
+_BASE_DEPTH = 30  # of the Z-Image that it controls
+_VERSION_2_DEPTH = 15
+_PATCH_PIXELS = 4
 
 DIFFUSERS = Layout("diffusers", *ATTENTION_RULES)
 _SINGLE_FILE = Layout("native", rename("control_all_x_embedder.2-1.{param}", "control_x_embedder.{param}"))
 
 
 def refiner_is_idle(checkpoint: CheckpointLike) -> bool:
-    """Version 2.0 was trained through its control layers instead, so its refiner's output is all zero."""
+    """True if its refiner's output is all zero, as in version 2.0, which was trained through its control layers."""
     name = f"{REFINER}.0.after_proj.weight"
-    return checkpoint.sizes["depth"] == 15 and name in checkpoint and not checkpoint[name].float().any()
+    if checkpoint.sizes["depth"] != _VERSION_2_DEPTH or name not in checkpoint:
+        return False
+    return not checkpoint[name].float().any()
 
 
 def _measure(probe: ShapeProbe) -> Sizes:
+    refiner_controls = probe.has(f"{REFINER}.0.after_proj") or probe.has(f"{REFINER}.0.before_proj")
     return {
         **measure_blocks(probe, "control_layers", REFINER),
-        "channels": probe.size(1, "control_all_x_embedder.2-1.weight") // 4,
-        "refiner_control": int(probe.has(f"{REFINER}.0.after_proj") or probe.has(f"{REFINER}.0.before_proj")),
+        "channels": probe.size(1, "control_all_x_embedder.2-1.weight") // _PATCH_PIXELS,
+        "refiner_control": int(refiner_controls),
     }
+
+
+def _control_stack(stack: str, count: int, sizes: Sizes) -> Shapes:
+    """Return a stack of Z-Image's blocks, with a projection before the first and one after each."""
+    width = sizes["width"]
+    block = block_shapes(sizes) | biased("after_proj", width, width)
+    return biased(f"{stack}.0.before_proj", width, width) | repeat(stack, count, block)
 
 
 def _shapes(sizes: Sizes) -> Shapes:
-    width = sizes["width"]
-
-    def controlling(stack: str, count: int) -> Shapes:
-        block = {**block_shapes(sizes), **biased("after_proj", width, width)}
-        return {**biased(f"{stack}.0.before_proj", width, width), **repeat(stack, count, block)}
-
-    plain_refiner = repeat(REFINER, sizes["refiners"], block_shapes(sizes))
-    return {
-        **biased("control_all_x_embedder.2-1", width, 4 * sizes["channels"]),
-        **(controlling(REFINER, sizes["refiners"]) if sizes["refiner_control"] else plain_refiner),
-        **controlling("control_layers", sizes["depth"]),
-    }
+    shapes = biased("control_all_x_embedder.2-1", sizes["width"], _PATCH_PIXELS * sizes["channels"])
+    if sizes["refiner_control"]:
+        shapes |= _control_stack(REFINER, sizes["refiners"], sizes)
+    else:
+        shapes |= repeat(REFINER, sizes["refiners"], block_shapes(sizes))
+    return shapes | _control_stack("control_layers", sizes["depth"], sizes)
 
 
 def _folders(checkpoint: CheckpointLike) -> tuple[Folder, ...]:
     sizes = checkpoint.sizes
     refiner = "control_layers" if refiner_is_idle(checkpoint) else REFINER
+    spacing = round(_BASE_DEPTH / sizes["depth"])
     config = {
         "_class_name": "ZImageControlNetModel",
         **diffusers_sizes(sizes),
-        "control_layers_places": [index * round(_BASE_DEPTH / sizes["depth"]) for index in range(sizes["depth"])],
+        "control_layers_places": [index * spacing for index in range(sizes["depth"])],
         "control_refiner_layers_places": list(range(sizes["refiners"])) if sizes["refiner_control"] else None,
         "control_in_dim": sizes["channels"],
         "add_control_noise_refiner": refiner if sizes["refiner_control"] else None,
@@ -63,9 +70,10 @@ Z_IMAGE_CONTROL = Family(
     kind="control",
     measure=_measure,
     shapes=_shapes,
-    published=tuple(
-        {**BLOCK_SIZES, "depth": depth, "channels": channels, "refiner_control": int(channels > 16)}
-        for depth, channels in ((6, 16), (15, 33), (3, 33))
+    published=(
+        {**BLOCK_SIZES, "depth": 6, "channels": 16, "refiner_control": 0},
+        {**BLOCK_SIZES, "depth": _VERSION_2_DEPTH, "channels": 33, "refiner_control": 1},
+        {**BLOCK_SIZES, "depth": 3, "channels": 33, "refiner_control": 1},
     ),
     remedy="use Load Z-Image ControlNet",
     detection=Detection(
