@@ -28,8 +28,11 @@ class _Step:
 
 
 class _Grown(Computed):
+    """A weight padded with zeros to a larger shape."""
+
     def filler(self, reading: Reading) -> Fill:
-        return InMemory(grown(self.sources[0].values(reading.device), self.shape)).filler(reading)
+        padded = grown(self.sources[0].values(reading.device), self.shape)
+        return InMemory(padded).filler(reading)
 
 
 class Adapted(Computed):
@@ -42,7 +45,8 @@ class Adapted(Computed):
 
     def __init__(self, base: Weight, update: Update, change: Meter, factors: Factors | None = None) -> None:
         earlier: tuple[_Step, ...] = ()
-        if (shape := grown_shape(base.shape, update)) != base.shape:
+        shape = grown_shape(base.shape, update)
+        if shape != base.shape:
             base = _Grown(shape, [base])
         if isinstance(base, Adapted):
             earlier = base._steps
@@ -51,8 +55,9 @@ class Adapted(Computed):
         self._steps = (*earlier, _Step(update, change, factors))
 
     def filler(self, reading: Reading) -> Fill:
-        if sum(reads_whole_weight(step.update) for step in self._steps) > 1:
-            return InMemory(self._in_turn(reading)).filler(reading)
+        whole_weight_steps = [step for step in self._steps if reads_whole_weight(step.update)]
+        if len(whole_weight_steps) > 1:
+            return InMemory(self._compute_whole(reading)).filler(reading)
         fill_base = reading.of(self.sources[0])
         prepared: list[tuple[_Step, Apply]] = []
 
@@ -62,20 +67,27 @@ class Adapted(Computed):
                 self._apply(step, apply, out, start)
 
         def before(out: torch.Tensor, start: int) -> None:
-            """The weight as it is ahead of the step being prepared, less any columns that another has added."""
-            rows = out if out.shape[1] == self.columns else out.new_empty(len(out), self.columns)
+            """Fill in the weight as it is ahead of the step being prepared, less any columns that another has added."""
+            rows = out
+            if out.shape[1] != self.columns:
+                rows = out.new_empty(len(out), self.columns)
             fill(rows, start)
             out.copy_(rows[:, : out.shape[1]])
 
+        # `fill` applies only the steps that are prepared so far, which is what `before` needs.
         for step in self._steps:
             factors = step.factors or read_factors(step.update)
             prepared.append((step, prepare(step.update, factors, before, reading.device)))
         return fill
 
-    def _in_turn(self, reading: Reading) -> torch.Tensor:
-        """On the whole weight, since chunk by chunk each such update would redo all those before it."""
+    def _compute_whole(self, reading: Reading) -> torch.Tensor:
+        """Apply each step in turn to the whole weight.
+
+        Chunk by chunk, each update that reads the whole weight would redo all those before it.
+        """
         whole = torch.empty((self.rows, self.columns), dtype=torch.float32, device=reading.device)
-        spans, fill_base = list(self.spans(reading.device)), reading.of(self.sources[0])
+        spans = list(self.spans(reading.device))
+        fill_base = reading.of(self.sources[0])
         for start, stop in spans:
             fill_base(whole[start:stop], start)
         for step in self._steps:
@@ -86,23 +98,23 @@ class Adapted(Computed):
         return whole
 
     def _apply(self, step: _Step, apply: Apply, out: torch.Tensor, start: int) -> None:
+        """Apply a step to those rows of a chunk that lie in its slot, and measure the change."""
         slot = step.update.slot
-        low, high = max(start, slot.start), min(start + len(out), slot.stop)
-        if low < high:
-            rows = out[low - start : high - start, : slot.columns]
-            original = sample(self, rows).clone()
-            apply(rows, low - slot.start)
-            size = (slot.stop - slot.start) * self.columns
-            step.change.add(slot.weight, size, original, sample(self, rows) - original, slot.start)
+        low = max(start, slot.start)
+        high = min(start + len(out), slot.stop)
+        if low >= high:
+            return
+        rows = out[low - start : high - start, : slot.columns]
+        original = sample(self, rows).clone()
+        apply(rows, low - slot.start)
+        difference = sample(self, rows) - original
+        step.change.add(slot.weight, slot.rows * self.columns, original, difference, slot.start)
 
 
 def target_of(checkpoint: Checkpoint) -> Target:
-    return Target(
-        checkpoint.name,
-        checkpoint.shapes,
-        checkpoint.family_or_generic,
-        checkpoint.family_or_generic.kind == "text_encoder",
-    )
+    """Describe a checkpoint as a model that LoRAs can land on."""
+    family = checkpoint.family_or_generic
+    return Target(checkpoint.name, checkpoint.shapes, family, text=family.kind == "text_encoder")
 
 
 def adapt(weights: Mapping[str, Weight], plans: Iterable[LoraPlan]) -> dict[str, Weight]:
@@ -110,7 +122,8 @@ def adapt(weights: Mapping[str, Weight], plans: Iterable[LoraPlan]) -> dict[str,
     adapted = dict(weights)
     for plan in plans:
         for update in plan.updates:
-            if (name := update.slot.weight) in adapted:
+            name = update.slot.weight
+            if name in adapted:
                 adapted[name] = Adapted(adapted[name], update, plan.effect.change)
     return adapted
 
@@ -119,14 +132,17 @@ def record(checkpoint: Checkpoint, plans: Sequence[LoraPlan]) -> Checkpoint:
     """Add LoRAs to a checkpoint's recipe, licences and attention settings."""
     if not plans:
         return checkpoint
-    licences = inherited([checkpoint.metadata], licences_from=[plan.metadata for plan in plans])
-    licences |= joined_triggers([checkpoint.metadata, *(plan.metadata for plan in plans)])
-    recipe = WithLoras(checkpoint.recipe, tuple(plan.lora for plan in plans), tuple(plan.read for plan in plans))
+    lora_metadata = [plan.metadata for plan in plans]
+    licences = inherited([checkpoint.metadata], licences_from=lora_metadata)
+    triggers = joined_triggers([checkpoint.metadata, *lora_metadata])
+    loras = tuple(plan.lora for plan in plans)
+    provenances = tuple(plan.read for plan in plans)
+    recipe = WithLoras(checkpoint.recipe, loras, provenances)
     effects = (*checkpoint.loras, *(plan.effect for plan in plans))
     weights = dict(checkpoint.weights)
     for plan in plans:
         weights |= plan.attention_configs
-    metadata = {**checkpoint.metadata, **licences}
+    metadata = {**checkpoint.metadata, **licences, **triggers}
     return replace(checkpoint, weights=weights, metadata=metadata, recipe=recipe, loras=effects)
 
 
@@ -138,6 +154,8 @@ def apply_loras(
     other: OtherModel,
     other_names: Mapping[str, Slot] | None = None,
 ) -> Checkpoint:
+    """The checkpoint with the LoRAs on its weights and in its recipe. None of its weights is read yet."""
     target = replace(target_of(checkpoint), other_names=other_names or {})
     plans = plan_loras(loras, target, report, other=other)
-    return record(replace(checkpoint, weights=adapt(checkpoint.weights, plans)), plans)
+    adapted = replace(checkpoint, weights=adapt(checkpoint.weights, plans))
+    return record(adapted, plans)

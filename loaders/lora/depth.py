@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
@@ -13,28 +14,57 @@ from .names import flatten, recognise
 
 DEPTH_FIELD = "ss_num_blocks"
 _MAIN_BLOCK = re.compile(r"((?:transformer_)?blocks_)([0-9]{1,4})(_.+)")
+_FEWEST_TELLING_HOLES = 2
 
 
-def _split(name: str) -> tuple[str, int, str] | None:
-    """What comes before a main block's number, the number, and what comes after."""
-    ending = recognise(name)[0]
-    match = _MAIN_BLOCK.fullmatch(ending)
-    return (flatten(name).removesuffix(ending) + match[1], int(match[2]), match[3]) if match else None
+class _BlockName(NamedTuple):
+    """The flattened name of a module in a main block, cut around the block's number."""
+
+    before: str
+    block: int
+    after: str
+
+
+def _in_main_blocks(names: list[str]) -> dict[str, _BlockName]:
+    """Those modules that are in a main block, each with its name cut up."""
+    block_names = {}
+    for name in names:
+        ending = recognise(name).ending
+        match = _MAIN_BLOCK.fullmatch(ending)
+        if match:
+            wrapper = flatten(name).removesuffix(ending)
+            block_names[name] = _BlockName(wrapper + match[1], int(match[2]), match[3])
+    return block_names
 
 
 def guess_depth(blocks: set[int], model_depth: int, depths: Depths) -> int:
-    depth = next((depth for depth in depths.known if max(blocks) < depth), model_depth)
-    # A LoRA of early blocks that was remapped already has holes exactly where the new blocks are.
+    """The depth that a LoRA of these blocks is for: the first known one that has them all, or else the model's."""
+    deep_enough = [depth for depth in depths.known if max(blocks) < depth]
+    guess = deep_enough[0] if deep_enough else model_depth
+    for deeper in depths.known:
+        if guess < deeper <= model_depth and _was_remapped_to(deeper, blocks, depths):
+            return deeper
+    return guess
+
+
+def _was_remapped_to(depth: int, blocks: set[int], depths: Depths) -> bool:
+    """Whether the blocks have holes exactly where this depth's new ones are, as a remapped LoRA of early blocks has."""
     span = set(range(min(blocks), max(blocks) + 1))
-    for deeper in (other for other in depths.known if depth < other <= model_depth):
-        for shallower in (other for other in depths.known if other < deeper):
-            inserted = set(range(deeper)) - set((depths.block_map(shallower, deeper) or {}).values())
-            if len(span - blocks) >= 2 and span - blocks == span & inserted:
-                return deeper
-    return depth
+    holes = span - blocks
+    if len(holes) < _FEWEST_TELLING_HOLES:
+        return False
+    for shallower in depths.known:
+        if shallower >= depth:
+            continue
+        block_map = depths.block_map(shallower, depth) or {}
+        inserted = set(range(depth)) - set(block_map.values())
+        if holes == span & inserted:
+            return True
+    return False
 
 
 def _depth_in_header(source: str, metadata: Mapping[str, str], blocks: set[int], report: Report) -> int | None:
+    """The depth that the header states, or None if it states none, or one that the blocks contradict."""
     text = metadata.get(DEPTH_FIELD, "").strip()
     if not re.fullmatch("[0-9]{1,4}", text):
         return None
@@ -44,46 +74,71 @@ def _depth_in_header(source: str, metadata: Mapping[str, str], blocks: set[int],
     return int(text)
 
 
+def _lora_depth(
+    tensors: Tensors, blocks: set[int], chosen: int | None, model_depth: int, depths: Depths, report: Report
+) -> tuple[int, str]:
+    """The depth that a LoRA is for, and a few words for the report on how that is known."""
+    if chosen:
+        return chosen, "as you set"
+    stated = _depth_in_header(tensors.name, tensors.metadata, blocks, report)
+    if stated:
+        return stated, "as its header says"
+    guess = guess_depth(blocks, model_depth, depths)
+    return guess, "judged by the blocks that it uses; set its depth if that is wrong"
+
+
 def depth_of(tensors: Tensors, names: list[str], chosen: int | None, depths: Depths) -> int | None:
-    """With no model to go by. None for a LoRA of no main block."""
-    if not (blocks := {found[1] for name in names if (found := _split(name))}):
+    """The depth that a LoRA is for, with no model to go by. None for a LoRA of no main block."""
+    blocks = {name.block for name in _in_main_blocks(names).values()}
+    if not blocks:
         return None
-    stated = chosen or _depth_in_header(tensors.name, tensors.metadata, blocks, Report())
-    return stated or guess_depth(blocks, max(*depths.known, max(blocks) + 1), depths)
+    deepest = max(*depths.known, max(blocks) + 1)
+    depth, _ = _lora_depth(tensors, blocks, chosen, deepest, depths, Report())
+    return depth
 
 
 def remap(
     tensors: Tensors, names: list[str], chosen: int | None, model_depth: int, depths: Depths, report: Report
 ) -> dict[str, str | None]:
-    """The new name of each module that moves, or None if the model has no such block."""
-    source, parts = tensors.name, {name: found for name in names if (found := _split(name))}
-    if not parts or (not chosen and model_depth not in depths.known):
+    """The new name of each module that moves, or None if the model has no such block.
+
+    `chosen` is the depth that the user set for the LoRA, if any.
+    """
+    block_names = _in_main_blocks(names)
+    if not block_names:
         return {}
-    blocks = {block for _, block, _ in parts.values()}
-    if chosen:
-        depth, how = chosen, "as you set"
-    elif stated := _depth_in_header(source, tensors.metadata, blocks, report):
-        depth, how = stated, "as its header says"
-    else:
-        depth = guess_depth(blocks, model_depth, depths)
-        how = "judged by the blocks that it uses; set its depth if that is wrong"
-    places = depths.block_map(depth, model_depth)
-    if places is None and not chosen:
+    if not chosen and model_depth not in depths.known:
+        return {}
+    source = tensors.name
+    blocks = {name.block for name in block_names.values()}
+    depth, how = _lora_depth(tensors, blocks, chosen, model_depth, depths, report)
+    block_map = depths.block_map(depth, model_depth)
+
+    if block_map is None:
+        cause = f"no block map leads from there to {model_depth}"
+        if chosen:
+            raise _wrong_depth(source, depth, cause)
         report.warn(
-            f"{source} is for {depth} blocks ({how}), and no block map leads from there to {model_depth}. "
-            "It was applied to the blocks of the same numbers."
+            f"{source} is for {depth} blocks ({how}), and {cause}. It was applied to the blocks of the same numbers."
         )
         return {}
-    if places is None or (chosen and max(blocks) >= depth):
-        cause = f"it uses block {max(blocks)}" if places else f"no block map leads from there to {model_depth}"
-        raise WeightloomError(f"{source} cannot be taken for {depth} blocks: {cause}. Set its depth to auto.")
+    if chosen and max(blocks) >= depth:
+        raise _wrong_depth(source, depth, f"it uses block {max(blocks)}")
     if depth == model_depth:
         if depth != depths.known[0]:
             report.note(f"{source} is already for {depth} blocks ({how}), so it was not remapped.")
         return {}
+
     report.note(f"{source} is for {depth} blocks ({how}) and was remapped onto this model's {model_depth}.")
     depths.note_caveats(report, depth, model_depth)
-    return {
-        name: f"{before}{places[block]}{after}" if block in places else None
-        for name, (before, block, after) in parts.items()
-    }
+    return {name: _moved(block_name, block_map) for name, block_name in block_names.items()}
+
+
+def _wrong_depth(source: str, depth: int, cause: str) -> WeightloomError:
+    return WeightloomError(f"{source} cannot be taken for {depth} blocks: {cause}. Set its depth to auto.")
+
+
+def _moved(name: _BlockName, block_map: Mapping[int, int]) -> str | None:
+    if name.block not in block_map:
+        return None
+    return f"{name.before}{block_map[name.block]}{name.after}"

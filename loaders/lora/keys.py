@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from ..core.weights import Plain
 
+# Roles that every file spells in the same way.
 _OWN_NAMES = (
     *(f"hada_{factor}" for factor in ("w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")),
     *(f"lokr_{factor}" for factor in ("w1", "w1_a", "w1_b", "w2", "w2_a", "w2_b", "t2")),
     *("a1", "a2", "b1", "b2", "bm", "oft_blocks", "rescale", "set_weight", "reshape_weight"),
 )
+# The role that each spelling means.
 _ROLES = {
     **dict.fromkeys(("lora_down", "lora_A", "lora_a", "lora.down", "lora_linear_layer.down"), "down"),
     **dict.fromkeys(("lora_up", "lora_B", "lora_b", "lora.up", "lora_linear_layer.up"), "up"),
@@ -43,30 +45,43 @@ _FLUX_NORM = re.compile(r"(.+\.(?:query|key)_norm)\.scale")
 
 @dataclass(frozen=True)
 class Key:
+    """The name of a LoRA's tensor, cut up."""
+
     module: str
     role: str
+    """What the tensor is to its adapter: down, up, alpha and so on."""
     spelling: str
+    """What the file calls that role."""
 
 
 def parse_key(key: str) -> Key | None:
-    """None for a tensor of no adapter type that we know."""
-    if uso := _USO_KEY.fullmatch(key):  # it names a LoRA after the attention processor that holds it
-        return Key(f"diffusion_model.{uso[1]}.{_USO_LAYERS[uso[2]]}", uso[3], uso[3])
-    if norm := _FLUX_NORM.fullmatch(key):  # Flux's control LoRAs hold these whole
-        return Key(norm[1], "set_weight", "scale")
-    if not (match := _KEY.fullmatch(key)):
+    """Cut up a tensor's name, or return None for a tensor of no adapter type that we know."""
+    uso = _USO_KEY.fullmatch(key)
+    if uso:  # USO names a LoRA after the attention processor that holds it
+        block, layer, role = uso.groups()
+        return Key(f"diffusion_model.{block}.{_USO_LAYERS[layer]}", role, spelling=role)
+
+    norm = _FLUX_NORM.fullmatch(key)
+    if norm:  # Flux's control LoRAs hold these whole
+        return Key(norm[1], "set_weight", spelling="scale")
+
+    match = _KEY.fullmatch(key)
+    if not match:
         return None
     role = _ROLES[match["role"]]
     if match["param"] == "bias":
-        return Key(match["module"], "up_bias", match["role"]) if role == "up" else None
-    return Key(match["module"], role, match["role"])
+        if role != "up":
+            return None
+        role = "up_bias"
+    return Key(match["module"], role, spelling=match["role"])
 
 
 def module_name(key: str) -> str:
+    """The module that a tensor belongs to. For a tensor of no known type, that is all before the last dot."""
     parsed = parse_key(key)
     return parsed.module if parsed else key.rpartition(".")[0]
 
 
 def is_flux_control(tensors: Mapping[str, Plain]) -> bool:
-    """Such a LoRA widens the model's first layer, to take the control picture, and does not say so."""
+    """True for a Flux control LoRA, which widens the first layer to take the control picture, and does not say so."""
     return "img_in.lora_A.weight" in tensors and any(map(_FLUX_NORM.fullmatch, tensors))

@@ -1,4 +1,4 @@
-"""The table of adapter types: which tensors make one, and which weights it fits. maths.py has their arithmetic."""
+"""The table of adapter types: which tensors make one, and which weights it fits. formulas.py has the arithmetic."""
 
 from __future__ import annotations
 
@@ -9,16 +9,25 @@ from dataclasses import dataclass
 from ..core.weights import Plain, Shape
 
 Roles = Mapping[str, Plain]
+"""A module's tensors by role, not yet read."""
 Size = tuple[int, int]
+"""The rows and columns of a matrix."""
+
+BIAS_ROLES = ("diff_b", "up_bias")
+"""The tensors that change a layer's bias, and not its weight."""
+_MAX_BUTTERFLY_STAGES = 31
 
 
 @dataclass(frozen=True)
 class Kind:
+    """One adapter type."""
+
     complete: tuple[set[str], ...]
     """Each set of tensors that makes a whole one."""
     fits: Callable[[Roles, Shape], bool]
-    inner: tuple[str, ...] = ()
-    """The first of these that it has is as high as its rank."""
+    """Whether these tensors make a change of the right size for a weight of this shape."""
+    rank_from: tuple[str, ...] = ()
+    """Its rank is the number of rows in the first of these that it has."""
     by_row: tuple[str, ...] = ()
     """The factors whose rows follow the weight's. Scaling the first that it has scales the change."""
     optional: frozenset[str] = frozenset()
@@ -27,82 +36,108 @@ class Kind:
 
 
 def _size(shape: Shape) -> Size:
-    return (shape[0] if shape else 1, math.prod(shape[1:]))
+    """The size of a tensor once it is flattened to a matrix."""
+    rows = shape[0] if shape else 1
+    return rows, math.prod(shape[1:])
 
 
-def _product(tensors: Roles, left: str, right: str, whole: str = "") -> Size | None:
-    """None if the two do not multiply."""
-    if whole in tensors:
-        return _size(tensors[whole].shape)
-    first, second = tensors[left], tensors[right]
-    return (first.rows, second.columns) if first.columns == second.rows > 0 else None
+def _product_size(left: Plain, right: Plain) -> Size | None:
+    """The size of left @ right, or None if the two do not multiply."""
+    if left.columns == right.rows and right.rows > 0:
+        return left.rows, right.columns
+    return None
 
 
 def _lora_size(tensors: Roles) -> Size | None:
-    return _product(tensors, "up", "down")
+    return _product_size(tensors["up"], tensors["down"])
 
 
 def _loha_size(tensors: Roles) -> Size | None:
-    first, second = (_product(tensors, f"{side}_a", f"{side}_b") for side in ("hada_w1", "hada_w2"))
+    first = _product_size(tensors["hada_w1_a"], tensors["hada_w1_b"])
+    second = _product_size(tensors["hada_w2_a"], tensors["hada_w2_b"])
     return first if first == second else None
 
 
 def _lokr_size(tensors: Roles) -> Size | None:
-    outer, inner = (_product(tensors, f"{side}_a", f"{side}_b", side) for side in ("lokr_w1", "lokr_w2"))
-    return (outer[0] * inner[0], outer[1] * inner[1]) if outer and inner else None
+    w1 = _whole_or_product_size(tensors, "lokr_w1")
+    w2 = _whole_or_product_size(tensors, "lokr_w2")
+    if w1 is None or w2 is None:
+        return None
+    return w1[0] * w2[0], w1[1] * w2[1]
 
 
-SIZES = {"LoRA": _lora_size, "LoHa": _loha_size, "LoKr": _lokr_size}
-"""For the types whose factors alone give the size of their change, or None if those do not multiply."""
+def _whole_or_product_size(tensors: Roles, role: str) -> Size | None:
+    if role in tensors:
+        return _size(tensors[role].shape)
+    return _product_size(tensors[f"{role}_a"], tensors[f"{role}_b"])
 
 
-def _fits(label: str) -> Callable[[Roles, Shape], bool]:
-    return lambda tensors, shape: SIZES[label](tensors) == _size(shape)
+CHANGE_SIZES = {"LoRA": _lora_size, "LoHa": _loha_size, "LoKr": _lokr_size}
+"""For each type whose factors alone give the size of its change: that size, or None if they do not multiply."""
+
+
+def _fits_by_size(label: str) -> Callable[[Roles, Shape], bool]:
+    return lambda tensors, shape: CHANGE_SIZES[label](tensors) == _size(shape)
 
 
 def _glora_fits(tensors: Roles, shape: Shape) -> bool:
-    mixes_inputs = len(shape) > 1 and _product(tensors, "a1", "a2") == (shape[1], shape[1])
-    return mixes_inputs and _product(tensors, "b1", "b2") == _size(shape)
+    if len(shape) < 2:
+        return False
+    inputs = shape[1]
+    mixes_inputs = _product_size(tensors["a1"], tensors["a2"]) == (inputs, inputs)
+    return mixes_inputs and _product_size(tensors["b1"], tensors["b2"]) == _size(shape)
 
 
 def _rotation_fits(tensors: Roles, shape: Shape) -> bool:
-    blocks, rows = tensors["oft_blocks"].shape, _size(shape)[0]
-    if len(blocks) not in (3, 4) or blocks[-1] != blocks[-2] or blocks[-3] * blocks[-1] != rows or not all(blocks):
+    """Whether the blocks are square and cover the weight's rows. BOFT has a set of them for each stage."""
+    blocks_shape = tensors["oft_blocks"].shape
+    if len(blocks_shape) not in (3, 4) or 0 in blocks_shape:
+        return False
+    rows, _ = _size(shape)
+    count, height, width = blocks_shape[-3:]
+    if height != width or count * width != rows:
         return False
     if "rescale" in tensors and tensors["rescale"].numel not in (1, rows):
         return False
+    if len(blocks_shape) == 3:
+        return True
     # Each stage of a butterfly reaches twice as far as the one before.
-    return len(blocks) == 3 or (blocks[-1] % 2 == 0 and blocks[0] < 32 and blocks[-3] % 2 ** (blocks[0] - 1) == 0)
+    stages = blocks_shape[0]
+    return width % 2 == 0 and stages <= _MAX_BUTTERFLY_STAGES and count % 2 ** (stages - 1) == 0
 
 
 def _whole_fits(tensors: Roles, shape: Shape) -> bool:
     return all(_size(tensors[role].shape) == _size(shape) for role in ("diff", "set_weight") if role in tensors)
 
 
-_ROTATION = Kind(({"oft_blocks"},), _rotation_fits, optional=frozenset({"rescale"}), needs_weight=True)
+_ROTATION = Kind(complete=({"oft_blocks"},), fits=_rotation_fits, optional=frozenset({"rescale"}), needs_weight=True)
 KINDS = {
-    "LoRA": Kind(({"down", "up"},), _fits("LoRA"), ("down",), ("up",)),
+    "LoRA": Kind(complete=({"down", "up"},), fits=_fits_by_size("LoRA"), rank_from=("down",), by_row=("up",)),
     "LoHa": Kind(
-        ({"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"},),
-        _fits("LoHa"),
-        ("hada_w1_b",),
-        ("hada_w1_a", "hada_w2_a"),
+        complete=({"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"},),
+        fits=_fits_by_size("LoHa"),
+        rank_from=("hada_w1_b",),
+        by_row=("hada_w1_a", "hada_w2_a"),
     ),
     "LoKr": Kind(
-        tuple(
-            first | second
-            for first in ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"})
-            for second in ({"lokr_w2"}, {"lokr_w2_a", "lokr_w2_b"})
+        complete=(
+            {"lokr_w1", "lokr_w2"},
+            {"lokr_w1", "lokr_w2_a", "lokr_w2_b"},
+            {"lokr_w1_a", "lokr_w1_b", "lokr_w2"},
+            {"lokr_w1_a", "lokr_w1_b", "lokr_w2_a", "lokr_w2_b"},
         ),
-        _fits("LoKr"),
-        ("lokr_w2_b", "lokr_w1_b"),
-        ("lokr_w1", "lokr_w1_a"),
+        fits=_fits_by_size("LoKr"),
+        rank_from=("lokr_w2_b", "lokr_w1_b"),
+        by_row=("lokr_w1", "lokr_w1_a"),
     ),
-    "GLoRA": Kind(({"a1", "a2", "b1", "b2"},), _glora_fits, ("a2",), ("b1",), needs_weight=True),
+    "GLoRA": Kind(
+        complete=({"a1", "a2", "b1", "b2"},), fits=_glora_fits, rank_from=("a2",), by_row=("b1",), needs_weight=True
+    ),
     "OFT": _ROTATION,
     "BOFT": _ROTATION,
-    "set_weight": Kind(({"set_weight"},), _whole_fits, by_row=("set_weight",), needs_weight=True),
-    "diff": Kind(({"diff"}, set()), _whole_fits, by_row=("diff",)),
+    "set_weight": Kind(complete=({"set_weight"},), fits=_whole_fits, by_row=("set_weight",), needs_weight=True),
+    # The empty set is a module that changes only the bias.
+    "diff": Kind(complete=({"diff"}, set()), fits=_whole_fits, by_row=("diff",)),
 }
 ROTATIONS = ("OFT", "BOFT")
 

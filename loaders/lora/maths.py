@@ -1,4 +1,7 @@
-"""The arithmetic of every adapter type. The loaders, the host patches and the CLI all run this code."""
+"""Apply an update of any adapter type to a weight. The loaders, the host patches and the CLI all run this code.
+
+Each type's own arithmetic is in formulas.py, rotation.py or dora.py.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,23 @@ import torch
 
 from ..core.errors import WeightloomError
 from ..core.kernels import largest
-from ..core.weights import CHUNK_ELEMENTS, Fill, Shape
+from ..core.weights import Fill, Shape
 from ..core.wording import first_few
+from .dora import gains_by_column, set_row_lengths
+from .formulas import ADDERS, Add, Matrices
 from .kinds import KINDS, ROTATIONS, is_by_column
+from .names import Slot
 from .rotation import rotated, rotations_from
 from .update import Update
 
 Factors = Mapping[str, torch.Tensor]
+"""An update's tensors in memory, by role."""
 Apply = Callable[[torch.Tensor, int], None]
 """apply(rows, start) changes some float32 rows in place. `start` counts from the top of the update's slot."""
 
 
 def read_factors(update: Update) -> dict[str, torch.Tensor]:
-    """An update's tensors as stored, checked. A rotation's blocks are made into its matrices."""
+    """Read an update's tensors as stored, and refuse NaN and infinity. A rotation's blocks become its matrices."""
     factors = {role: weight.read() for role, weight in update.tensors.items()}
     if not all(math.isfinite(largest(factor)) for factor in factors.values()):
         raise WeightloomError(
@@ -43,49 +50,30 @@ def with_strength_as_data(update: Update, stored: Factors, device: torch.device)
     else:
         gain *= update.strength
     if update.kind not in ROTATIONS:
-        roles = [role for role in KINDS[update.kind].by_row if role in factors][:1] + ["a1"] * ("a1" in factors)
-        factors |= {role: factors[role].float() * gain for role in roles}
+        for role in _roles_to_scale(update.kind, factors):
+            factors[role] = factors[role].float() * gain
     return replace(update, scale=1.0, strength=1.0), factors
 
 
-def _adder(kind: str, factors: Factors) -> Callable[[torch.Tensor, int, float], None]:
-    """add(rows, start, alpha) adds alpha times the matching rows of the change."""
-
-    def product(name: str, rows: slice = slice(None)) -> torch.Tensor:
-        return factors[name][rows] if name in factors else factors[f"{name}_a"][rows] @ factors[f"{name}_b"]
-
-    if kind == "LoKr":
-        outer, inner = product("lokr_w1"), product("lokr_w2")
-
-    def add(rows: torch.Tensor, start: int, alpha: float) -> None:
-        span = slice(start, start + len(rows))
-        if kind == "LoRA":
-            rows.addmm_(factors["up"][span], factors["down"], alpha=alpha)
-        elif kind == "LoHa":
-            rows.addcmul_(product("hada_w1", span), product("hada_w2", span), value=alpha)
-        elif kind == "LoKr":
-            index = torch.arange(span.start, span.stop, device=rows.device)
-            left, right = outer[index // len(inner)], inner[index % len(inner)]
-            rows.view(len(rows), left.shape[1], -1).addcmul_(left[:, :, None], right[:, None, :], value=alpha)
-        elif kind == "GLoRA":
-            by_input = rows.view(len(rows), len(factors["a1"]), -1).transpose(1, 2)
-            mixed = (by_input @ factors["a1"] @ factors["a2"]).transpose(1, 2).reshape(rows.shape)
-            rows.add_(mixed, alpha=alpha).addmm_(factors["b1"][span], factors["b2"], alpha=alpha)
-        elif kind == "set_weight":
-            rows.copy_(factors["set_weight"][span])
-        else:
-            rows.add_(factors["diff"][span], alpha=alpha)
-
-    return add
+def _roles_to_scale(kind: str, factors: Factors) -> list[str]:
+    """The factors to multiply by a number, so that the change is multiplied by it: one for each of its terms."""
+    by_row = [role for role in KINDS[kind].by_row if role in factors]
+    roles = by_row[:1]
+    if "a1" in factors:  # GLoRA's other term
+        roles.append("a1")
+    return roles
 
 
 def reads_whole_weight(update: Update) -> bool:
-    magnitude, height = update.tensors.get("magnitude"), update.slot.stop - update.slot.start
-    return update.kind in ROTATIONS or (magnitude is not None and is_by_column(magnitude.shape, height))
+    """True for a rotation or a DoRA by columns, in which each row depends on other rows of the weight."""
+    if update.kind in ROTATIONS:
+        return True
+    magnitude = update.tensors.get("magnitude")
+    return magnitude is not None and is_by_column(magnitude.shape, update.slot.rows)
 
 
 def rows_of(matrix: torch.Tensor) -> Fill:
-    """Less any columns that another update has added."""
+    """A `Fill` that copies rows from a matrix, less any columns that another update has added."""
 
     def fill(out: torch.Tensor, start: int) -> None:
         out.copy_(matrix[start : start + len(out), : out.shape[1]])
@@ -94,65 +82,83 @@ def rows_of(matrix: torch.Tensor) -> Fill:
 
 
 def prepare(update: Update, stored: Factors, before: Fill, device: torch.device) -> Apply:
-    """`before` gives the whole weight as it is ahead of this update; a rotation or a DoRA by columns needs it."""
+    """Do the work that all rows share, and return the function that applies the update to some of them.
+
+    `before` gives the whole weight as it is ahead of this update; a rotation or a DoRA by columns needs it.
+    """
     slot = update.slot
-    height = slot.stop - slot.start
     factors = {role: factor.to(device, torch.float32) for role, factor in stored.items()}
-    magnitude, strength = factors.pop("magnitude", None), factors.pop("strength", update.strength)
+    magnitude = factors.pop("magnitude", None)
+    strength = factors.pop("strength", update.strength)
+
     if update.kind in ROTATIONS:
-        whole = torch.empty((height, slot.columns), dtype=torch.float32, device=device)
-        before(whole, slot.start)
-        turned = rotated(whole, factors, strength if magnitude is None else 1.0)
-        add = _adder("set_weight", {"set_weight": turned})
+        # Under DoRA the strength comes in last, so the rotation is made in full.
+        rotation_strength = strength if magnitude is None else 1.0
+        add = _rotation_adder(slot, factors, rotation_strength, before, device)
     else:
-        whole_rows = ("diff", "set_weight")
-        add = _adder(update.kind, {r: f.reshape(height if r in whole_rows else len(f), -1) for r, f in factors.items()})
+        add = ADDERS[update.kind](_as_matrices(factors, slot))
+
     if magnitude is None and (update.kind in ROTATIONS or not update.needs_weight):
         return lambda rows, start: add(rows, start, update.scale * update.strength)
 
-    # DoRA: the merged weight gives the direction, and the magnitude its length.
-    tiny = torch.finfo(torch.float32).tiny
-    by_column = None
-    if magnitude is not None and is_by_column(tuple(magnitude.shape), height):
-        columns = slot.columns
-        squares = torch.zeros(magnitude.numel(), dtype=torch.float32, device=device)
-        step = max(1, CHUNK_ELEMENTS // columns)
-        for start in range(0, height, step):
-            rows = torch.empty((min(step, height - start), columns), dtype=torch.float32, device=device)
-            before(rows, slot.start + start)
-            add(rows, start, update.scale)
-            squares += rows.square_().view(len(rows), len(squares), -1).sum(dim=(0, 2))
-        by_column = (magnitude.flatten() / squares.sqrt_().clamp_min_(tiny)).repeat_interleave(columns // len(squares))
+    # DoRA, GLoRA and set_weight are merged at full strength, and the weight then moves part of the way there.
+    column_gains = None
+    if magnitude is not None and is_by_column(tuple(magnitude.shape), slot.rows):
+        column_gains = gains_by_column(update, magnitude, add, before, device)
 
     def apply(rows: torch.Tensor, start: int) -> None:
         merged = rows.clone()
         add(merged, start, update.scale)
-        if by_column is not None:
-            merged.mul_(by_column)
+        if column_gains is not None:
+            merged.mul_(column_gains)
         elif magnitude is not None:
-            lengths = magnitude.reshape(-1, 1)[start : start + len(rows)]
-            merged.div_(merged.norm(dim=1, keepdim=True).clamp_min_(tiny)).mul_(lengths)
+            set_row_lengths(merged, start, magnitude)
         rows.lerp_(merged, strength)  # so that strength 0 is the model without it
 
     return apply
 
 
+def _rotation_adder(
+    slot: Slot, factors: Factors, strength: torch.Tensor | float, before: Fill, device: torch.device
+) -> Add:
+    """Rotate the whole slot now, and return an `Add` that replaces rows with their rotated ones."""
+    whole = torch.empty((slot.rows, slot.columns), dtype=torch.float32, device=device)
+    before(whole, slot.start)
+    return ADDERS["set_weight"]({"set_weight": rotated(whole, factors, strength)})
+
+
+def _as_matrices(factors: Factors, slot: Slot) -> Matrices:
+    matrices = {}
+    for role, factor in factors.items():
+        rows = slot.rows if role in ("diff", "set_weight") else len(factor)
+        matrices[role] = factor.reshape(rows, -1)
+    return matrices
+
+
 def grown_shape(shape: Shape, update: Update) -> Shape:
-    slot = update.slot
-    return tuple(map(max, shape, (slot.stop, *slot.shape[1:]))) if shape else shape
+    """The shape that a weight has after an update: its own, or a larger one if the update's slot reaches beyond it."""
+    if not shape:
+        return shape
+    needed = (update.slot.stop, *update.slot.shape[1:])
+    return tuple(map(max, shape, needed))
 
 
 def grown(weight: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """The weight padded with zeros to a shape, or the weight itself if it has that shape."""
     if tuple(weight.shape) == shape:
         return weight
     larger = weight.new_zeros(shape)
-    larger[tuple(map(slice, weight.shape))] = weight
+    corner = tuple(map(slice, weight.shape))
+    larger[corner] = weight
     return larger
 
 
 def apply_to_whole(update: Update, factors: Factors, weight: torch.Tensor) -> torch.Tensor:
     """Change a whole, contiguous float32 weight: in place, unless it has to grow."""
+    slot = update.slot
     weight = grown(weight, grown_shape(tuple(weight.shape), update))
-    matrix = weight.view(len(weight) if weight.ndim else 1, -1)[:, : update.slot.columns]  # another may have grown it
-    prepare(update, factors, rows_of(matrix), weight.device)(matrix[update.slot.start : update.slot.stop], 0)
+    rows = len(weight) if weight.ndim else 1
+    matrix = weight.view(rows, -1)[:, : slot.columns]  # another update may have added columns
+    apply = prepare(update, factors, rows_of(matrix), weight.device)
+    apply(matrix[slot.start : slot.stop], 0)
     return weight

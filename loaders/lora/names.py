@@ -12,20 +12,24 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from ..core.weights import Shape
 from ..families import FAMILIES
 from ..families.base import Family, Part
-from ..families.layout import NATIVE
+from ..families.layout import NATIVE, Layout
 
 _NUMBER = re.compile(r"(?<![^_])[0-9]+(?![^_])")
 _TEXT_WRAPPER = re.compile(r"(^|_)(te[0-9]?|text_encoders?|text_model|cond_stage_model)(_|$)")
 # What torch.compile, activation checkpointing and PEFT put in the middle of a name.
 _INSERTED = re.compile(r"_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module|base_layer|processor)(?=_|$)")
+# Words that trainers use for the whole model.
 _MODEL_WORDS = frozenset({"unet", "transformer", "model", "net", "dit", "lycoris", "te"})
+# Other words that a trainer's wrapper may end in. The first choice is empty, for a name with no wrapper.
 _OTHER_WORDS = re.compile(
     r"|lora|core|module|network|base|backbone|controlnet|llm|llama|te[0-9]|qwen\w*|u?m?t5\w*|[0-9]+b|clip|[lgh]"
 )
+# Words that name a part of a model, and so cannot stand for the whole of it.
 _PARTS = frozenset(
     "adapter audio connector control controlnet decoder double embedder encoder face lllite motion pose refiner "  # noqa: SIM905
     "single vace vae vision visual".split()
@@ -33,7 +37,9 @@ _PARTS = frozenset(
 
 
 def flatten(name: str) -> str:
-    return _INSERTED.sub("", re.sub(r"[^a-z0-9]+", "_", name.lower())).strip("_")
+    """A name in lower case, with one underscore for each separator, and without the words that tools insert."""
+    underscored = re.sub(r"[^a-z0-9]+", "_", name.lower())
+    return _INSERTED.sub("", underscored).strip("_")
 
 
 def endings(flat: str) -> Iterator[tuple[str, str]]:
@@ -45,30 +51,58 @@ def endings(flat: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_wrapper(wrapper: str, name: str, *, control: bool = False) -> bool:
-    """Whether what comes before a layer's name can stand for the whole model."""
+    """Whether what comes before a layer's name can stand for the whole model. `control` says it is a control model."""
     words = _words_of(wrapper)
-    if any(word.isdigit() or (word in _PARTS and not (control and word.startswith("control"))) for word in words):
+    if any(_names_a_part(word, control=control) for word in words):
         return False
     if not is_doubtful(wrapper):
         return True
-    # Once the model has been named, any other word is a part of it. So is vace in vace_blocks.0.
+    if any(word in _MODEL_WORDS for word in words):
+        return False  # once the model has been named, any other word is a part of it
+    return not _is_glued(wrapper, name)
+
+
+def _names_a_part(word: str, *, control: bool) -> bool:
+    if control and word.startswith("control"):
+        return False
+    return word.isdigit() or word in _PARTS
+
+
+def _is_glued(wrapper: str, name: str) -> bool:
+    """Whether a wrapper ends inside one piece of a dotted name. It is then a part, as vace is in vace_blocks.0."""
     pieces = re.split(r"[./:]", name)
-    is_glued = len(pieces) > 1 and all(flatten(".".join(pieces[:n])) != wrapper for n in range(1, len(pieces)))
-    return not is_glued and not any(word in _MODEL_WORDS for word in words)
+    if len(pieces) == 1:
+        return False
+    prefixes = (".".join(pieces[:count]) for count in range(1, len(pieces)))
+    return all(flatten(prefix) != wrapper for prefix in prefixes)
 
 
 def _words_of(wrapper: str) -> list[str]:
+    """A wrapper's words, with text_encoder, numbered or not, as the one word te."""
     return re.sub(r"text_encoders?(_[0-9](?![^_]))?", "te", wrapper).split("_")
 
 
 def is_doubtful(wrapper: str) -> bool:
-    """Whether it ends in a word that no trainer is known to use."""
+    """Whether a wrapper ends in a word that no trainer is known to use."""
     last = _words_of(wrapper)[-1]
     return not (last in _MODEL_WORDS or _OTHER_WORDS.fullmatch(last))
 
 
-def _module(name: str) -> str:
-    return flatten(re.sub(r"\.weight$|(?<=_norm)\.scale$", "", name))
+def _flat_module(weight_name: str) -> str:
+    """The flattened name of the module that holds a weight."""
+    return flatten(re.sub(r"\.weight$|(?<=_norm)\.scale$", "", weight_name))
+
+
+def _templates_of(family: Family) -> set[str]:
+    """The flattened names of a family's modules in every layout, with # for each number."""
+    templates = set()
+    for name in family.sample_names:
+        if not name.endswith(".weight"):
+            continue
+        for layout in (NATIVE, *family.naming.layouts):
+            for spelling in layout.names(name):
+                templates.add(_NUMBER.sub("#", _flat_module(spelling)))
+    return templates
 
 
 @cache
@@ -76,30 +110,40 @@ def _families_by_template() -> dict[str, list[Family]]:
     table: dict[str, list[Family]] = {}
     for family in FAMILIES:
         if family.kind in ("model", "control", "text_encoder"):
-            names = (name for name in family.sample_names if name.endswith(".weight"))
-            spellings = {n for name in names for layout in (NATIVE, *family.naming.layouts) for n in layout.names(name)}
-            for blanked in {_NUMBER.sub("#", _module(spelling)) for spelling in spellings}:
-                table.setdefault(blanked, []).append(family)
+            for template in _templates_of(family):
+                table.setdefault(template, []).append(family)
     return table
 
 
-def recognise(name: str) -> tuple[str, list[Family]]:
+class Recognised(NamedTuple):
+    ending: str
+    """A module's flattened name without its wrapper. Empty if no family has it."""
+    families: list[Family]
+
+
+def recognise(name: str) -> Recognised:
     """The longest ending that some family has, at any depth, and the families that have it."""
     for wrapper, ending in endings(flatten(name)):
         families = _families_by_template().get(_NUMBER.sub("#", ending))
-        if families and _is_wrapper(wrapper, name, control=all(family.kind == "control" for family in families)):
-            return ending, families
-    return "", []
+        if not families:
+            continue
+        control = all(family.kind == "control" for family in families)
+        if _is_wrapper(wrapper, name, control=control):
+            return Recognised(ending, families)
+    return Recognised("", [])
 
 
 def has_text_wrapper(name: str) -> bool:
+    """Whether a name has a trainer's word for a text encoder in it, such as te1."""
     return bool(_TEXT_WRAPPER.search(flatten(name)))
 
 
 def is_text_module(name: str) -> bool:
+    """Whether a module is for a text encoder, judged by its name alone."""
     ending, families = recognise(name)
     if has_text_wrapper(name):  # some trainers count a model's adapter as a text encoder
-        return not any(family.companions.part for family in families) or "blocks" not in ending
+        is_adapter_block = "blocks" in ending and any(family.companions.part for family in families)
+        return not is_adapter_block
     return "_" in ending and all(family.kind == "text_encoder" for family in families)
 
 
@@ -111,16 +155,50 @@ class Slot:
     start: int
     shape: Shape
     layout: str = NATIVE.name
+    """The layout in which the LoRA names these rows."""
     swapped: bool = False
     """Whether the LoRA has the two halves of these rows the other way round, as diffusers has scale and shift."""
 
     @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
     def stop(self) -> int:
-        return self.start + (self.shape[0] if self.shape else 1)
+        return self.start + self.rows
 
     @property
     def columns(self) -> int:
         return math.prod(self.shape[1:])
+
+    @property
+    def bias(self) -> str:
+        """The name of the bias that goes with the weight, whether or not the model has it."""
+        return self.weight.removesuffix("weight") + "bias"
+
+
+class Placement(NamedTuple):
+    """Where a module lands."""
+
+    wrapper: str
+    """What its trainer put before the model's own name for it, flattened."""
+    slot: Slot
+
+
+def _slots_in_layout(weight: str, shape: Shape, lora_name: str, layout: Layout) -> dict[str, Slot]:
+    """A weight's slots by their flattened names in one layout. It has several where the layout splits it by rows."""
+    spellings = layout.names(lora_name)
+    piece_rows = 0
+    piece_shape = shape
+    if shape:
+        piece_rows = shape[0] // len(spellings)
+        piece_shape = (piece_rows, *shape[1:])
+    slots = {}
+    for position, spelling in enumerate(spellings):
+        slots[_flat_module(spelling)] = Slot(weight, position * piece_rows, piece_shape, layout.name)
+    if len(spellings) > 1:  # to_qkv, diffusers' name for the three once it has fused them
+        slots[_flat_module(spellings[0]) + "kv"] = Slot(weight, 0, shape, layout.name)
+    return slots
 
 
 @dataclass
@@ -131,6 +209,7 @@ class Target:
     shapes: Mapping[str, Shape]
     family: Family
     text: bool
+    """Whether it is a text encoder."""
     other_names: Mapping[str, Slot] = field(default_factory=dict)
     """More spellings, such as the host's for a model of no family that we know."""
     only_a_part: bool = False
@@ -151,35 +230,35 @@ class Target:
 
     @property
     def label(self) -> str:
-        return self.name if self.family.is_generic else f"{self.name} ({self.family.label})"
+        """Its name for messages, with its family if that is known."""
+        if self.family.is_generic:
+            return self.name
+        return f"{self.name} ({self.family.label})"
 
     @property
     def depth(self) -> int:
-        return 1 + max((self.family.block_of(name) or 0 for name in self.shapes), default=0)
+        """How many main blocks it has, and at least 1."""
+        blocks = (self.family.block_of(name) or 0 for name in self.shapes)
+        return 1 + max(blocks, default=0)
 
     @cached_property
     def _slots(self) -> dict[str, Slot]:
+        """Every slot by its flattened name. Where names clash, the native layout wins, and `other_names` lose."""
         slots = {flatten(name): slot for name, slot in self.other_names.items()}
         for layout in reversed((NATIVE, *self.family.naming.layouts)):
             for name, lora_name in self.family.lora_names(self.shapes).items():
-                if name.endswith(".bias"):
-                    continue
-                shape, spellings = self.shapes[name], layout.names(lora_name)
-                piece = (shape[0] // len(spellings), *shape[1:]) if shape else shape
-                for position, spelling in enumerate(spellings):
-                    slots[_module(spelling)] = Slot(name, position * piece[0] if shape else 0, piece, layout.name)
-                if len(spellings) > 1:  # diffusers' name for the three once it has fused them
-                    slots[_module(spellings[0]) + "kv"] = Slot(name, 0, shape, layout.name)
+                if not name.endswith(".bias"):
+                    slots |= _slots_in_layout(name, self.shapes[name], lora_name, layout)
         return slots
 
-    def find(self, name: str) -> tuple[str, Slot] | None:
-        """The trainer's wrapper and the slot."""
+    def find(self, name: str) -> Placement | None:
+        """Where a module lands, or None if the model has no such layer."""
         # control_layers.0 must not land on layers.0, nor a ninth adapter block on the ninth main one.
-        shortest = 0 if self.family.is_generic else len(recognise(name)[0])
+        shortest = 0 if self.family.is_generic else len(recognise(name).ending)
         control = self.family.kind == "control"
         for wrapper, ending in endings(flatten(name)):
             if len(ending) >= shortest and ending in self._slots and _is_wrapper(wrapper, name, control=control):
-                return wrapper, self._slots[ending]
+                return Placement(wrapper, self._slots[ending])
         return None
 
     def find_block_part(self, name: str) -> str | None:
@@ -193,9 +272,10 @@ class Target:
                 return parts[ending]
         return None
 
-    def find_in_part(self, name: str, part: Part) -> tuple[str, Slot] | None:
-        """For a LoRA of one part alone, such as Anima's adapter, whose names do not say so."""
+    def find_in_part(self, name: str, part: Part) -> Placement | None:
+        """Like `find`, for a LoRA of one part alone, such as Anima's adapter, whose names do not say so."""
         for wrapper, ending in endings(flatten(name)):
-            if (slot := self._slots.get(flatten(part.prefix + ending))) and _is_wrapper(wrapper, name):
-                return wrapper, slot
+            slot = self._slots.get(flatten(part.prefix + ending))
+            if slot and _is_wrapper(wrapper, name):
+                return Placement(wrapper, slot)
         return None

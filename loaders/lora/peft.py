@@ -21,6 +21,7 @@ from .file import Module, read_lora
 
 HEADER_FIELD = "lora_adapter_metadata"
 CONFIG_FILE = "adapter_config.json"
+# A field with one of these names shows where a component's settings are.
 _MARKERS = ("r", "lora_alpha", "alpha", "peft_type")
 _KNOWN_TYPES = ("LORA", "LOHA", "LOKR")
 # With these set, the tensors are not simply a change to be added to the original weights.
@@ -32,10 +33,14 @@ _UNMERGEABLE = (
     "kasa_config",
     "layer_replication",
 )
+# These ways to initialise a LoRA also change the weights that it is trained on.
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _MAX_PATTERN_LENGTH = 500
 _MAX_PATTERNS = 5000
 _PATTERN_SECONDS = 0.25
+_SHORTEST_TIMEOUT = 0.001
+_MAX_UNROLLED_REPEATS = 10_000
+_MAX_QUOTED_LENGTH = 40
 MAX_ALPHA = 1e12
 _PREFIX = "base_model.model."
 
@@ -43,12 +48,15 @@ _PREFIX = "base_model.model."
 @dataclass(frozen=True)
 class PeftConfig:
     origin: str
+    """What messages call the place that it was read from."""
     by_component: Mapping[str, Mapping[str, Any]]
     """diffusers writes one config for each component, such as `transformer.`; PEFT writes one, under ""."""
     file: SourceFile | None = None
+    """The sidecar, if it came from one."""
 
 
 def read_config(tensors: Tensors, report: Report | None = None) -> PeftConfig | None:
+    """A LoRA's PEFT settings, from its header or else from a sidecar. None if it has neither."""
     if HEADER_FIELD in tensors.metadata:
         try:
             fields = parse_json(tensors.metadata[HEADER_FIELD])
@@ -62,52 +70,77 @@ def read_config(tensors: Tensors, report: Report | None = None) -> PeftConfig | 
 
 
 def _sidecar_config(tensors: Tensors, report: Report) -> PeftConfig | None:
-    """In a shared loras folder, a config must neither rescale nor block its neighbours."""
-    path = tensors.shards[0].path.with_name(CONFIG_FILE)
-    has_pefts_name = tensors.shards[0].path.stem == "adapter_model"
-    has_owner = any(path.with_name(f"adapter_model{suffix}").exists() for suffix in (".safetensors", ".bin"))
-    was_renamed = not has_owner and all(key.startswith(_PREFIX) for key in tensors.weights)
-    if not path.is_file() or not (has_pefts_name or was_renamed):
+    """The adapter_config.json in the LoRA's folder, if it describes this LoRA.
+
+    In a shared loras folder, a config must neither rescale nor block its neighbours.
+    """
+    lora_path = tensors.shards[0].path
+    config_path = lora_path.with_name(CONFIG_FILE)
+    has_pefts_name = lora_path.stem == "adapter_model"
+    was_renamed = _may_be_renamed_adapter(tensors)
+    if not config_path.is_file() or not (has_pefts_name or was_renamed):
         return None
-    file = SourceFile.at(path)
+
+    file = SourceFile.at(config_path)
     try:
-        config, modules = read_json(file), read_lora(tensors).modules
-        describes = _targets_all(config, modules) and (has_pefts_name or _has_ranks_of(config, modules))
+        config = read_json(file)
+        modules = read_lora(tensors).modules
+        describes_it = _targets_all(config, modules) and (has_pefts_name or _has_ranks_of(config, modules))
     except (WeightloomError, ValueError):
         if has_pefts_name:  # it is this file's own, so whatever is wrong with it is reported where it is used
             return PeftConfig(CONFIG_FILE, {"": read_json(file)}, file)
-        describes = False
-    if not describes:
-        report.warn(
-            f"The {CONFIG_FILE} beside {tensors.name} does not describe it, so it was ignored. "
-            "If the LoRA is too weak or too strong, put it in a folder with its own config."
-        )
-    return PeftConfig(CONFIG_FILE, {"": config}, file) if describes else None
+        describes_it = False
+    if describes_it:
+        return PeftConfig(CONFIG_FILE, {"": config}, file)
+    report.warn(
+        f"The {CONFIG_FILE} beside {tensors.name} does not describe it, so it was ignored. "
+        "If the LoRA is too weak or too strong, put it in a folder with its own config."
+    )
+    return None
+
+
+def _may_be_renamed_adapter(tensors: Tensors) -> bool:
+    """Whether every tensor is named as PEFT names them, and the folder has no adapter_model to own the config."""
+    path = tensors.shards[0].path
+    has_owner = any(path.with_name(f"adapter_model{suffix}").exists() for suffix in (".safetensors", ".bin"))
+    return not has_owner and all(key.startswith(_PREFIX) for key in tensors.weights)
 
 
 def _targets_all(config: Mapping[str, Any], modules: Sequence[Module]) -> bool:
-    targets, names = config.get("target_modules"), [module.name.removeprefix(_PREFIX) for module in modules]
+    """Whether every module is among the config's target_modules, which is a list of endings or one pattern."""
+    targets = config.get("target_modules")
+    names = [module.name.removeprefix(_PREFIX) for module in modules]
     if isinstance(targets, list) and targets:
         endings = tuple(f".{target}" for target in targets)
         return all(f".{name}".endswith(endings) for name in names)
     if isinstance(targets, str) and targets != "all-linear":
-        return all(_for_module({"target_modules": {targets: 1}}, "target_modules", name, 0) for name in names)
+        # As a table of one pattern, so that it is matched under the same limits as the others.
+        as_table = {"target_modules": {targets: 1}}
+        return all(_number_for(as_table, "target_modules", name, default=0) for name in names)
     return True
 
 
 def _has_ranks_of(config: Mapping[str, Any], modules: Sequence[Module]) -> bool:
-    return all(
-        module.rank in (None, _for_module(config, "rank_pattern", module.name.removeprefix(_PREFIX), config.get("r")))
-        for module in modules
-    )
+    """Whether the config gives every module the rank that its tensors have."""
+    for module in modules:
+        name = module.name.removeprefix(_PREFIX)
+        rank = _number_for(config, "rank_pattern", name, default=config.get("r"))
+        if module.rank is not None and module.rank != rank:
+            return False
+    return True
 
 
 def _by_component(fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    prefixes = {key[: key.rfind(".") + 1] for key in fields if key.rpartition(".")[2] in _MARKERS}
-    return {
-        prefix: {key[len(prefix) :]: value for key, value in fields.items() if key.startswith(prefix)}
-        for prefix in prefixes
-    }
+    """Group the header's fields by prefix, so that `transformer.r` becomes `r` under `transformer.`."""
+    prefixes = set()
+    for key in fields:
+        component, dot, setting = key.rpartition(".")
+        if setting in _MARKERS:
+            prefixes.add(component + dot)
+    components = {}
+    for prefix in prefixes:
+        components[prefix] = {key[len(prefix) :]: value for key, value in fields.items() if key.startswith(prefix)}
+    return components
 
 
 @dataclass(frozen=True)
@@ -117,36 +150,36 @@ class PeftScale:
 
 
 def scale_in(config: PeftConfig, source: str, module: Module) -> PeftScale | None:
-    """None if the config has no settings for this module's component."""
-    components = config.by_component
-    prefix = max(
-        (prefix for prefix in components if f".{prefix}" in f".{module.name}" or not prefix), key=len, default=None
-    )
-    if prefix is None and len(components) == 1 and not module.name.startswith("text_"):
-        prefix = next(iter(components))  # the keys were renamed after saving, and the header kept
+    """The alpha and scale that a config gives a module, or None if it has no settings for the module's component."""
+    prefix = _component_of(module.name, config)
     if prefix is None:
         return None
-    name = module.name.partition(prefix)[2] if prefix and prefix in module.name else module.name
+    name = module.name
+    if prefix and prefix in name:
+        name = name.partition(prefix)[2]
     try:
-        return _peft_scale(components[prefix], name.removeprefix(_PREFIX), module)
+        return _peft_scale(config.by_component[prefix], name.removeprefix(_PREFIX), module)
     except ValueError as error:
         raise WeightloomError(f"{source} cannot be applied as trained: in {config.origin}, {error}.") from None
 
 
+def _component_of(name: str, config: PeftConfig) -> str | None:
+    """The prefix of the component that a module is in: the longest one that is in its name."""
+    prefixes = list(config.by_component)
+    matching = [prefix for prefix in prefixes if not prefix or f".{prefix}" in f".{name}"]
+    if matching:
+        return max(matching, key=len)
+    if len(prefixes) == 1 and not name.startswith("text_"):
+        return prefixes[0]  # the keys were renamed after saving, and the header kept
+    return None
+
+
 def _peft_scale(config: Mapping[str, Any], name: str, module: Module) -> PeftScale:
-    if str(config.get("peft_type") or "LORA").upper().rpartition(".")[2] not in _KNOWN_TYPES:
-        raise ValueError(f"{str(config['peft_type'])[:40]} is not a type that Weightloom knows. Convert it to a LoRA")
-    initialised = str(config.get("init_lora_weights")).lower()
-    if option := next(
-        (key for key in _UNMERGEABLE if config.get(key)), initialised.startswith(_CHANGES_THE_BASE) and initialised
-    ):
-        raise ValueError(
-            f"{option[:40]} means that it is no plain change to the weights. Convert it to a LoRA with PEFT"
-        )
-    if config.get("fan_in_fan_out"):
-        raise ValueError("fan_in_fan_out means that its layers are stored transposed. Merge it with PEFT")
-    alpha = _for_module(config, "alpha_pattern", name, config.get("lora_alpha", config.get("alpha")))
-    rank = _for_module(config, "rank_pattern", name, config.get("r", module.rank))
+    """alpha / rank, or alpha / sqrt(rank) for rsLoRA. Raises ValueError for a config that cannot be followed."""
+    _check_is_plain_change(config)
+    default_alpha = config.get("lora_alpha", config.get("alpha"))
+    alpha = _number_for(config, "alpha_pattern", name, default=default_alpha)
+    rank = _number_for(config, "rank_pattern", name, default=config.get("r", module.rank))
     if module.rank and rank != module.rank:
         raise ValueError(
             f"the rank of {first_few([name])} is {rank:g}, but its tensors have rank {module.rank}. "
@@ -157,14 +190,43 @@ def _peft_scale(config: Mapping[str, Any], name: str, module: Module) -> PeftSca
     rslora = config.get("use_rslora")
     if rslora not in (True, False, None):
         raise ValueError("use_rslora is neither true nor false. Correct it")
-    return PeftScale(alpha, alpha / (math.sqrt(rank) if rslora else rank))
+    divisor = math.sqrt(rank) if rslora else rank
+    return PeftScale(alpha, alpha / divisor)
+
+
+def _check_is_plain_change(config: Mapping[str, Any]) -> None:
+    """Raise ValueError unless the tensors are simply a change to be added to the original weights."""
+    peft_type = str(config.get("peft_type") or "LORA")
+    if peft_type.upper().rpartition(".")[2] not in _KNOWN_TYPES:
+        raise ValueError(f"{peft_type[:_MAX_QUOTED_LENGTH]} is not a type that Weightloom knows. Convert it to a LoRA")
+    option = _unmergeable_option(config)
+    if option:
+        raise ValueError(
+            f"{option[:_MAX_QUOTED_LENGTH]} means that it is no plain change to the weights. "
+            "Convert it to a LoRA with PEFT"
+        )
+    if config.get("fan_in_fan_out"):
+        raise ValueError("fan_in_fan_out means that its layers are stored transposed. Merge it with PEFT")
+
+
+def _unmergeable_option(config: Mapping[str, Any]) -> str | None:
+    for option in _UNMERGEABLE:
+        if config.get(option):
+            return option
+    initialisation = str(config.get("init_lora_weights")).lower()
+    if initialisation.startswith(_CHANGES_THE_BASE):
+        return initialisation
+    return None
 
 
 @lru_cache(maxsize=2 * _MAX_PATTERNS)
 def _compiled(pattern: str) -> Any:
+    """Compile a pattern to match the end of a name. Raises re.error if it is invalid, and TimeoutError if too large."""
     import regex  # unlike re, it can be given a time limit
 
-    if math.prod(int(count) + 1 for count in re.findall(r"\{([0-9]+)", pattern)) > 10_000:  # it unrolls these
+    repeat_counts = re.findall(r"\{([0-9]+)", pattern)
+    unrolled = math.prod(int(count) + 1 for count in repeat_counts)
+    if unrolled > _MAX_UNROLLED_REPEATS:  # regex unrolls counted repeats as it compiles
         raise TimeoutError
     try:
         return regex.compile(rf"(.*\.)?({pattern})")
@@ -173,17 +235,19 @@ def _compiled(pattern: str) -> Any:
 
 
 def _first_match(patterns: Mapping[str, Any], name: str, default: object) -> object:
-    """As in PEFT, the first pattern that matches the end of the name wins."""
-    left = _PATTERN_SECONDS
+    """The value of the first pattern that matches the end of the name, as in PEFT. They share one time limit."""
+    seconds_left = _PATTERN_SECONDS
     for pattern, value in patterns.items():
-        compiled, start = _compiled(pattern), time.thread_time()
-        if compiled.fullmatch(name, timeout=max(left, 0.001)):
+        compiled = _compiled(pattern)
+        start = time.thread_time()
+        if compiled.fullmatch(name, timeout=max(seconds_left, _SHORTEST_TIMEOUT)):
             return value
-        left -= time.thread_time() - start
+        seconds_left -= time.thread_time() - start
     return default
 
 
-def _for_module(config: Mapping[str, Any], field: str, name: str, default: object) -> float:
+def _number_for(config: Mapping[str, Any], field: str, name: str, *, default: object) -> float:
+    """The number that a table of patterns, such as rank_pattern, gives a module. Raises ValueError for a bad one."""
     patterns = config.get(field) or {}
     if not isinstance(patterns, dict):
         raise ValueError(f"{field} is not a table of names. Correct it")
@@ -198,7 +262,7 @@ def _for_module(config: Mapping[str, Any], field: str, name: str, default: objec
         raise ValueError(f"{field} holds a pattern that takes too long to match. Write the layer's name") from None
     except ValueError:
         number = math.nan
-    if not abs(number) <= MAX_ALPHA:
+    if math.isnan(number) or abs(number) > MAX_ALPHA:
         what = field.removesuffix("_pattern")
         raise ValueError(
             f"the {what} of {first_few([name])} is missing, not a number or over {MAX_ALPHA:g}. Correct it"

@@ -18,56 +18,82 @@ _TOLERANCE = 0.02  # several roundings to bf16
 
 
 def without_repeats(updates: Sequence[Update], report: Report) -> list[Update]:
-    """The widest entry for each layer stays, provided that the others say the same."""
-    kept: dict[str, list[Update]] = {}
+    """The updates without those that repeat another. The widest entry for each layer stays, if the others agree."""
+    distinct_by_weight: dict[str, list[Update]] = {}
     repeats: list[Update] = []
-    for update in sorted(updates, key=lambda update: update.slot.start - update.slot.stop):
-        slot, others = update.slot, kept.setdefault(update.slot.weight, [])
-        overlapping = (
-            other
-            for other in others
-            if other.module != update.module and slot.start < other.slot.stop and other.slot.start < slot.stop
-        )
-        if (other := next(overlapping, None)) is None:
-            others.append(update)
-        elif slot.start >= other.slot.start and slot.stop <= other.slot.stop and _agree(other, update):
+    widest_first = sorted(updates, key=lambda update: -update.slot.rows)
+    for update in widest_first:
+        distinct = distinct_by_weight.setdefault(update.slot.weight, [])
+        wider = _first_overlapping(update, distinct)
+        if wider is None:
+            distinct.append(update)
+        elif _is_repeat_of(wider, update):
             repeats.append(update)
         else:
-            how = "two entries" if slot.shape == other.slot.shape else "both fused and split entries"
-            raise WeightloomError(
-                f"{update.source} has {how} for one layer, {first_few([other.module, update.module])}, "
-                "and they differ. "
-                "Export it again with only one of them."
-            )
+            raise _entries_differ(wider, update)
     if repeats:
-        names = list(dict.fromkeys(update.module for update in repeats))
-        report.note(
-            f"{repeats[0].source} holds some layers twice, fused and split or under two names. They agree, so each was "
-            f"applied once, leaving out {counted(len(names), 'layer')}: {first_few(names, 2)}."
-        )
-    dropped = set(map(id, repeats))
-    return [update for update in updates if id(update) not in dropped]
+        _note_repeats(repeats, report)
+    repeat_ids = {id(update) for update in repeats}
+    return [update for update in updates if id(update) not in repeat_ids]
 
 
-def _agree(wide: Update, narrow: Update) -> bool:
-    """Judged on the first, middle and last rows that they share."""
-    count = min(_COMPARED_ROWS, narrow.slot.stop - narrow.slot.start)
-    starts = (narrow.slot.start, (narrow.slot.start + narrow.slot.stop - count) // 2, narrow.slot.stop - count)
-    first, second = (_change(update, starts, count) for update in (wide, narrow))
-    return first.shape == second.shape and bool((first - second).norm() <= _TOLERANCE * first.norm())
+def _first_overlapping(update: Update, others: Sequence[Update]) -> Update | None:
+    """The first update of another module that changes any of the same rows."""
+    slot = update.slot
+    for other in others:
+        if other.module != update.module and slot.start < other.slot.stop and other.slot.start < slot.stop:
+            return other
+    return None
 
 
-def _change(update: Update, starts: Sequence[int], count: int) -> torch.Tensor:
-    def stand_in(out: torch.Tensor, start: int) -> None:
-        """Any weight will do for a DoRA or a rotation, if it is the same for both."""
-        rows, columns = torch.arange(start, start + len(out))[:, None], torch.arange(out.shape[1])
-        out.copy_(torch.sin(rows * 1.7 + columns * (rows % 7 + 0.3)) / 50)
+def _entries_differ(wider: Update, update: Update) -> WeightloomError:
+    entries = "both fused and split entries"
+    if update.slot.shape == wider.slot.shape:
+        entries = "two entries"
+    return WeightloomError(
+        f"{update.source} has {entries} for one layer, {first_few([wider.module, update.module])}, and they differ. "
+        "Export it again with only one of them."
+    )
 
-    apply = prepare(replace(update, strength=1.0), read_factors(update), stand_in, torch.device("cpu"))
+
+def _note_repeats(repeats: Sequence[Update], report: Report) -> None:
+    names = list(dict.fromkeys(update.module for update in repeats))
+    report.note(
+        f"{repeats[0].source} holds some layers twice, fused and split or under two names. They agree, so each was "
+        f"applied once, leaving out {counted(len(names), 'layer')}: {first_few(names, 2)}."
+    )
+
+
+def _is_repeat_of(wider: Update, update: Update) -> bool:
+    """Whether an update lies within a wider one and makes the same change to its first, middle and last rows."""
+    slot = update.slot
+    if slot.start < wider.slot.start or slot.stop > wider.slot.stop:
+        return False
+    count = min(_COMPARED_ROWS, slot.rows)
+    last = slot.stop - count
+    middle = (slot.start + last) // 2
+    starts = (slot.start, middle, last)
+    expected = _sampled_change(wider, starts, count)
+    actual = _sampled_change(update, starts, count)
+    if expected.shape != actual.shape:
+        return False
+    return bool((expected - actual).norm() <= _TOLERANCE * expected.norm())
+
+
+def _fill_stand_in(out: torch.Tensor, start: int) -> None:
+    """Fill in rows of an arbitrary weight. Any will do for a DoRA or a rotation, if it is the same for both updates."""
+    rows = torch.arange(start, start + len(out))[:, None]
+    columns = torch.arange(out.shape[1])
+    out.copy_(torch.sin(rows * 1.7 + columns * (rows % 7 + 0.3)) / 50)
+
+
+def _sampled_change(update: Update, starts: Sequence[int], count: int) -> torch.Tensor:
+    """The change that an update makes, at strength 1, to `count` rows from each of `starts`."""
+    apply = prepare(replace(update, strength=1.0), read_factors(update), _fill_stand_in, torch.device("cpu"))
     changes = []
     for start in starts:
         before = torch.empty(count, update.slot.columns)
-        stand_in(before, start)
+        _fill_stand_in(before, start)
         after = before.clone()
         apply(after, start - update.slot.start)
         changes.append(after - before)

@@ -21,26 +21,34 @@ _CORES = {
 
 
 class _Folded(Plain):
+    """An input-side factor with the core multiplied into it, so that it has the kernel's dimensions."""
+
     def __init__(self, core: Plain, factor: Plain) -> None:
-        self._core, self._factor, self.sources = core, factor, [core, factor]
-        self.shape, self.dtype = (core.rows, factor.columns, *core.shape[2:]), "F32"
+        self._core = core
+        self._factor = factor
+        self.sources = [core, factor]
+        self.shape = (core.rows, factor.columns, *core.shape[2:])
+        self.dtype = "F32"
 
     def raw(self, start: int, stop: int) -> torch.Tensor:
         core = self._core.raw(start, stop).float().view(stop - start, self._factor.rows, -1)
-        return (self._factor.raw(0, self._factor.rows).float().T @ core).flatten(1)
+        factor = self._factor.raw(0, self._factor.rows).float()
+        return (factor.T @ core).flatten(1)
 
 
 class _Transposed(Plain):
     def __init__(self, factor: Plain) -> None:
-        self._factor, self.sources = factor, [factor]
-        self.shape, self.dtype = (factor.columns, factor.rows), factor.dtype
+        self._factor = factor
+        self.sources = [factor]
+        self.shape = (factor.columns, factor.rows)
+        self.dtype = factor.dtype
 
     def raw(self, start: int, stop: int) -> torch.Tensor:
         return self._factor.raw(0, self._factor.rows).T[start:stop].contiguous()
 
 
 def without_cores(tensors: Roles) -> dict[str, Plain]:
-    """Raises ValueError for a core that does not go with the other factors."""
+    """A module's tensors with each core folded in. Raises ValueError(role) for one that does not go with the rest."""
     result = dict(tensors)
     for role, (inward, outward) in _CORES.items():
         if role not in result:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..core.stacking import PlainStack
 from ..core.weights import Plain
 from .file import Module
-from .kinds import KINDS, ROTATIONS, Roles, is_by_column
+from .kinds import BIAS_ROLES, KINDS, ROTATIONS, Roles, is_by_column
 from .names import Slot
 
 
@@ -16,49 +16,63 @@ class Update:
     """One module's change to some rows of one weight. A slot that is larger than the weight makes that grow."""
 
     source: str
+    """What messages call the LoRA."""
     module: str
     kind: str
     tensors: Roles
     slot: Slot
     scale: float
-    """As trained."""
+    """What the change was multiplied by in training."""
     strength: float
-    """As asked for."""
+    """What the user asked for, block weights included."""
 
     @property
     def needs_weight(self) -> bool:
+        """Whether its change depends on the weight that it is applied to."""
         return KINDS[self.kind].needs_weight or "magnitude" in self.tensors
 
 
-def _by_row(module: Module, slot: Slot) -> list[str]:
-    roles = [*KINDS[module.kind].by_row, "diff_b", "up_bias"]
+def _roles_by_row(module: Module, slot: Slot) -> list[str]:
+    """Those of a module's tensors whose rows follow the weight's."""
+    roles = [*KINDS[module.kind].by_row, *BIAS_ROLES]
     if "magnitude" in module.tensors and not is_by_column(module.tensors["magnitude"].shape, slot.shape[0]):
         roles.append("magnitude")
     return [role for role in roles if role in module.tensors]
 
 
 def can_take(slot: Slot, module: Module) -> bool:
+    """Whether a module fits a slot, and can have its halves swapped if the slot needs that."""
     if not module.fits(slot.shape):
         return False
-    return not slot.swapped or (
-        module.kind not in ROTATIONS and all(module.tensors[role].rows % 2 == 0 for role in _by_row(module, slot))
-    )
+    if not slot.swapped:
+        return True
+    if module.kind in ROTATIONS:
+        return False
+    return all(module.tensors[role].rows % 2 == 0 for role in _roles_by_row(module, slot))
 
 
-def _swapped(factor: Plain) -> Plain:
+def _with_halves_swapped(factor: Plain) -> Plain:
     half = factor.rows // 2
     return PlainStack([factor.slice(half, factor.rows), factor.slice(0, half)])
 
 
 def updates_of(source: str, module: Module, slot: Slot, scale: float, strength: float) -> list[Update]:
-    """One for the weight and one for its bias, of those that the module changes."""
-    swaps = {role: _swapped(module.tensors[role]) for role in _by_row(module, slot)} if slot.swapped else {}
-    tensors, updates = {**module.tensors, **swaps}, []
-    if factors := {role: tensors[role] for role in module.factors}:
-        place = Slot(slot.weight, slot.start, module.shape_on(slot.shape))
-        updates.append(Update(source, module.name, module.kind, factors, place, scale, strength))
-    for role, factor in (("diff_b", 1.0), ("up_bias", scale)):
+    """A module's updates: one for the weight and one for its bias, of those that it changes."""
+    tensors = dict(module.tensors)
+    if slot.swapped:
+        for role in _roles_by_row(module, slot):
+            tensors[role] = _with_halves_swapped(module.tensors[role])
+    shape = module.shape_on(slot.shape)
+
+    updates = []
+    factors = {role: tensors[role] for role in module.factors}
+    if factors:
+        weight_slot = Slot(slot.weight, slot.start, shape)
+        updates.append(Update(source, module.name, module.kind, factors, weight_slot, scale, strength))
+    # The bias of the up layer is scaled with that layer's product, but a bias diff is not.
+    for role, bias_scale in (("diff_b", 1.0), ("up_bias", scale)):
         if role in tensors:
-            rows = Slot(slot.weight.removesuffix("weight") + "bias", slot.start, module.shape_on(slot.shape)[:1])
-            updates.append(Update(source, module.name, "diff", {"diff": tensors[role]}, rows, factor, strength))
+            bias_slot = Slot(slot.bias, slot.start, shape[:1])
+            diff = {"diff": tensors[role]}
+            updates.append(Update(source, module.name, "diff", diff, bias_slot, bias_scale, strength))
     return updates

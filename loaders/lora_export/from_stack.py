@@ -12,6 +12,7 @@ from ..core.meter import Meter
 from ..core.weights import Blank, Weight
 from ..core.wording import first_few
 from ..lora.apply import Adapted
+from ..lora.formulas import as_pair, rank_as_pair
 from ..lora.maths import grown_shape, read_factors
 from ..lora.names import Target
 from ..lora.plan import LoraPlan
@@ -23,61 +24,66 @@ from .svd import Pair
 def changes_of(
     plans: Sequence[LoraPlan], target: Target, base: Mapping[str, Weight] | None, prefix: str
 ) -> list[Change]:
-    by_weight: dict[str, list[Update]] = {}
-    for update in (update for plan in plans for update in plan.updates):
-        if grown_shape(target.shapes[update.slot.weight], update) != target.shapes[update.slot.weight]:
-            raise WeightloomError(
-                f"{update.source} widens {first_few([update.module])}, which a plain LoRA cannot. "
-                "Bake it into the model."
-            )
-        by_weight.setdefault(update.slot.weight, []).append(update)
+    """The change that the plans make together to each place. `base` is needed if any update needs the weight."""
+    by_weight = _updates_by_weight(plans, target)
+    shapes = {name: target.shapes[name] for name in by_weight}
     changes = []
-    for place in places_in({name: target.shapes[name] for name in by_weight}, target.family, prefix, text=target.text):
+    for place in places_in(shapes, target.family, prefix, text=target.text):
         updates = by_weight[place.weight]
-        if inside := [
-            update for update in updates if update.slot.start < place.stop and place.start < update.slot.stop
-        ]:
-            start: Weight = Blank(target.shapes[place.weight])
-            if any(update.needs_weight for update in updates):
-                assert base is not None, "whoever planned these has asked for it"
-                start = base[place.weight]
-            end = start
-            for update in updates:
-                end = Adapted(end, update, Meter())
-            pairs = [pair for update in inside if (pair := _pair(update, place))]
-            changes.append(Change(place, place.of(Difference(end, start)), pairs if len(pairs) == len(inside) else ()))
+        updates_here = [update for update in updates if _touches(update, place)]
+        if not updates_here:
+            continue
+        before: Weight = Blank(shapes[place.weight])
+        if any(update.needs_weight for update in updates):
+            assert base is not None, "whoever planned these has asked for it"
+            before = base[place.weight]
+        after = before
+        for update in updates:
+            after = Adapted(after, update, Meter())
+        values = place.cut_from(Difference(after, before))
+        changes.append(Change(place, values, _as_pairs(updates_here, place)))
     return changes
 
 
-def _pair(update: Update, place: Place) -> Pair | None:
-    """None for a type that has no factors, or only ones as large as the matrix."""
-    tensors = update.tensors
-    if update.needs_weight or not place.is_matrix:
-        return None
-    if update.kind == "LoRA":
-        rank = tensors["down"].rows
-    elif update.kind == "LoHa":
-        rank = tensors["hada_w1_b"].rows * tensors["hada_w2_b"].rows
-    elif update.kind == "LoKr" and "lokr_w2_b" in tensors:
-        rank = tensors["lokr_w1" if "lokr_w1" in tensors else "lokr_w1_b"].rows * tensors["lokr_w2_b"].rows
-    else:
-        return None
-    return Pair(rank, partial(_read_pair, update, place))
+def _updates_by_weight(plans: Sequence[LoraPlan], target: Target) -> dict[str, list[Update]]:
+    """Each weight's updates, in the stack's order. One that makes its weight larger is refused."""
+    by_weight: dict[str, list[Update]] = {}
+    for plan in plans:
+        for update in plan.updates:
+            shape = target.shapes[update.slot.weight]
+            if grown_shape(shape, update) != shape:
+                raise WeightloomError(
+                    f"{update.source} widens {first_few([update.module])}, which a plain LoRA cannot. "
+                    "Bake it into the model."
+                )
+            by_weight.setdefault(update.slot.weight, []).append(update)
+    return by_weight
+
+
+def _touches(update: Update, place: Place) -> bool:
+    return update.slot.start < place.stop and place.start < update.slot.stop
+
+
+def _as_pairs(updates: Sequence[Update], place: Place) -> Sequence[Pair]:
+    """Each update as the product of two factors. Empty unless every one of them has that form."""
+    if not place.is_matrix:
+        return ()
+    pairs = []
+    for update in updates:
+        rank = rank_as_pair(update.kind, update.tensors)
+        if update.needs_weight or rank is None:
+            return ()
+        pairs.append(Pair(rank, partial(_read_pair, update, place)))
+    return pairs
 
 
 def _read_pair(update: Update, place: Place) -> tuple[torch.Tensor, torch.Tensor]:
-    factors = {role: factor.float().flatten(1).contiguous() for role, factor in read_factors(update).items()}
-    if update.kind == "LoHa":  # each column of one product's factor times each of the other's
-        up = (factors["hada_w1_a"][:, :, None] * factors["hada_w2_a"][:, None]).flatten(1)
-        down = (factors["hada_w1_b"][:, None] * factors["hada_w2_b"][None]).flatten(0, 1)
-    elif update.kind == "LoKr":  # kron(AB, CD) is kron(A, C) kron(B, D)
-        right = factors["lokr_w1" if "lokr_w1" in factors else "lokr_w1_b"]
-        left = factors.get("lokr_w1_a", torch.eye(len(right)))
-        up, down = torch.kron(left, factors["lokr_w2_a"]), torch.kron(right, factors["lokr_w2_b"])
-    else:
-        up, down = factors["up"], factors["down"]
+    """An update's up and down for one place. Up has the scale and strength in it, and zeros in rows out of its slot."""
+    matrices = {role: factor.float().flatten(1).contiguous() for role, factor in read_factors(update).items()}
+    up, down = as_pair(update.kind, matrices)
     slot = update.slot
-    low, high = max(slot.start, place.start), min(slot.stop, place.stop)
-    rows = torch.zeros(place.stop - place.start, up.shape[1])
-    rows[low - place.start : high - place.start] = up[low - slot.start : high - slot.start]
-    return rows * (update.scale * update.strength), down
+    low = max(slot.start, place.start)
+    high = min(slot.stop, place.stop)
+    placed_up = torch.zeros(place.rows, up.shape[1])
+    placed_up[low - place.start : high - place.start] = up[low - slot.start : high - slot.start]
+    return placed_up * (update.scale * update.strength), down

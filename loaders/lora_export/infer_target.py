@@ -9,16 +9,16 @@ from ..core.errors import WeightloomError
 from ..core.numbers import MAX_BLOCKS
 from ..core.weights import Shape
 from ..families import FAMILIES
-from ..families.base import Family, template
+from ..families.base import Depths, Family, template
 from ..families.generic import generic_family
 from ..files.shards import Tensors
 from ..lora.depth import depth_of
 from ..lora.file import Module, read_lora
 from ..lora.guess import family_of, made_for
-from ..lora.kinds import SIZES
+from ..lora.kinds import CHANGE_SIZES
 from ..lora.names import Target, is_text_module, recognise
+from ..lora.placement import all_fit
 from ..lora.plan import open_lora
-from ..lora.update import can_take
 from ..recipe.lora import Lora
 
 NAME = "the new LoRA"
@@ -29,79 +29,163 @@ class _Opened:
     lora: Lora
     tensors: Tensors
     modules: list[Module]
+    """Only those for the model that is being inferred."""
+
+    @property
+    def module_names(self) -> list[str]:
+        return [module.name for module in self.modules]
 
 
 def infer_target(loras: Sequence[Lora], *, text: bool, taken: frozenset[str] = frozenset()) -> Target | None:
-    """For their text-encoder modules, or for the others. None if they have no such modules."""
-    files = []
-    for lora in (lora for lora in loras if lora.strength_for(text=text)):
-        tensors = open_lora(lora)
-        modules = [m for m in read_lora(tensors).modules if is_text_module(m.name) == text and m.name not in taken]
-        files += [_Opened(lora, tensors, modules)] * bool(modules)
-        for module in (module for module in modules if module.needs_weight):
-            what, where = ("text encoder", "base_clip (--text-encoder)") if text else ("model", "base_model (--model)")
-            raise WeightloomError(
-                f"{tensors.name} is {module.label}, whose change depends on the weights that it is applied to. "
-                f"Give the {what} that it is for as {where}."
-            )
+    """The text encoder that the LoRAs are for, or else the diffusion model. None if they have no modules for it.
+
+    `taken` is the modules that have gone to the other model already.
+    """
+    files = _open_all(loras, text=text, taken=taken)
     if not files:
         return None
-    names = [module.name for file in files for module in file.modules]
-    family = family_of(names if text else (module.name for module in files[0].modules))
-    family = next(
-        (owner for owner in FAMILIES if owner.companions.part and owner.companions.part.family is family), family
-    )
-    if text and not (family and all(family in recognise(name)[1] for name in names)):
-        return _under_own_names(files, taken)
+    family = _encoder_family(files) if text else _model_family(files[0])
     if family is None:
-        model = made_for(files[0].tensors.weights, files[0].tensors.metadata) or "a model"
+        # An encoder that we do not know, such as CLIP, keeps the names that its modules came with.
+        return Target(NAME, _shapes_under_own_names(files), generic_family({}), text=True, taken=taken.__contains__)
+    return Target(NAME, _shapes_in_family(family, files, text=text), family, text=text, taken=taken.__contains__)
+
+
+def _open_all(loras: Sequence[Lora], *, text: bool, taken: frozenset[str]) -> list[_Opened]:
+    """Open the LoRAs that have a strength and some modules for this kind of model."""
+    files = []
+    for lora in loras:
+        if not lora.strength_for(text=text):
+            continue
+        tensors = open_lora(lora)
+        modules = []
+        for module in read_lora(tensors).modules:
+            if is_text_module(module.name) != text or module.name in taken:
+                continue
+            if module.needs_weight:
+                raise _needs_the_weights(tensors.name, module, text=text)
+            modules.append(module)
+        if modules:
+            files.append(_Opened(lora, tensors, modules))
+    return files
+
+
+def _needs_the_weights(source: str, module: Module, *, text: bool) -> WeightloomError:
+    remedy = "Give the model that it is for as base_model (--model)."
+    if text:
+        remedy = "Give the text encoder that it is for as base_clip (--text-encoder)."
+    return WeightloomError(
+        f"{source} is {module.label}, whose change depends on the weights that it is applied to. {remedy}"
+    )
+
+
+def _encoder_family(files: Sequence[_Opened]) -> Family | None:
+    """The family that knows every module of every file, if there is one."""
+    names = []
+    for file in files:
+        names += file.module_names
+    family = _whole_model(family_of(names))
+    if family and all(family in recognise(name).families for name in names):
+        return family
+    return None
+
+
+def _model_family(file: _Opened) -> Family:
+    """The family that a file's modules are for. A model of no known family cannot be inferred, and is refused."""
+    family = _whole_model(family_of(file.module_names))
+    if family is None:
+        model = made_for(file.tensors.weights, file.tensors.metadata) or "a model"
         raise WeightloomError(
-            f"{files[0].tensors.name} is for {model}, whose layers Weightloom cannot name from a LoRA alone. "
+            f"{file.tensors.name} is for {model}, whose layers Weightloom cannot name from a LoRA alone. "
             "Give that model as base_model (--model)."
         )
-    return Target(NAME, _shapes(family, files, text), family, text, taken=taken.__contains__)
+    return family
+
+
+def _whole_model(family: Family | None) -> Family | None:
+    """The family that has this one as its separable part, as Anima has its adapter, or else the family itself."""
+    for owner in FAMILIES:
+        part = owner.companions.part
+        if part and part.family is family:
+            return owner
+    return family
 
 
 def _own_shape(module: Module) -> Shape:
-    """Of the weight that it changes, or of that weight's rows if it changes only the bias."""
+    """The shape of the weight that a module changes, or of that weight's rows if it changes only the bias."""
     tensors = module.tensors
     if module.kind == "diff":
-        return tensors["diff" if "diff" in tensors else "diff_b"].shape
-    rows, columns = SIZES[module.kind](tensors) or (0, 0)
-    return (rows, *tensors["down"].shape[1:]) if "down" in tensors else (rows, columns)
+        role = "diff" if "diff" in tensors else "diff_b"
+        return tensors[role].shape
+    rows, columns = CHANGE_SIZES[module.kind](tensors) or (0, 0)
+    if "down" in tensors:  # it has a convolution's kernel dimensions too
+        return (rows, *tensors["down"].shape[1:])
+    return (rows, columns)
 
 
-def _under_own_names(files: Sequence[_Opened], taken: frozenset[str]) -> Target:
-    """An encoder that we do not know, such as CLIP, keeps the names that its modules came with."""
-    modules = [module for file in files for module in file.modules]
+def _shapes_under_own_names(files: Sequence[_Opened]) -> dict[str, Shape]:
+    """A weight for each module, and a bias for each that changes one."""
+    modules = []
+    for file in files:
+        modules += file.modules
+    # Reversed, so that the first file to have a module gives its shape.
     shapes = {f"{module.name}.weight": _own_shape(module) for module in reversed(modules)}
-    shapes |= {f"{m.name}.bias": _own_shape(m)[:1] for m in modules if m.tensors.keys() & {"diff_b", "up_bias"}}
-    return Target(NAME, shapes, generic_family({}), True, taken=taken.__contains__)
+    for module in modules:
+        if module.changes_bias:
+            shapes[f"{module.name}.bias"] = _own_shape(module)[:1]
+    return shapes
 
 
-def _shapes(family: Family, files: Sequence[_Opened], text: bool) -> dict[str, Shape]:
-    """The published model's, except where the LoRAs show that theirs is another size."""
+def _shapes_in_family(family: Family, files: Sequence[_Opened], *, text: bool) -> dict[str, Shape]:
+    """The published model's shapes, except where the LoRAs show that theirs is another size."""
     depth = max(sizes.get("depth", 0) for sizes in family.published)
     if family.blocks.depths:
-        found = [depth_of(f.tensors, [m.name for m in f.modules], f.lora.depth, family.blocks.depths) for f in files]
-        depth = min(MAX_BLOCKS, max(filter(None, found), default=family.blocks.depths.known[0]))
-    published = Target(NAME, family.shapes({**family.published[0], "depth": depth}), family, text)
-    sized: dict[str, Shape] = {}
-    for file in (file for file in files if not _all_fit(file.modules, published)):
+        depth = _deepest(files, family.blocks.depths)
+    published = Target(NAME, family.shapes({**family.published[0], "depth": depth}), family, text=text)
+    resized = _resized_templates(files, published)
+    return {name: resized.get(template(name), shape) for name, shape in published.shapes.items()}
+
+
+def _deepest(files: Sequence[_Opened], depths: Depths) -> int:
+    """The greatest depth that any of the LoRAs is for, or the first known depth if none has a main block."""
+    lora_depths = []
+    for file in files:
+        depth = depth_of(file.tensors, file.module_names, file.lora.depth, depths)
+        if depth:
+            lora_depths.append(depth)
+    return min(MAX_BLOCKS, max(lora_depths, default=depths.known[0]))
+
+
+def _resized_templates(files: Sequence[_Opened], published: Target) -> dict[str, Shape]:
+    """The shapes shown by the LoRAs that do not fit the published model, by name with its numbers blanked."""
+    shapes: dict[str, Shape] = {}
+    for file in files:
+        if _fits(file.modules, published):
+            continue
         for module in file.modules:
-            if found_at := published.find(module.name):
-                slot, own = found_at[1], _own_shape(module)
-                whole = published.shapes[slot.weight]
-                rows = (own[0] * (whole[0] // slot.shape[0]),) if own and whole else ()
-                bias = template(slot.weight.removesuffix("weight") + "bias")
-                sized.setdefault(bias, rows)
-                if module.factors:
-                    sized.setdefault(template(slot.weight), (*rows, *own[1:]))
-    return {name: sized.get(template(name), shape) for name, shape in published.shapes.items()}
+            place = published.find(module.name)
+            if place is None:
+                continue
+            slot = place.slot
+            own_shape = _own_shape(module)
+            published_shape = published.shapes[slot.weight]
+            bias_shape: Shape = ()
+            if own_shape and published_shape:
+                pieces = published_shape[0] // slot.rows  # 3 for a module that is the q of a fused qkv
+                bias_shape = (own_shape[0] * pieces,)
+            shapes.setdefault(template(slot.bias), bias_shape)
+            if module.factors:
+                shapes.setdefault(template(slot.weight), (*bias_shape, *own_shape[1:]))
+    return shapes
 
 
-def _all_fit(modules: Sequence[Module], target: Target) -> bool:
+def _fits(modules: Sequence[Module], target: Target) -> bool:
+    """Whether all the modules fit the whole model, or all fit its separable part."""
+    places = [target.find(module.name) for module in modules]
+    if all_fit(modules, places):
+        return True
     part = target.family.companions.part
-    ways = [[target.find(module.name) for module in modules]]
-    ways += [[target.find_in_part(module.name, part) for module in modules]] if part else []
-    return any(all(at and can_take(at[1], m) for at, m in zip(way, modules, strict=True)) for way in ways)
+    if not part:
+        return False
+    places_in_part = [target.find_in_part(module.name, part) for module in modules]
+    return all_fit(modules, places_in_part)

@@ -11,59 +11,94 @@ from ..recipe.lora_export import LoraSize
 from .rank_allocation import Fitted
 
 _MUCH_LOST_BELOW = 0.8
-_LARGE_WHOLE = 10**7
+_MOSTLY_NOISE_ABOVE = 0.5
+_LARGE_WHOLE = 10**7  # values, in all the matrices that are stored whole
 
 
 def kept_share(results: Sequence[Fitted]) -> float:
+    """The share of these changes that the new LoRA holds, by sum of squares."""
     return sum(fitted.kept for fitted in results) / sum(fitted.total for fitted in results)
 
 
 def ranks_of(results: Sequence[Fitted]) -> str:
-    ranks = sorted(fitted.rank for fitted in results if fitted.rank) or [0]
-    return f"{ranks[0]}" + f"-{ranks[-1]}" * (ranks[-1] != ranks[0])
+    """The range of their ranks as text, such as "8" or "4-32"."""
+    ranks = [fitted.rank for fitted in results if fitted.rank]
+    lowest = min(ranks, default=0)
+    highest = max(ranks, default=0)
+    if lowest == highest:
+        return str(lowest)
+    return f"{lowest}-{highest}"
 
 
 def give_account(results: Sequence[Fitted], compared: int, size: LoraSize, report: Report) -> None:
-    blocks: dict[str, list[Fitted]] = {}
+    """Report what a new LoRA kept and what it left out. `compared` counts the changes that were zero too."""
+    by_block: dict[str, list[Fitted]] = {}
     for fitted in results:
-        blocks.setdefault(fitted.change.place.block, []).append(fitted)
+        by_block.setdefault(fitted.change.place.block, []).append(fitted)
     share = kept_share(results)
-    report.charts.append(
-        Chart("Share of the change that was kept", list(blocks), list(map(kept_share, blocks.values())))
-    )
+    block_shares = [kept_share(in_block) for in_block in by_block.values()]
+    report.charts.append(Chart("Share of the change that was kept", list(by_block), block_shares))
     error = math.sqrt(max(0, 1 - share))
     report.note(f"It keeps {share:.1%} of the change (by sum of squares). The relative error is {error:.1%}.")
-    if "-" in ranks_of(results):
-        report.note("Ranks by block: " + ", ".join(f"{name}: {ranks_of(inside)}" for name, inside in blocks.items()))
-    if unchanged := compared - len(results):
+
+    ranks = {fitted.rank for fitted in results if fitted.rank}
+    if len(ranks) > 1:
+        block_ranks = [f"{block}: {ranks_of(in_block)}" for block, in_block in by_block.items()]
+        report.note("Ranks by block: " + ", ".join(block_ranks))
+    unchanged = compared - len(results)
+    if unchanged:
         report.note(f"Left out {counted(unchanged, 'weight')} that did not change.")
-    _name_what_is_special(results, size, report)
+    _report_non_layers(results, size, report)
+    _report_no_room(results, size, report)
+    _report_stored_whole(results, report)
+    _warn_of_a_poor_fit(results, size, report)
+
+
+def _listed(results: Sequence[Fitted]) -> str:
+    """How many weights these are, and the first few names."""
+    names = [fitted.change.place.weight for fitted in results]
+    return f"{counted(len(names), 'weight')} ({first_few(names, 2)})"
+
+
+def _report_non_layers(results: Sequence[Fitted], size: LoraSize, report: Report) -> None:
+    """Report the changes to norms, biases and tables, which not every reader takes."""
+    non_layers = [fitted for fitted in results if not fitted.change.place.is_layer]
+    saved = [fitted for fitted in non_layers if fitted.kept]
+    if saved:
+        report.note(
+            f"It has changes to norms, biases or tables, {_listed(saved)}, which diffusers does not take. "
+            "Turn off diffs (--no-diffs) to leave them out."
+        )
+    bare_parameters = [fitted for fitted in saved if not fitted.change.place.weight.endswith((".weight", ".bias"))]
+    if bare_parameters:
+        report.note(f"The stock LoRA node may pass over {_listed(bare_parameters)}, as it does Z-Image's pad tokens.")
+    if non_layers and not size.diffs:
+        report.warn(f"With diffs off, it could not hold the changes to {_listed(non_layers)}.")
+
+
+def _report_no_room(results: Sequence[Fitted], size: LoraSize, report: Report) -> None:
+    wanted = [fitted for fitted in results if size.diffs or fitted.change.place.is_layer]
+    dropped = [fitted for fitted in wanted if not fitted.kept]
+    if dropped:
+        report.note(f"The size limit left no room for {_listed(dropped)}.")
+
+
+def _report_stored_whole(results: Sequence[Fitted], report: Report) -> None:
+    whole = [fitted for fitted in results if fitted.whole and fitted.change.place.is_matrix]
+    if sum(fitted.change.values.numel for fitted in whole) > _LARGE_WHOLE:
+        report.warn(f"The changes to {_listed(whole)} have no low rank, so rank 0 stored them whole. Choose a rank.")
+
+
+def _warn_of_a_poor_fit(results: Sequence[Fitted], size: LoraSize, report: Report) -> None:
+    """Warn if the change is mostly noise, or else if much of it was lost."""
     noise = sum(min(fitted.noise, fitted.total) for fitted in results if fitted.change.is_quantised)
-    if noise > 0.5 * sum(fitted.total for fitted in results):
+    total = sum(fitted.total for fitted in results)
+    share = kept_share(results)
+    if noise > _MOSTLY_NOISE_ABOVE * total:
         report.warn(
             "The difference is mostly the rounding noise of a quantised input, not training. "
             "Use the bf16 files of both models."
         )
     elif share < _MUCH_LOST_BELOW:
-        report.warn(f"It keeps only {share:.0%} of the change. Raise the {'size limit' if size.max_bytes else 'rank'}.")
-
-
-def _name_what_is_special(results: Sequence[Fitted], size: LoraSize, report: Report) -> None:
-    def names(found: Sequence[Fitted]) -> str:
-        return f"{counted(len(found), 'weight')} ({first_few((fitted.change.place.weight for fitted in found), 2)})"
-
-    others = [fitted for fitted in results if not fitted.change.place.is_layer]
-    if held := [fitted for fitted in others if fitted.kept]:
-        report.note(
-            f"It has changes to norms, biases or tables, {names(held)}, which diffusers does not take. "
-            "Turn off diffs (--no-diffs) to leave them out."
-        )
-    if bare := [fitted for fitted in held if not fitted.change.place.weight.endswith((".weight", ".bias"))]:
-        report.note(f"The stock LoRA node may pass over {names(bare)}, as it does Z-Image's pad tokens.")
-    if others and not size.diffs:
-        report.warn(f"With diffs off, it could not hold the changes to {names(others)}.")
-    if dropped := [fitted for fitted in results if not fitted.kept and (size.diffs or fitted.change.place.is_layer)]:
-        report.note(f"The size limit left no room for {names(dropped)}.")
-    whole = [fitted for fitted in results if fitted.whole and fitted.change.place.is_matrix]
-    if sum(fitted.change.values.numel for fitted in whole) > _LARGE_WHOLE:
-        report.warn(f"The changes to {names(whole)} have no low rank, so rank 0 stored them whole. Choose a rank.")
+        setting = "size limit" if size.max_bytes else "rank"
+        report.warn(f"It keeps only {share:.0%} of the change. Raise the {setting}.")
