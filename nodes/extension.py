@@ -36,6 +36,8 @@ NODES: list[type[Node]] = [
 
 
 class WeightloomExtension(ComfyExtension):  # type: ignore[misc]
+    """Gives ComfyUI the nodes, and adds the routes that their panels ask."""
+
     async def on_load(self) -> None:
         with suppress(WeightloomError, AttributeError):  # with no server the nodes still work
             routes.add_routes(host("server:PromptServer").instance.routes, NODES)

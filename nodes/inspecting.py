@@ -31,6 +31,8 @@ class WeightloomInspect(Node):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        found = inspect(cls.path("file_name", inputs)).as_report()
-        report.summary, report.warnings, report.notes = found.summary, found.warnings, found.notes
+        findings = inspect(cls.path("file_name", inputs)).as_report()
+        report.summary = findings.summary
+        report.warnings = findings.warnings
+        report.notes = findings.notes
         return [str(report)]

@@ -38,12 +38,15 @@ _ANY_SHARD = "If it came in several parts, choose the first."
 class _Loader(Node):
     @classmethod
     def recipe(cls, inputs: dict[str, Any], report: Report) -> Recipe:
+        """The recipe of the chosen file, with the stack's LoRAs baked in."""
         loras = loras_in(inputs.get("lora_stack"), report, allow_unmatched=inputs.get("allow_unmatched", False))
-        path = cls.path(next(iter(cls.FILES)), inputs)
-        return with_loras(FromFile(path, names_of(cls.LOADS), cls.adapter_path(inputs)), loras)
+        main_input = next(iter(cls.FILES))
+        model = FromFile(cls.path(main_input, inputs), take=names_of(cls.LOADS), llm_adapter=cls.adapter_path(inputs))
+        return with_loras(model, loras)
 
 
-def _merging_inputs() -> list[Any]:
+def _baking_inputs() -> list[Any]:
+    """The optional inputs for baking LoRAs in and for quantising."""
     return [lora_stack_input(), *quantising_inputs(), allow_unmatched_input()]
 
 
@@ -61,7 +64,7 @@ class WeightloomZImageLoader(_Loader):
         return [
             cls.file_input("model_name", f"The Z-Image file. {_ANY_SHARD}"),
             precision_input(),
-            *_merging_inputs(),
+            *_baking_inputs(),
             fast_fp8_input(),
         ]
 
@@ -85,8 +88,13 @@ class WeightloomAnimaLoader(_Loader):
 
     @classmethod
     def inputs(cls) -> list[Any]:
-        model = cls.file_input("model_name", f"The Anima file. {_ANY_SHARD}")
-        return [model, precision_input(), adapter_input(), *_merging_inputs(), fast_fp8_input()]
+        return [
+            cls.file_input("model_name", f"The Anima file. {_ANY_SHARD}"),
+            precision_input(),
+            adapter_input(),
+            *_baking_inputs(),
+            fast_fp8_input(),
+        ]
 
     @classmethod
     def validate_inputs(cls, model_name: object, llm_adapter_name: object = None) -> bool | str:
@@ -129,7 +137,8 @@ class _EncoderLoader(_Loader):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_encoder(cls.recipe(inputs, report), chosen_precision(inputs), inputs.get("type", ""), report)]
+        recipe = cls.recipe(inputs, report)
+        return [load_encoder(recipe, chosen_precision(inputs), inputs.get("type", ""), report)]
 
 
 class WeightloomQwen3Loader(_EncoderLoader):
@@ -141,7 +150,7 @@ class WeightloomQwen3Loader(_EncoderLoader):
 
     @classmethod
     def inputs(cls) -> list[Any]:
-        return [cls.file_input("encoder_name", f"The Qwen3 file. {_ANY_SHARD}"), precision_input(), *_merging_inputs()]
+        return [cls.file_input("encoder_name", f"The Qwen3 file. {_ANY_SHARD}"), precision_input(), *_baking_inputs()]
 
 
 class WeightloomT5Loader(_EncoderLoader):
@@ -159,7 +168,7 @@ class WeightloomT5Loader(_EncoderLoader):
                 "type", options=list(T5_TYPES), tooltip="The model that it is for. wan takes umt5; the rest take T5."
             ),
             precision_input(),
-            *_merging_inputs(),
+            *_baking_inputs(),
         ]
 
 

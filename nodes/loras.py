@@ -25,12 +25,12 @@ from ..loaders.recipe.metadata import join_phrases
 from .common import LoraStack, Node, allow_unmatched_input, is_chosen
 
 
-def _strength(name: str, part: str) -> Any:
+def _strength_input(name: str, part: str) -> Any:
     tooltip = f"How strongly to change the {part}. 1 is as trained; it may be negative."
     return io.Float.Input(name, default=1.0, min=-100.0, max=100.0, step=0.01, tooltip=tooltip)
 
 
-def _earlier_stack() -> Any:
+def _earlier_stack_input() -> Any:
     return LoraStack.Input("lora_stack", optional=True, tooltip="LoRAs that come first, from this or another pack.")
 
 
@@ -50,9 +50,9 @@ class WeightloomLoraStack(Node):
                 "Your LoRA. LoHa, LoKr, DoRA and the other kinds that ComfyUI knows work too.",
                 first="None",
             ),
-            _strength("strength_model", "diffusion model"),
-            _strength("strength_clip", "text encoder"),
-            _earlier_stack(),
+            _strength_input("strength_model", "diffusion model"),
+            _strength_input("strength_clip", "text encoder"),
+            _earlier_stack_input(),
             io.String.Input(
                 "block_weights",
                 default="",
@@ -80,20 +80,29 @@ class WeightloomLoraStack(Node):
         if not is_chosen(inputs["lora_name"]):
             report.summary = "No LoRA chosen"
             return [stack]
-        found, name = inspect(cls.path("lora_name", inputs)), name_with_options(inputs)
-        parse_weights(name.block_weights, f"block weights of {found.name}")
-        strengths = inputs["strength_model"], inputs["strength_clip"]
-        place = f"number {len(stack) + 1} in the stack" if any(strengths) else "strength 0, so it does nothing"
-        report.summary, report.warnings = f"{found.summary} · {place}", found.problems
-        if found.lora and found.lora["trigger_words"]:
-            report.note(f"Trigger words: {found.lora['trigger_words']}")
-        return [[*stack, (name, *strengths)]]
+        inspection = inspect(cls.path("lora_name", inputs))
+        name = name_with_options(inputs)
+        parse_weights(name.block_weights, f"block weights of {inspection.name}")  # raises if they are malformed
+        strength_model = inputs["strength_model"]
+        strength_clip = inputs["strength_clip"]
+        if strength_model or strength_clip:
+            report.summary = f"{inspection.summary} · number {len(stack) + 1} in the stack"
+        else:
+            report.summary = f"{inspection.summary} · strength 0, so it does nothing"
+        report.warnings = inspection.problems
+        if inspection.lora and inspection.lora["trigger_words"]:
+            report.note(f"Trigger words: {inspection.lora['trigger_words']}")
+        stack.append((name, strength_model, strength_clip))
+        return [stack]
 
 
 def name_with_options(inputs: Mapping[str, Any]) -> LoraName:
+    """The chosen LoRA's name, carrying the options that an entry of a stack has no other place for."""
     name = LoraName(inputs["lora_name"])
-    name.block_weights, name.allow_unmatched = inputs.get("block_weights", ""), inputs.get("allow_unmatched", False)
-    name.depth = int(depth) if re.fullmatch("[0-9]{1,4}", depth := str(inputs.get("depth"))) else None
+    name.block_weights = inputs.get("block_weights", "")
+    name.allow_unmatched = inputs.get("allow_unmatched", False)
+    depth = str(inputs.get("depth"))
+    name.depth = int(depth) if re.fullmatch("[0-9]{1,4}", depth) else None
     return name
 
 
@@ -109,7 +118,7 @@ class WeightloomLoras(Node):
     def inputs(cls) -> list[Any]:
         return [
             io.String.Input("loras", default="[]", tooltip="The rows. Through the API they are a JSON list."),
-            _earlier_stack(),
+            _earlier_stack_input(),
         ]
 
     @classmethod
@@ -118,6 +127,7 @@ class WeightloomLoras(Node):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
+        """A value that changes when a LoRA that is on, or one of its sidecars, does."""
         names = [row.name for row in read_rows(inputs.get("loras") or "") if row.on]
         notes = [sidecar_notes(dropdowns.resolve("lora", name)) for name in names]
         return ",".join(dropdowns.fingerprint("lora", name) for name in names) + ascii(notes)
@@ -125,16 +135,21 @@ class WeightloomLoras(Node):
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
         rows = read_rows(inputs["loras"])
-        stack, phrases = list(inputs.get("lora_stack") or ()), []
-        for row in (row for row in rows if row.on):
+        rows_on = [row for row in rows if row.on]
+        stack = list(inputs.get("lora_stack") or ())
+        phrases = []
+        for row in rows_on:
             path = dropdowns.resolve("lora", row.name)
-            own = triggers_for_prompt(path, open_lora(Lora(path)).metadata, report)
-            phrases.append(own if row.trigger_words is None else row.trigger_words)
+            file_triggers = triggers_for_prompt(path, open_lora(Lora(path)).metadata, report)
+            phrases.append(file_triggers if row.trigger_words is None else row.trigger_words)
             stack.append((row.name, row.strength, row.strength_clip))
             if row.strength == row.strength_clip == 0:
                 report.note(f"{row.name} has strength 0, so it does nothing.")
         words = join_phrases(phrases)
-        report.summary = f"{len(phrases)} of {counted(len(rows), 'LoRA')} on" if rows else "No LoRA chosen"
+        if rows:
+            report.summary = f"{len(rows_on)} of {counted(len(rows), 'LoRA')} on"
+        else:
+            report.summary = "No LoRA chosen"
         if words:
             report.note(f"Trigger words: {words}")
         return [stack, words]
@@ -172,10 +187,11 @@ class WeightloomApplyLoras(Node):
 
     @classmethod
     def readers(cls) -> dict[str, list[str]]:
+        """The later nodes, such as stock savers and merges, that see only the patches of each output."""
         node_id = cls.node_id()
         return {"model": patch_readers(node_id, 0, "MODEL"), "text_encoder": patch_readers(node_id, 1, "CLIP")}
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
-        """Wiring a stock saver or merge after this node changes what it has to do."""
+        """A value that changes when a stock saver or merge is wired after this node, which must then run again."""
         return str(cls.readers())

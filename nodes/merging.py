@@ -55,7 +55,7 @@ class WeightloomMerge(Node):
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
         models = [inputs[name] for name in ("model_a", "model_b", "model_c") if inputs.get(name) is not None]
-        step = Merged(inputs["method"], (), inputs["ratio"], inputs.get("block_ratios", ""))
+        step = Merged(inputs["method"], inputs=(), ratio=inputs["ratio"], block_ratios=inputs.get("block_ratios", ""))
         return [merge_models(step, models, None, report)]
 
 
@@ -109,16 +109,21 @@ class WeightloomMergeMany(Node):
 
     @classmethod
     def validate_inputs(cls, weights: object = None, block_ratios: object = None, models: object = None) -> bool | str:
-        """The host always passes a growing input."""
+        """Check the text inputs. `models` is unused, but ComfyUI always passes a growing input."""
         return cls.check(weights=weights, block_ratios=block_ratios)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        by_socket = sorted(inputs["models"].items(), key=lambda item: (len(item[0]), item[0]))
-        settings = (inputs.get("density", DEFAULT_DENSITY), inputs.get("seed", 0))
+        by_socket = inputs["models"]
+        sockets = sorted(by_socket, key=lambda socket: (len(socket), socket))  # model2 before model10
+        models = [by_socket[socket] for socket in sockets if by_socket[socket] is not None]
         step = Merged(
-            inputs["method"], (), 1.0, inputs.get("block_ratios", ""), read_shares(inputs["weights"]), None, *settings
+            inputs["method"],
+            inputs=(),
+            ratio=1.0,
+            block_ratios=inputs.get("block_ratios", ""),
+            shares=read_shares(inputs["weights"]),
+            density=inputs.get("density", DEFAULT_DENSITY),
+            seed=inputs.get("seed", 0),
         )
-        return [
-            merge_models(step, [model for _, model in by_socket if model is not None], inputs.get("base_model"), report)
-        ]
+        return [merge_models(step, models, inputs.get("base_model"), report)]

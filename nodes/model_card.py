@@ -39,10 +39,11 @@ class WeightloomModelCard(Node):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        if (pictures := inputs.get("thumbnail")) is not None:
-            inputs["thumbnail"] = Image.fromarray(
-                (pictures[0].clamp(0, 1) * 255).round().byte().squeeze(-1).cpu().numpy()
-            )
-        card = read_card(inputs)
-        report.summary = "Sets " + (", ".join(key.removeprefix(SPEC).replace("_", " ") for key in card) or "nothing")
-        return [card]
+        batch = inputs.get("thumbnail")
+        if batch is not None:
+            pixels = (batch[0].clamp(0, 1) * 255).round().byte()
+            inputs["thumbnail"] = Image.fromarray(pixels.squeeze(-1).cpu().numpy())
+        model_card = read_card(inputs)
+        fields = ", ".join(key.removeprefix(SPEC).replace("_", " ") for key in model_card)
+        report.summary = f"Sets {fields or 'nothing'}"
+        return [model_card]

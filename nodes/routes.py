@@ -20,10 +20,12 @@ _MAX_WIRED = 16
 
 
 def _describe(node: type[Node], request: web.Request) -> Description:
+    """Describe the file that is chosen in a node's first file input, and how it fits the models it is wired to."""
     query = request.query
     inputs = {name: query.get(name, "") for name in node.FILES}
-    name, shelf = next(iter(node.FILES.items()))
-    path = dropdowns.resolve(shelf, inputs[name])
+    main_input = next(iter(node.FILES))
+    shelf = node.FILES[main_input]
+    path = dropdowns.resolve(shelf, inputs[main_input])
     wired = query.getall("wired_to", [])[:_MAX_WIRED]
     try:
         if node.LOADS:
@@ -37,16 +39,19 @@ def _describe(node: type[Node], request: web.Request) -> Description:
 
 
 def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
+    """Add the routes under /weightloom/ to ComfyUI's server."""
     by_id = {node.ID: node for node in nodes if node.FILES}
     one_at_a_time = asyncio.Lock()  # a node with many rows must not take every thread from a run
 
     @routes.get("/weightloom/describe")
     async def describe(request: web.Request) -> web.Response:
         try:
-            if (node := by_id.get(request.query.get("node", ""))) is None:
+            node = by_id.get(request.query.get("node", ""))
+            if node is None:
                 raise WeightloomError("That is not a Weightloom node with a file input. Reload the page.")
             async with one_at_a_time:
-                return web.json_response(asdict(await asyncio.to_thread(_describe, node, request)))
+                description = await asyncio.to_thread(_describe, node, request)
+                return web.json_response(asdict(description))
         except WeightloomError as error:
             return web.json_response(asdict(Description(problems=[str(error)])), status=404)
 
@@ -56,7 +61,8 @@ def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
 
     @routes.get("/weightloom/preview")
     async def preview(request: web.Request) -> web.StreamResponse:
-        if (picture := preview_of(request.query.get("name", ""))) is None:
+        picture = preview_of(request.query.get("name", ""))
+        if picture is None:
             raise web.HTTPNotFound
         headers = {"Content-Type": PICTURE_TYPES[picture.path.suffix], "X-Content-Type-Options": "nosniff"}
         return web.FileResponse(picture.path, headers=headers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,13 @@ from ..core.report import Report
 from ..core.wording import counted, first_few, size_text
 from ..families import FAMILIES
 from ..families.all_in_one import stock_objection
+from ..families.base import Family
 from ..families.checkpoint import Checkpoint
 from ..families.generic import GENERIC
 from ..families.relatives import relative_in
 from ..families.sizing import sizes_of
-from ..families.survey import Contents, survey
+from ..families.survey import Contents, Found, Opened, survey
+from ..files.shards import Tensors
 from ..files.sources import Source, models_in
 from ..lora.file import describe_modules, read_lora, unknown_type
 from ..lora.guess import made_for
@@ -30,12 +32,15 @@ from ..recipe.as_text import recipe_lines
 from ..recipe.metadata import RECIPE_FIELD, read_recipe, trigger_words
 from ..recipe.tree import FromFile
 
-_SHOWN_CHARACTERS = 120
+_SHOWN_KEY_CHARACTERS = 60
+_SHOWN_VALUE_CHARACTERS = 120
 _SHOWN_FIELDS = 30
 
 
 @dataclass
 class Inspection:
+    """What a file or folder turned out to be. A field that does not apply, or was not reached, is empty."""
+
     name: str
     summary: str = ""
     family: str | None = None
@@ -63,115 +68,190 @@ class Inspection:
         return copy.deepcopy(vars(self))
 
     def as_report(self) -> Report:
-        def pairs(values: dict[str, Any]) -> str:
-            return ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in values.items() if value)
-
-        facts = {
-            "File": self.name,
-            "Layout": self.layout and f"{self.layout}, " + (f"under {self.prefix}" if self.prefix else "no prefix"),
-            "Parameters": self.parameters and f"{self.parameters:,}",
-            "Sizes": pairs(self.sizes),
-            "Size at each precision": ", ".join(f"{name} {size_text(size)}" for name, size in self.bytes_at.items()),
-            "Shards": len(self.shards) > 1 and f"{len(self.shards)} ({first_few(self.shards, 2)})",
-            "Holds": len(self.components) > 1 and ", ".join(self.components),
-            "Goes with": pairs(self.goes_with),
-            "LoRA": self.lora and pairs(self.lora),
-        }
-        notes = [f"{title}: {value}" for title, value in facts.items() if value]
-        notes += [*(recipe_lines(self.recipe) if self.recipe else ()), *self.notes]
-        fields = [(key, " ".join(value.split())) for key, value in self.metadata.items() if key != RECIPE_FIELD]
-        notes += [
-            f"Metadata {key[:60]}: {value[:_SHOWN_CHARACTERS]}{'...' * (len(value) > _SHOWN_CHARACTERS)}"
-            for key, value in fields[:_SHOWN_FIELDS]
-        ]
-        if len(fields) > _SHOWN_FIELDS:
-            notes.append(f"And {counted(len(fields) - _SHOWN_FIELDS, 'more metadata field')}.")
+        """The same facts as lines of text, with the problems first among the warnings."""
+        notes = [f"{title}: {text}" for title, text in self._facts().items() if text]
+        if self.recipe:
+            notes += recipe_lines(self.recipe)
+        notes += self.notes
+        notes += _metadata_lines(self.metadata)
         return Report(self.summary, [*self.problems, *self.warnings], notes)
+
+    def _facts(self) -> dict[str, str]:
+        """The text of each fact by its title. Some texts may be empty."""
+        facts = {"File": self.name}
+        if self.layout:
+            prefix = f"under {self.prefix}" if self.prefix else "no prefix"
+            facts["Layout"] = f"{self.layout}, {prefix}"
+        if self.parameters:
+            facts["Parameters"] = f"{self.parameters:,}"
+        facts["Sizes"] = _pairs_text(self.sizes)
+        facts["Size at each precision"] = ", ".join(f"{name} {size_text(size)}" for name, size in self.bytes_at.items())
+        if len(self.shards) > 1:
+            facts["Shards"] = f"{len(self.shards)} ({first_few(self.shards, 2)})"
+        if len(self.components) > 1:
+            facts["Holds"] = ", ".join(self.components)
+        facts["Goes with"] = _pairs_text(self.goes_with)
+        if self.lora:
+            facts["LoRA"] = _pairs_text(self.lora)
+        return facts
+
+
+def _pairs_text(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in values.items() if value)
+
+
+def _metadata_lines(metadata: Mapping[str, str]) -> list[str]:
+    """A short line for each of the first fields. The recipe is left out, since it has lines of its own."""
+    keys = [key for key in metadata if key != RECIPE_FIELD]
+    lines = []
+    for key in keys[:_SHOWN_FIELDS]:
+        value = " ".join(metadata[key].split())
+        if len(value) > _SHOWN_VALUE_CHARACTERS:
+            value = value[:_SHOWN_VALUE_CHARACTERS] + "..."
+        lines.append(f"Metadata {key[:_SHOWN_KEY_CHARACTERS]}: {value}")
+    if len(keys) > _SHOWN_FIELDS:
+        lines.append(f"And {counted(len(keys) - _SHOWN_FIELDS, 'more metadata field')}.")
+    return lines
 
 
 def inspect(source: Source) -> Inspection:
     """Describe a model, a folder or a LoRA. A bad file is no error here: it is listed under `problems`."""
-    result, report = Inspection(Path(source).name), Report()
+    result = Inspection(Path(source).name)
+    report = Report()
     try:
         _describe(survey(source), result, report)
     except WeightloomError as error:
         result.problems.append(str(error))
     result.problems = list(dict.fromkeys(result.problems))
     result.summary = result.summary or "Cannot be loaded"
-    result.warnings, result.notes = report.warnings, report.notes
+    result.warnings = report.warnings
+    result.notes = report.notes
     return result
 
 
 def inspect_all(sources: Iterable[Source]) -> list[Inspection]:
     """Like inspect, with a folder of unrelated models standing for each of them."""
-    found = []
+    inspections = []
     for source in sources:
         try:
-            found += [inspect(path) for path in models_in(source)]
+            inspections += [inspect(path) for path in models_in(source)]
         except WeightloomError:
-            found.append(inspect(source))
-    return found
+            inspections.append(inspect(source))
+    return inspections
 
 
 def _describe(contents: Contents, result: Inspection, report: Report) -> None:
+    """Fill in `result` step by step, so that it keeps what was learnt before an error."""
     result.name = contents.name
-    result.problems += map(str, contents.errors)
-    families = sorted({found.component.family for found in contents.found}, key=FAMILIES.index)
-    parts = [family.companions.part.family for family in families if family.companions.part]
+    result.problems += [str(error) for error in contents.errors]
+    components = [found.component for found in contents.found]
+    families = sorted({component.family for component in components}, key=FAMILIES.index)
     unknown = unknown_model(contents)
-    result.components = [GENERIC] * bool(unknown) + [family.name for family in families if family not in parts]
-    found = None if unknown else contents.of(families)
-    tensors = found.tensors if found else unknown.tensors if unknown else contents.sets[0]
-    result.shards = [shard.path.name for shard in tensors.shards]
-    result.bytes = sum(shard.size for one in contents.sets for shard in one.shards)
-    result.metadata, result.recipe = tensors.metadata, read_recipe(tensors.metadata, report)
+    result.components = _component_names(families, has_unknown_model=unknown is not None)
 
-    def summarise(checkpoint: Checkpoint, *what: str) -> None:
-        result.precision, result.parameters = checkpoint.precision, checkpoint.parameters
-        result.summary = " · ".join([*what, checkpoint.precision, size_text(result.bytes)])
+    known = None if unknown else contents.of(families)
+    main_model = known or unknown or contents.opened[0]
+    _describe_files(contents, main_model.tensors, result, report)
+    if len(contents.opened) == 1:
+        objection = stock_objection(contents.name, components)
+        if objection:
+            report.warn(objection)
 
-    if len(contents.opened) == 1 and (
-        objection := stock_objection(contents.name, [f.component for f in contents.found])
-    ):
-        report.warn(objection)
-    if found:
-        family = found.component.family
-        result.family, result.kind = family.name, family.kind
-        result.layout, result.prefix = found.component.layout, found.component.prefix
-        summarise(Checkpoint(contents.name, found.component.weights), family.label)
-        recipe = FromFile(contents.path, (family.name,))
-        checkpoint = open_model(recipe, report, contents, whole=False)
-        result.sizes, result.goes_with = dict(checkpoint.sizes), dict(family.companions.goes_with(checkpoint.sizes))
-        summarise(checkpoint, *family.describe(checkpoint.sizes))
-        result.bytes_at = sizes_of(checkpoint)
-        checkpoint.without_extra_parts(report)
-        if family.companions.part and not family.companions.part.is_in(checkpoint):
-            open_model(recipe, report, contents)
+    if known:
+        _describe_known_model(contents, known, result, report)
     elif contents.is_lora:
-        result.family = result.kind = "lora"
-        model = made_for(tensors.weights, tensors.metadata)
-        whole = open_as_is(contents)
-        summarise(whole, f"{model or ''} LoRA".strip())
-        file, config = read_lora(tensors), read_config(tensors, report)
-        modules = file.modules
-        if file.unknown:
-            result.problems.append(str(unknown_type(tensors.name, file.unknown)))
-        kinds, rank = describe_modules(modules)
-        result.lora = {
-            "for": model,
-            "type": kinds,
-            "rank": rank.removeprefix("rank "),
-            "modules": len(modules),
-            "text_encoder_modules": sum(is_text_module(module.name) for module in modules),
-            "alpha_from": Scaling(tensors, modules, config).alpha_source(),
-            "trigger_words": trigger_words(tensors.metadata),
-        }
-        summarise(whole, f"{model or ''} {kinds}".strip(), rank)
+        _describe_lora(contents, main_model.tensors, result, report)
     else:
-        summarise(Checkpoint(contents.name, (unknown or contents.opened[0]).weights), "Unknown model")
-        checkpoint = open_model(FromFile(contents.path), report, contents)
-        result.kind, result.prefix, result.bytes_at = "model", checkpoint.prefix, sizes_of(checkpoint)
-        summarise(checkpoint, *checkpoint.family_or_generic.describe({}))
-        if relative := relative_in(checkpoint):
-            report.note(f"It is {relative.label}; {relative.remedy}.")
-        report.note("Weightloom has no loader for it, but can convert it, merge it and bake LoRAs into it.")
+        _describe_unknown_model(contents, unknown or contents.opened[0], result, report)
+
+
+def _component_names(families: list[Family], *, has_unknown_model: bool) -> list[str]:
+    """The names of the models in a source. One that is a part of another there, as Anima's adapter is, is left out."""
+    parts = [family.companions.part.family for family in families if family.companions.part]
+    names = [family.name for family in families if family not in parts]
+    if has_unknown_model:
+        names.insert(0, GENERIC)
+    return names
+
+
+def _describe_files(contents: Contents, main_tensors: Tensors, result: Inspection, report: Report) -> None:
+    """Fill in the size of the whole source, and the shards, recipe and metadata of its main model."""
+    result.shards = [shard.path.name for shard in main_tensors.shards]
+    for tensors in contents.sets:
+        result.bytes += sum(shard.size for shard in tensors.shards)
+    result.recipe = read_recipe(main_tensors.metadata, report)
+    result.metadata = main_tensors.metadata
+
+
+def _summarise(result: Inspection, checkpoint: Checkpoint, *description: str) -> None:
+    """Fill in the precision, the parameters and the summary.
+
+    Each kind of source is summarised roughly before it is checked, in case that fails, and again afterwards.
+    """
+    result.precision = checkpoint.precision
+    result.parameters = checkpoint.parameters
+    result.summary = " · ".join([*description, checkpoint.precision, size_text(result.bytes)])
+
+
+def _describe_known_model(contents: Contents, known: Found, result: Inspection, report: Report) -> None:
+    component = known.component
+    family = component.family
+    result.family = family.name
+    result.kind = family.kind
+    result.layout = component.layout
+    result.prefix = component.prefix
+    _summarise(result, Checkpoint(contents.name, component.weights), family.label)
+
+    recipe = FromFile(contents.path, take=(family.name,))
+    checkpoint = open_model(recipe, report, contents, whole=False)
+    result.sizes = dict(checkpoint.sizes)
+    result.goes_with = dict(family.companions.goes_with(checkpoint.sizes))
+    _summarise(result, checkpoint, *family.describe(checkpoint.sizes))
+    result.bytes_at = sizes_of(checkpoint)
+
+    # These two are called for the warnings and the error that loading would give.
+    checkpoint.without_extra_parts(report)
+    part = family.companions.part
+    if part and not part.is_in(checkpoint):
+        open_model(recipe, report, contents)
+
+
+def _describe_lora(contents: Contents, tensors: Tensors, result: Inspection, report: Report) -> None:
+    result.family = "lora"
+    result.kind = "lora"
+    model_label = made_for(tensors.weights, tensors.metadata)
+    checkpoint = open_as_is(contents)
+    _summarise(result, checkpoint, f"{model_label or ''} LoRA".strip())
+
+    lora_file = read_lora(tensors)
+    config = read_config(tensors, report)
+    modules = lora_file.modules
+    if lora_file.unknown:
+        result.problems.append(str(unknown_type(tensors.name, lora_file.unknown)))
+    kinds, rank = describe_modules(modules)
+    text_modules = [module for module in modules if is_text_module(module.name)]
+    result.lora = {
+        "for": model_label,
+        "type": kinds,
+        "rank": rank.removeprefix("rank "),
+        "modules": len(modules),
+        "text_encoder_modules": len(text_modules),
+        "alpha_from": Scaling(tensors, modules, config).alpha_source(),
+        "trigger_words": trigger_words(tensors.metadata),
+    }
+    _summarise(result, checkpoint, f"{model_label or ''} {kinds}".strip(), rank)
+
+
+def _describe_unknown_model(contents: Contents, unknown: Opened, result: Inspection, report: Report) -> None:
+    _summarise(result, Checkpoint(contents.name, unknown.weights), "Unknown model")
+
+    checkpoint = open_model(FromFile(contents.path), report, contents)
+    result.bytes_at = sizes_of(checkpoint)
+    result.kind = "model"
+    result.prefix = checkpoint.prefix
+    _summarise(result, checkpoint, *checkpoint.family_or_generic.describe({}))
+
+    relative = relative_in(checkpoint)
+    if relative:
+        report.note(f"It is {relative.label}; {relative.remedy}.")
+    report.note("Weightloom has no loader for it, but can convert it, merge it and bake LoRAs into it.")

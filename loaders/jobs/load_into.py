@@ -22,7 +22,7 @@ from ..quant.precision import Precision
 from ..recipe.lora import OtherModel
 from ..recipe.tree import FromFile
 from ..sinks.fidelity import report_fidelity
-from ..sinks.module_slots import ModuleSlots
+from ..sinks.module_slots import ModuleSlots, weights_under
 from .api import Loras, as_loras
 from .shard_stream import stream_into
 
@@ -42,42 +42,49 @@ def load_into(
     `source` may be an iterable of shards instead. The next is asked for only when the last is
     finished with, so a generator can download each one and delete it afterwards.
     """
+    progress = progress or no_progress
     report = Report()
     slots = ModuleSlots(module, Precision(precision, keep_layers), torch.device(device), report)
     if isinstance(source, str | os.PathLike):
         checkpoint = _open(source, slots, loras, report)
         weights = _without_idle(checkpoint, slots, slots.rename(checkpoint.weights))
         slots.check(checkpoint.name, weights, complete=True)
-        slots.fill(checkpoint.name, weights, progress or no_progress)
+        slots.fill(checkpoint.name, weights, progress)
         effects = list(checkpoint.loras)
     else:
-        effects = stream_into(slots, source, as_loras(loras), report, progress or no_progress)
+        effects = stream_into(slots, source, as_loras(loras), report, progress)
     slots.finish()
     report_fidelity(report, slots.empty_model.family_or_generic, effects, slots.noise)
     return report
 
 
 def _open(source: Source, slots: ModuleSlots, loras: Loras, report: Report) -> Checkpoint:
+    """Open the model that the module is for, with the LoRAs applied."""
     contents = survey(source)
 
-    def opened(family: Family | None) -> Checkpoint:
-        recipe = FromFile(source, (family.name,) if family else ())
-        model = open_model(recipe, report, contents, whole=False) if family else open_as_is(contents)
+    def open_as(family: Family | None) -> Checkpoint:
+        if family:
+            model = open_model(FromFile(source, take=(family.name,)), report, contents, whole=False)
+        else:
+            model = open_as_is(contents)
         model = apply_loras(model, as_loras(loras), report, other=OtherModel.ABSENT)
-        return model if slots.empty_model.extra_parts else model.without_extra_parts(report)
+        if slots.empty_model.extra_parts:
+            return model
+        return model.without_extra_parts(report)
 
     for owner in FAMILIES:
-        if (part := owner.companions.part) and part.family is slots.family and contents.of([owner]):
-            # Taken from the whole model, so that a LoRA for the whole model can be given here too.
-            whole = opened(owner)
-            inside = {n.removeprefix(part.prefix): w for n, w in whole.weights.items() if n.startswith(part.prefix)}
-            return replace(whole, weights=inside)
-    return opened(slots.family)
+        part = owner.companions.part
+        if part and part.family is slots.family and contents.of([owner]):
+            # The module is a part of a larger model. It is taken from the whole, so that a LoRA for the whole can be
+            # given here too.
+            whole = open_as(owner)
+            return replace(whole, weights=weights_under(part.prefix, whole.weights))
+    return open_as(slots.family)
 
 
 def _without_idle(checkpoint: Checkpoint, slots: ModuleSlots, weights: dict[str, Weight]) -> dict[str, Weight]:
-    """A library may build a model without the layers that its file holds but never uses."""
-    idle = checkpoint.family_or_generic.naming.idle(checkpoint)
-    if idle and not any(name.startswith(idle) for name in slots.shapes):
-        return {name: weight for name, weight in weights.items() if not name.startswith(idle)}
+    """The weights less the layers that the model never runs, if the library built the module without them."""
+    idle_prefix = checkpoint.family_or_generic.naming.idle(checkpoint)
+    if idle_prefix and not any(name.startswith(idle_prefix) for name in slots.shapes):
+        return {name: weight for name, weight in weights.items() if not name.startswith(idle_prefix)}
     return weights

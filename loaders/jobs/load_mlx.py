@@ -35,5 +35,8 @@ def load_mlx(
         raise WeightloomError(f"MLX cannot hold {precision}. Choose keep, bf16, fp16 or fp32.")
     if decoder_only and component not in (None, "vae"):
         raise WeightloomError(f"decoder_only is for a VAE, not for a {component}. Leave one of them out.")
-    recipe = with_loras(FromFile(source, families_for("vae" if decoder_only else component)), as_loras(loras))
-    return to_mlx(build(recipe, Report()), Precision(precision), progress or no_progress, decoder_only=decoder_only)
+    if decoder_only:
+        component = "vae"
+    recipe = with_loras(FromFile(source, take=families_for(component)), as_loras(loras))
+    checkpoint = build(recipe, Report())
+    return to_mlx(checkpoint, Precision(precision), progress or no_progress, decoder_only=decoder_only)

@@ -24,6 +24,8 @@ _T5_FILES = ("tokenizer.json", "spiece.model")
 
 @dataclass(frozen=True)
 class TextEncoder:
+    """What `load_text_encoder` returns."""
+
     model: Any
     """A transformers Qwen3Model."""
     tokenizer: Any
@@ -32,16 +34,24 @@ class TextEncoder:
     report: Report
 
 
-def _folder_with(path: Path, subfolders: tuple[str, ...], files: tuple[str, ...]) -> Path | None:
-    found = find_sidecar(path, *(f"{subfolder}/{file}" for subfolder in subfolders for file in files))
-    return found.parent if found else None
+def _tokenizer_folder(
+    given: Source | None, model_path: Path, subfolders: tuple[str, ...], files: tuple[str, ...]
+) -> Path | None:
+    """The folder that was given, or else the first of these subfolders by the model that has one of the files."""
+    if given:
+        return locate(given)
+    candidates: list[str] = []
+    for subfolder in subfolders:
+        candidates += [f"{subfolder}/{file}" for file in files]
+    sidecar = find_sidecar(model_path, *candidates)
+    return sidecar.parent if sidecar else None
 
 
-def _tokenizer(kind: Any, folder: Path, files: tuple[str, ...]) -> Any:
+def _load_tokenizer(tokenizer_class: Any, folder: Path, files: tuple[str, ...]) -> Any:
     # Given a folder with no vocabulary, transformers returns a tokenizer that knows no words.
     if not any((folder / file).is_file() for file in files):
         raise WeightloomError(f"{folder.name} holds no {' or '.join(files)}. Give the tokenizer's own folder.")
-    return kind.from_pretrained(folder, local_files_only=True)
+    return tokenizer_class.from_pretrained(folder, local_files_only=True)
 
 
 def load_text_encoder(
@@ -57,18 +67,21 @@ def load_text_encoder(
     from transformers import Qwen2TokenizerFast, Qwen3Config, Qwen3Model, T5TokenizerFast
 
     path = locate(source)
-    checkpoint = open_model(FromFile(path, (QWEN3.name,)), Report())
-    qwen_folder = locate(tokenizer) if tokenizer else _folder_with(path, (".", "tokenizer"), _QWEN3_FILES)
+    checkpoint = open_model(FromFile(path, take=(QWEN3.name,)), Report())
+    qwen_folder = _tokenizer_folder(tokenizer, path, (".", "tokenizer"), _QWEN3_FILES)
     if qwen_folder is None:
         raise WeightloomError(
             f"{checkpoint.name} has no tokenizer beside it. Pass Qwen3's tokenizer folder as tokenizer=."
         )
-    t5_folder = locate(t5_tokenizer) if t5_tokenizer else _folder_with(path, ("t5_tokenizer",), _T5_FILES)
-    words = _tokenizer(Qwen2TokenizerFast, qwen_folder, _QWEN3_FILES)
-    t5_words = _tokenizer(T5TokenizerFast, t5_folder, _T5_FILES) if t5_folder else None
+    t5_folder = _tokenizer_folder(t5_tokenizer, path, ("t5_tokenizer",), _T5_FILES)
+    loaded_tokenizer = _load_tokenizer(Qwen2TokenizerFast, qwen_folder, _QWEN3_FILES)
+    loaded_t5_tokenizer = None
+    if t5_folder:
+        loaded_t5_tokenizer = _load_tokenizer(T5TokenizerFast, t5_folder, _T5_FILES)
+
     config = Qwen3Config.from_dict(transformers_config(checkpoint.sizes) | own_settings(checkpoint))
     with torch.device("meta"):
         model = Qwen3Model(config)
     model.rotary_emb = type(model.rotary_emb)(config=config)  # its frequencies are in no file, so they must be real
     report = load_into(model, path, loras=loras, precision=precision, device=device)
-    return TextEncoder(model, words, t5_words, report)
+    return TextEncoder(model, loaded_tokenizer, loaded_t5_tokenizer, report)

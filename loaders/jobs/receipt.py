@@ -18,18 +18,21 @@ from ..files.hashes import cache_folder
 
 @dataclass
 class Receipt:
+    """The record of one repack."""
+
     proof: str
-    """The output's."""
+    """The proof in the output's header."""
     recipe: str
     sources: dict[str, str]
     """Each file's path and SHA-256."""
     removable: list[str]
     reasons_to_keep: list[str]
-    """The others."""
+    """Why the sources that are not removable must stay."""
     removing: bool = False
     """Whether removal has begun, which alone explains a source that is missing."""
 
     def store(self, place: Path) -> None:
+        """Write the receipt to `place`, whole or not at all."""
         with suppress(OSError):  # without it, a second run refuses or does the work again
             place.parent.mkdir(parents=True, exist_ok=True)
             draft = place.with_suffix(f".{os.getpid()}")
@@ -38,10 +41,13 @@ class Receipt:
 
 
 def receipt_place(job: Iterable[str]) -> Path:
-    return cache_folder() / "repacks" / hashlib.sha256(ascii(list(job)).encode()).hexdigest()
+    """The path in the cache for the receipt of the job that these strings identify."""
+    job_hash = hashlib.sha256(ascii(list(job)).encode()).hexdigest()
+    return cache_folder() / "repacks" / job_hash
 
 
 def read_receipt(place: Path) -> Receipt | None:
+    """The receipt at `place`. None if it is missing or damaged."""
     try:
         return Receipt(**json.loads(place.read_text("ascii")))
     except (OSError, ValueError, TypeError):

@@ -28,6 +28,8 @@ class OtherModel(Enum):
 
 @dataclass(frozen=True)
 class Lora:
+    """A LoRA file, with its strengths and options."""
+
     source: Source
     strength: float = 1.0
     text_strength: float | None = None
@@ -48,7 +50,10 @@ class Lora:
             )
 
     def strength_for(self, *, text: bool) -> float:
-        return self.text_strength if text and self.text_strength is not None else self.strength
+        """The strength for text-encoder modules if `text`, or else for the diffusion model's."""
+        if text and self.text_strength is not None:
+            return self.text_strength
+        return self.strength
 
 
 def telling_apart(loras: Sequence[Lora]) -> list[str | None]:
@@ -56,16 +61,28 @@ def telling_apart(loras: Sequence[Lora]) -> list[str | None]:
     paths = [Path(os.path.abspath(lora.source)).parts for lora in loras]
     labels: list[str | None] = []
     for position, path in enumerate(paths):
-        others = [other for other in paths if other[-1] == path[-1] and other != path]
-        length = 1
-        while any(other[-length:] == path[-length:] for other in others):
-            length += 1
-        label, use = "/".join(path[-length:]), paths[: position + 1].count(path)
-        labels.append(f"{label} (use {use})" if use > 1 else label if others else None)
+        namesakes = [other for other in paths if other[-1] == path[-1] and other != path]
+        label = _shortest_unique_ending(path, namesakes)
+        use_number = paths[: position + 1].count(path)
+        if use_number > 1:
+            labels.append(f"{label} (use {use_number})")
+        elif namesakes:
+            labels.append(label)
+        else:
+            labels.append(None)
     return labels
 
 
+def _shortest_unique_ending(path: tuple[str, ...], others: Sequence[tuple[str, ...]]) -> str:
+    """The file name, with as many of its folders as it takes to tell it from the other paths."""
+    length = 1
+    while any(other[-length:] == path[-length:] for other in others):
+        length += 1
+    return "/".join(path[-length:])
+
+
 def check_count(loras: Sized) -> None:
+    """Refuse more LoRAs than one job may have."""
     if len(loras) > MAX_LORAS:
         raise WeightloomError(
             f"The job has {len(loras):,} LoRAs, over the limit of {MAX_LORAS}. Bake some in first, then add the rest."

@@ -16,10 +16,14 @@ MAX_RANK = 16384
 DEFAULT_RANK = 32
 """For an extraction with no size limit."""
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_SIZE = re.compile(r"(?P<number>.{1,100}?) *(?P<unit>[kmg]i?)?b?")
+_TOO_MANY_BYTES = 1e15
 
 
 @dataclass(frozen=True)
 class LoraSize:
+    """The limits on a new LoRA."""
+
     rank: int = 0
     """The most that any layer gets. 0 is no limit."""
     max_bytes: int = 0
@@ -34,18 +38,27 @@ class LoraSize:
 def read_size(size: int | float | str | None) -> int:
     """Bytes, from a number of them or from text such as 50MB. 0 is no limit."""
     text = unicodedata.normalize("NFKC", str(size or 0)).strip().lower()
-    match = re.fullmatch(r"(.{1,100}?) *([kmg]i?)?b?", text)
-    try:
-        number = read_number(match[1]) * _UNITS[match[2] or ""] if match else -1
-    except ValueError:
-        number = -1
-    if not (number == 0 or 1 <= number < 1e15):
+    byte_count = _bytes_in(text)
+    if byte_count is None or not (byte_count == 0 or 1 <= byte_count < _TOO_MANY_BYTES):
         raise WeightloomError(f"{text[:40]!r} is not a size. Write it like 50MB.")
-    return int(number)
+    return int(byte_count)
+
+
+def _bytes_in(text: str) -> float | None:
+    """The number times its unit. None if the text is not of that form."""
+    match = _SIZE.fullmatch(text)
+    if match is None:
+        return None
+    try:
+        return read_number(match["number"]) * _UNITS[match["unit"] or ""]
+    except ValueError:
+        return None
 
 
 @dataclass(frozen=True)
 class Stacked:
+    """The recipe of a LoRA that combines a stack of others."""
+
     size: LoraSize
     loras: tuple[Lora, ...]
     read: tuple[Provenance, ...] = ()
@@ -53,21 +66,37 @@ class Stacked:
     text_encoder: Recipe | None = None
 
     def files(self) -> list[SourceFile]:
-        bases = (file for base in self.models() for file in files_in(base))
-        return [*(file for read in self.read for file in read.files), *bases]
+        """The files of the LoRAs, then those of the base models."""
+        files: list[SourceFile] = []
+        for provenance in self.read:
+            files += provenance.files
+        for base in self.models():
+            files += files_in(base)
+        return files
 
     def models(self) -> list[Recipe]:
+        """The base models that were given."""
         return [base for base in (self.model, self.text_encoder) if base]
 
 
 @dataclass(frozen=True)
 class Extracted:
+    """The recipe of a LoRA that is the difference between tuned models and their bases."""
+
     size: LoraSize
     pairs: tuple[tuple[Recipe, Recipe], ...]
     """Each tuned model, and its base."""
 
     def files(self) -> list[SourceFile]:
-        return [file for recipe in self.models() for file in files_in(recipe)]
+        """The files of all the models."""
+        files: list[SourceFile] = []
+        for model in self.models():
+            files += files_in(model)
+        return files
 
     def models(self) -> list[Recipe]:
-        return [recipe for pair in self.pairs for recipe in pair]
+        """Each tuned model, followed by its base."""
+        models: list[Recipe] = []
+        for pair in self.pairs:
+            models += pair
+        return models

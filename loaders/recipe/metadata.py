@@ -17,11 +17,15 @@ from .tree import Provenance
 
 FORMAT_VERSION = 2
 RECIPE_FIELD = "weightloom.recipe"
-TRIGGER_FIELD, TAGS_FIELD = "modelspec.trigger_phrase", "ss_tag_frequency"
+TRIGGER_FIELD = "modelspec.trigger_phrase"
+TAGS_FIELD = "ss_tag_frequency"
 _TRIGGER_KEY = re.compile("trigger|activation.?text|trained.?words")
 GENERATIONS = 4
 """How many earlier saves a recipe remembers."""
-_MAX_NESTED_LEVELS, _MAX_NESTED_BYTES = 100, 250_000
+_MAX_NESTED_LEVELS = 100
+_MAX_NESTED_BYTES = 250_000
+_MAX_TEXT_LENGTH = 300
+_COMMON_TAG_COUNT = 5
 _LEFT_OUT = "an earlier recipe, left out for its size or age"
 
 
@@ -32,50 +36,66 @@ def is_licence(key: str) -> bool:
 def inherited(sources: Iterable[Mapping[str, str]], licences_from: Iterable[Mapping[str, str]] = ()) -> dict[str, str]:
     """The sources' modelspec fields (the first to have one wins), and every licence of all of them."""
     sources = list(sources)
-    fields = {
-        key: value
-        for metadata in reversed(sources)
-        for key, value in metadata.items()
-        if key.startswith("modelspec.") and not key.startswith("modelspec.hash")
-    }
+    fields: dict[str, str] = {}
+    for metadata in reversed(sources):
+        for key, value in metadata.items():
+            if key.startswith("modelspec.") and not key.startswith("modelspec.hash"):
+                fields[key] = value
+    return fields | _joined_licences([*sources, *licences_from])
+
+
+def _joined_licences(sources: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Each licence field, with every licence that the sources name in it, once."""
     licences: dict[str, list[str]] = {}
-    for metadata in (*sources, *licences_from):
+    for metadata in sources:
         for key, value in metadata.items():
             if is_licence(key):
                 licences.setdefault(key, []).extend(value.split("; "))
-    return fields | {key: "; ".join(dict.fromkeys(values)) for key, values in licences.items()}
+    return {key: "; ".join(dict.fromkeys(values)) for key, values in licences.items()}
 
 
 def stated_triggers(metadata: Mapping[str, str]) -> str:
-    stated = (value for key, value in metadata.items() if _TRIGGER_KEY.search(key.lower()))
-    return next(filter(None, stated), "")
+    """The text of the first field that gives trigger words, or an empty string."""
+    for key, value in metadata.items():
+        if _TRIGGER_KEY.search(key.lower()) and value:
+            return value
+    return ""
 
 
 def common_tags(metadata: Mapping[str, str]) -> list[tuple[str, int]]:
+    """The commonest training tags that a trainer recorded, each with its count."""
     counts: Counter[str] = Counter()
     with suppress(ValueError, TypeError, AttributeError, OverflowError):
         for tags in parse_json(metadata.get(TAGS_FIELD, "{}")).values():
             counts.update({tag.strip(): int(count) for tag, count in tags.items()})
-    return counts.most_common(5)
+    return counts.most_common(_COMMON_TAG_COUNT)
 
 
 def trigger_words(metadata: Mapping[str, str]) -> str:
-    """For showing to the user."""
-    if words := stated_triggers(metadata):
-        return words[:300]
+    """The stated trigger words, or else the commonest training tags, cut short for showing to the user."""
+    words = stated_triggers(metadata)
+    if words:
+        return words[:_MAX_TEXT_LENGTH]
     tags = ", ".join(tag for tag, _ in common_tags(metadata))
-    return f"{tags[:300]} (its commonest training tags)" if tags else ""
+    if tags:
+        return f"{tags[:_MAX_TEXT_LENGTH]} (its commonest training tags)"
+    return ""
 
 
 def joined_triggers(sources: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """One metadata field with all the sources' trigger words, or no field if they have none."""
     joined = join_phrases(map(stated_triggers, sources))
     return {TRIGGER_FIELD: joined} if joined else {}
 
 
 def join_phrases(texts: Iterable[str]) -> str:
-    """Each phrase between commas, once."""
-    phrases = (phrase.strip() for text in texts for phrase in text.split(","))
-    return ", ".join(dict.fromkeys(filter(None, phrases)))
+    """Join lists of phrases that are separated by commas, keeping each phrase once."""
+    phrases: list[str] = []
+    for text in texts:
+        for phrase in text.split(","):
+            if phrase.strip():
+                phrases.append(phrase.strip())
+    return ", ".join(dict.fromkeys(phrases))
 
 
 def is_made_anew(key: str) -> bool:
@@ -84,38 +104,61 @@ def is_made_anew(key: str) -> bool:
 
 
 def provenance(name: str, files: Iterable[SourceFile], metadata: Mapping[str, str]) -> Provenance:
+    """What a recipe records about a source: its files, its licences, its own recipe and its credit."""
     licences = {key: value for key, value in sorted(metadata.items()) if is_licence(key)}
-    made_from: Mapping[str, Any] | str | None = None
-    if own := read_recipe(metadata):
-        try:
-            made_from = _pruned(own, GENERATIONS - 1, _MAX_NESTED_LEVELS)
-        except ValueError:
-            made_from = _LEFT_OUT
-        if len(json.dumps(made_from)) > _MAX_NESTED_BYTES:
-            made_from = _LEFT_OUT
-    stated = {key: metadata.get(f"modelspec.{key}", metadata.get(key, ""))[:300] for key in ("title", "author")}
-    return Provenance(name, tuple(files), licences, made_from, {key: text for key, text in stated.items() if text})
+    made_from = _earlier_recipe(metadata)
+    return Provenance(name, tuple(files), licence=licences, made_from=made_from, credit=_credit(metadata))
+
+
+def _credit(metadata: Mapping[str, str]) -> dict[str, str]:
+    """The title and the author, where they are stated."""
+    credit = {}
+    for key in ("title", "author"):
+        text = metadata.get(f"modelspec.{key}", metadata.get(key, ""))
+        if text:
+            credit[key] = text[:_MAX_TEXT_LENGTH]
+    return credit
+
+
+def _earlier_recipe(metadata: Mapping[str, str]) -> Mapping[str, Any] | str | None:
+    """A source's own recipe, pruned to go inside a new one; or a few words if it is too deep or too long."""
+    recipe = read_recipe(metadata)
+    if not recipe:
+        return None
+    try:
+        pruned: Mapping[str, object] = _pruned(recipe, GENERATIONS - 1, _MAX_NESTED_LEVELS)
+    except ValueError:
+        return _LEFT_OUT
+    if len(json.dumps(pruned)) > _MAX_NESTED_BYTES:
+        return _LEFT_OUT
+    return pruned
 
 
 def _pruned(value: Any, generations: int, levels: int) -> Any:
     """A recipe with only so many further recipes inside it. Raises ValueError if it is deeper than `levels`."""
     if not isinstance(value, dict | list):
         return value
-    if not levels:
+    if levels == 0:
         raise ValueError
     if isinstance(value, list):
         return [_pruned(item, generations, levels - 1) for item in value]
-    return {
-        key: _LEFT_OUT
-        if key == "made_from" and not generations
-        else _pruned(item, generations - (key == "made_from"), levels - 1)
-        for key, item in value.items()
-    }
+    pruned = {}
+    for key, item in value.items():
+        if key != "made_from":
+            pruned[key] = _pruned(item, generations, levels - 1)
+        elif generations > 0:
+            pruned[key] = _pruned(item, generations - 1, levels - 1)
+        else:
+            pruned[key] = _LEFT_OUT
+    return pruned
 
 
 def read_recipe(metadata: Mapping[str, str], report: Report | None = None) -> dict[str, Any] | None:
+    """The JSON of the recipe in a header. None if there is none, or, with a warning, if it cannot be read."""
+    if RECIPE_FIELD not in metadata:
+        return None
     try:
-        return parse_json(metadata[RECIPE_FIELD]) if RECIPE_FIELD in metadata else None
+        return parse_json(metadata[RECIPE_FIELD])
     except ValueError as error:
         if report:
             report.warn(f"Its recipe cannot be read: {str(error)[:100]}. The weights do not depend on it.")

@@ -33,24 +33,32 @@ class Provenance:
 
 @dataclass(frozen=True, eq=False)
 class FromFile:
+    """A model that is read from a file or a folder."""
+
     source: Source
     take: tuple[str, ...] = ()
     """The names of the families that will do. With none, the source's main model is taken."""
     llm_adapter: Source | None = None
     read: Provenance | None = None
+    """Filled in by building."""
     companions: Mapping[str, Provenance] = field(default_factory=dict)
     """Other sources that completed it, by role."""
 
 
 @dataclass(frozen=True, eq=False)
 class WithLoras:
+    """A model with LoRAs baked in."""
+
     model: Recipe
     loras: tuple[Lora, ...]
     read: tuple[Provenance, ...] = ()
+    """One for each LoRA, filled in by building."""
 
 
 @dataclass(frozen=True, eq=False)
 class Merged:
+    """A merge of models, either by `ratio` or by `shares`."""
+
     method: str
     inputs: tuple[Recipe, ...]
     ratio: float
@@ -72,11 +80,20 @@ class Merged:
 
     @property
     def parts(self) -> tuple[Recipe, ...]:
-        return self.inputs if self.base is None else (*self.inputs, self.base)
+        """The inputs, then the base if there is one."""
+        if self.base is None:
+            return self.inputs
+        return (*self.inputs, self.base)
 
     @cached_property
     def depth(self) -> int:
-        return 1 + max((step.depth for recipe in self.parts if isinstance(step := base_of(recipe), Merged)), default=0)
+        """How many merges deep it is, counting itself."""
+        deepest = 0
+        for part in self.parts:
+            step = base_of(part)
+            if isinstance(step, Merged):
+                deepest = max(deepest, step.depth)
+        return deepest + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +116,7 @@ Recipe = FromFile | WithLoras | Merged | Opaque
 
 
 def with_loras(model: Recipe, loras: tuple[Lora, ...]) -> Recipe:
+    """The model with these LoRAs on it, or the model itself if there are none."""
     return WithLoras(model, loras) if loras else model
 
 
@@ -110,30 +128,43 @@ def base_of(recipe: Recipe) -> Recipe:
 
 
 def is_unchanged(recipe: Recipe) -> bool:
-    """Whether it is still the model that one file holds."""
-    return all(
-        isinstance(step, FromFile) or (isinstance(step, Opaque) and not step.weights) for step in steps_in(recipe)
-    )
+    """True if the recipe is still the model that one file holds."""
+    for step in steps_in(recipe):
+        if isinstance(step, WithLoras | Merged):
+            return False
+        if isinstance(step, Opaque) and step.weights:
+            return False
+    return True
 
 
 def steps_in(recipe: Recipe) -> Iterator[Recipe]:
-    """A step that is used several times comes once for each use, but what is under it comes only once."""
-    seen, waiting = set(), [recipe]
+    """Yield every step, depth first from the top.
+
+    A step that is used several times comes once for each use, but what is under it comes only once.
+    """
+    seen: set[Recipe] = set()
+    waiting = [recipe]
     while waiting:
-        yield (step := waiting.pop())
-        if step not in seen:
-            seen.add(step)
-            if isinstance(step, Merged):
-                waiting += reversed(step.parts)
-            elif isinstance(step, WithLoras | Opaque) and step.model is not None:
-                waiting.append(step.model)
+        step = waiting.pop()
+        yield step
+        if step in seen:
+            continue
+        seen.add(step)
+        if isinstance(step, Merged):
+            waiting += reversed(step.parts)
+        elif isinstance(step, WithLoras | Opaque) and step.model is not None:
+            waiting.append(step.model)
 
 
 def files_in(recipe: Recipe) -> list[SourceFile]:
-    read: list[Provenance] = []
+    """Every file that a built recipe reads, once each."""
+    provenances: list[Provenance] = []
     for step in steps_in(recipe):
         if isinstance(step, FromFile) and step.read:
-            read += [step.read, *step.companions.values()]
+            provenances += [step.read, *step.companions.values()]
         elif isinstance(step, WithLoras):
-            read += step.read
-    return list(dict.fromkeys(file for provenance in read for file in provenance.files))
+            provenances += step.read
+    files: list[SourceFile] = []
+    for provenance in provenances:
+        files += provenance.files
+    return list(dict.fromkeys(files))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..core.report import Progress, Report
+from ..core.weights import Weight
 from ..families.attention_config import without_attention_configs
 from ..families.checkpoint import Checkpoint
 from ..quant.policy import Capabilities, Layer, Policy
@@ -16,15 +17,21 @@ _MLX = Capabilities("MLX")
 
 
 def to_mlx(checkpoint: Checkpoint, precision: Precision, progress: Progress, *, decoder_only: bool) -> dict[str, Any]:
+    """Read each weight into an mx.array.
+
+    `decoder_only` takes a VAE's decoder alone, with its convolutions channels-last, and makes `keep` mean float32.
+    """
     import mlx.core as mx
 
-    family = checkpoint.family_or_generic
-    skipped = (*family.naming.extras, *(("encoder.", *family.naming.encoder_only) if decoder_only else ()))
-    wanted = {name: weight for name, weight in checkpoint.weights.items() if not name.startswith(skipped)}
-    weights = family.diffusers.from_native(without_attention_configs(wanted, checkpoint.name, "MLX", Report()))
-    policy = Policy(checkpoint.name, precision, _MLX, Report(), masks=family.is_generic)
-    layer = Layer(dtype="F32" if decoder_only and precision.name == "keep" else None)
-    arrays, done, total = {}, 0, sum(weight.nbytes for weight in weights.values())
+    weights = _diffusers_weights(checkpoint, decoder_only=decoder_only)
+    policy = Policy(checkpoint.name, precision, _MLX, Report(), masks=checkpoint.family_or_generic.is_generic)
+    layer = Layer()
+    if decoder_only and precision.name == "keep":
+        layer = Layer(dtype="F32")
+
+    arrays = {}
+    total = sum(weight.nbytes for weight in weights.values())
+    done = 0
     for name, weight in weights.items():
         tensor = policy.store(name, weight, layer).data.read()
         if decoder_only and name.endswith(".weight") and tensor.ndim > 2:
@@ -37,3 +44,13 @@ def to_mlx(checkpoint: Checkpoint, precision: Precision, progress: Progress, *, 
         done += weight.nbytes
         progress(done, total)
     return arrays
+
+
+def _diffusers_weights(checkpoint: Checkpoint, *, decoder_only: bool) -> dict[str, Weight]:
+    """The weights that MLX is to get, under diffusers' names."""
+    family = checkpoint.family_or_generic
+    skipped = family.naming.extras
+    if decoder_only:
+        skipped = (*skipped, "encoder.", *family.naming.encoder_only)
+    wanted = {name: weight for name, weight in checkpoint.weights.items() if not name.startswith(skipped)}
+    return family.diffusers.from_native(without_attention_configs(wanted, checkpoint.name, "MLX", Report()))

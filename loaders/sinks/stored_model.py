@@ -20,9 +20,13 @@ from .fidelity import report_fidelity
 if TYPE_CHECKING:
     import torch
 
+_WARN_BELOW_BITS = 5
+
 
 @dataclass(frozen=True, eq=False)
 class StoredModel:
+    """A checkpoint, and the form that each of its weights will be stored in."""
+
     source: Checkpoint
     weights: Mapping[str, Encoded]
     policy: Policy
@@ -30,22 +34,28 @@ class StoredModel:
 
     def tensors(self) -> dict[str, Stored]:
         """Every tensor that a file of it holds, scales and markers included."""
-        return {key: part for name, weight in self.weights.items() for key, part in weight.parts(name).items()}
+        tensors: dict[str, Stored] = {}
+        for name, weight in self.weights.items():
+            tensors.update(weight.parts(name))
+        return tensors
 
     def summary(self) -> str:
+        """One line with the kind of model, its precision and its size."""
         size = size_text(sum(weight.nbytes for weight in self.weights.values()))
-        return " · ".join(
-            [*self.source.family_or_generic.describe(self.source.sizes), main_precision(self.weights.values()), size]
-        )
+        description = self.source.family_or_generic.describe(self.source.sizes)
+        return " · ".join([*description, main_precision(self.weights.values()), size])
 
     def note_needs(self, report: Report) -> None:
-        """For a file, which will be run elsewhere."""
+        """Note what it takes to run each quantised format. It is for a file, which will be run elsewhere."""
         quants = dict.fromkeys(weight.quant for weight in self.weights.values() if weight.quant)
-        for codec in filter(None, map(codec_of, quants)):
-            report.note(f"Its {'GGUF' if codec.runner is Runner.GGUF else codec.label} layers need {codec.needs}.")
+        for quant in quants:
+            codec = codec_of(quant)
+            if codec:
+                label = "GGUF" if codec.runner is Runner.GGUF else codec.label
+                report.note(f"Its {label} layers need {codec.needs}.")
 
     def report_fidelity(self, report: Report) -> None:
-        """Once every weight has been read."""
+        """Report the rounding error and each LoRA's change. Call it once every weight has been read."""
         report_fidelity(report, self.source.family_or_generic, self.source.loras, self.policy.rounder.noise)
 
 
@@ -57,20 +67,28 @@ def store(
     device: torch.device | str = "cpu",
     types: Mapping[str, str | None] | None = None,
 ) -> StoredModel:
-    """`types` are those that the sink insists on."""
-    precision, family = precision.after(checkpoint.loaded_as), checkpoint.family_or_generic
-    kept: set[str] = set()
+    """Decide what each weight is stored as in this sink. `types` are the dtypes that the sink insists on, by name."""
+    precision = precision.after(checkpoint.loaded_as)
+    family = checkpoint.family_or_generic
+    types = types or {}
+    keep_layers: set[str] = set()
     if precision.quantises:
-        kept = select_layers(precision.keep_layers, checkpoint)
+        keep_layers = select_layers(precision.keep_layers, checkpoint)
         family.explain_quantising(checkpoint.name, report)
-        if precision.codec().bits < 5 and family.quantising.four_bit_warning:
+        if precision.codec().bits < _WARN_BELOW_BITS and family.quantising.four_bit_warning:
             report.warn(family.quantising.four_bit_warning)
     policy = Policy(checkpoint.name, precision, sink, report, device=device, masks=family.is_generic)
-    can_be_narrow = bool(family.quantising.layers) or family.is_generic
+    may_stay_quantised = bool(family.quantising.layers) or family.is_generic
     weights = {}
     for name, weight in checkpoint.weights.items():
-        steps, dtype = family.sensitivity(name), (types or {}).get(name)
-        layer = Layer(family.may_quantise(name), can_be_narrow, name in kept, steps, family.may_pack(name), dtype)
+        layer = Layer(
+            family.may_quantise(name),
+            may_stay_quantised,
+            name in keep_layers,
+            family.sensitivity(name),
+            family.may_pack(name),
+            dtype=types.get(name),
+        )
         weights[name] = policy.store(name, weight, layer)
     policy.report_choices()
     return StoredModel(checkpoint, weights, policy)
