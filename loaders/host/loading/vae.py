@@ -1,4 +1,4 @@
-"""The Wan and Flux VAEs as the host's VAE."""
+"""A VAE, or its decoder alone, as the host's VAE."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ from ...building.build import build
 from ...core.errors import WeightloomError
 from ...core.report import Report
 from ...families.checkpoint import Checkpoint
-from ...families.flux_vae import FLUX_VAE
-from ...families.wan_vae import WAN_21_VAE
 from ...quant.precision import KEEP
 from ...recipe.tree import Recipe
 from ..api import host
+from .builders import VaeBuilder, builder_for
 from .origin import Origin
 from .state_dict import check_fits, loading, state_dict, store_for_host, unbuildable
 
@@ -30,42 +29,40 @@ class _NoEncoder(torch.nn.Module):
         raise WeightloomError(f"{self.source} holds only a decoder, so it cannot encode. Load the whole VAE for that.")
 
 
-def _check_sizes(checkpoint: Checkpoint) -> None:
-    """The host reads some widths from the file and has the others built in."""
-    family, sizes = checkpoint.family_or_generic, checkpoint.sizes
-    needed = dict(family.published[0])
-    if family is WAN_21_VAE:
-        needed |= {"width": sizes["width"], "encoder": sizes["width"], "out_channels": sizes["out_channels"]}
-    elif family is FLUX_VAE:
-        needed["width"] = sizes["width"]
-    for name, size in needed.items():
-        if sizes[name] not in (0, size):
-            raise unbuildable(checkpoint, f"its {name} size is {sizes[name]}, not {size}")
-
-
 def load_vae(recipe: Recipe, report: Report) -> Any:
+    """Build a recipe, and return it as a VAE."""
     source = build(recipe, report)
-    _check_sizes(source)
+    builder = builder_for(source, VaeBuilder)
+    _check_sizes(source, builder)
     origin = Origin(source.recipe, KEEP, source.metadata)
     tensors = state_dict(store_for_host(source, KEEP, report, torch.device("cpu")), origin.record)
-    decoder_only = not source.sizes["encoder"]
-    if decoder_only and source.family is WAN_21_VAE:  # the host counts the image's channels on this one
-        tensors["encoder.conv1.weight"] = torch.zeros(source.sizes["width"], 3, 3, 3, 3)
+    is_decoder_only = not source.sizes["encoder"]
+    if is_decoder_only:
+        tensors |= builder.encoder_stand_ins(source.sizes)
     with loading(source):
         vae = host("comfy.sd:VAE")(sd=tensors)
     if vae.first_stage_model is None:
         raise unbuildable(source, "it does not recognise them")
-    check_fits(
-        vae.first_stage_model,
-        source,
-        ("encoder.", *source.family_or_generic.naming.encoder_only) if decoder_only else (),
-    )
-    if decoder_only:
+    if is_decoder_only:
+        encoder_names = ("encoder.", *source.family_or_generic.naming.encoder_only)
+        check_fits(vae.first_stage_model, source, absent=encoder_names)
         vae.first_stage_model.encoder = _NoEncoder(source.name)
         report.note("This file can decode, but not encode.")
+    else:
+        check_fits(vae.first_stage_model, source)
     origin.attach(vae.patcher, _load_patcher, recipe)
     return vae
 
 
+def _check_sizes(checkpoint: Checkpoint, builder: VaeBuilder) -> None:
+    """Refuse a size that the host cannot build. It reads some widths from the file and has the others built in."""
+    sizes = checkpoint.sizes
+    needed = {**checkpoint.family_or_generic.published[0], **builder.detected_sizes(sizes)}
+    for name, size in needed.items():
+        if sizes[name] not in (0, size):  # 0 is the size of a part that the file lacks
+            raise unbuildable(checkpoint, f"its {name} size is {sizes[name]}, not {size}")
+
+
 def _load_patcher(recipe: Recipe, disable_dynamic: bool = False) -> Any:
+    """Load the VAE again, for a deep clone."""
     return load_vae(recipe, Report()).patcher  # the host's VAE has no such choice, and its own factory ignores it too
