@@ -128,6 +128,7 @@ def _lacks(name: str) -> WeightloomError:
 
 
 def host(name: str) -> Any:
+    """Look up a listed module:name in ComfyUI. Raises WeightloomError if this ComfyUI lacks it."""
     assert name in FUNCTIONS or name in OPTIONAL, f"add {name} to the list above"
     module, _, attribute = name.partition(":")
     try:
@@ -142,11 +143,16 @@ def explained() -> Iterator[None]:
     try:
         yield
     except AttributeError as error:
-        if not any(error.name in names for names in MEMBERS.values()) or error.obj is None:
+        is_listed = any(error.name in names for names in MEMBERS.values())
+        if not is_listed or error.obj is None:
             raise
         raise _lacks(f"{type(error.obj).__name__}.{error.name}") from error
     except TypeError as error:
-        function, found, keyword = str(error).partition("() got an unexpected keyword argument ")
-        if not found or not any(keyword.split("'")[1] in keywords for keywords in FUNCTIONS.values()):
+        function, separator, rest = str(error).partition("() got an unexpected keyword argument ")
+        if not separator:
             raise
-        raise _lacks(f"{function} that takes {keyword.split('.')[0]}") from error
+        keyword = rest.split("'")[1]
+        if not any(keyword in keywords for keywords in FUNCTIONS.values()):
+            raise
+        quoted_keyword = rest.split(".")[0]  # Python may go on to suggest another
+        raise _lacks(f"{function} that takes {quoted_keyword}") from error

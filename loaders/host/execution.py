@@ -13,10 +13,11 @@ from ..core.wording import one_line
 from .api import host
 
 _GPU_KINDS = ("cuda", "xpu")
+_BAR_STEPS = 1000
 
 
 def compute_device() -> torch.device:
-    """The host's GPU, if it is of a kind that can convert to FP8."""
+    """The host's GPU, if it is of a kind that can convert to FP8, and otherwise the CPU."""
     device: torch.device = host("comfy.model_management:get_torch_device")()
     return device if device.type in _GPU_KINDS else torch.device("cpu")
 
@@ -29,14 +30,17 @@ def free_gpu_memory(size: int) -> None:
 
 
 def progress_bar() -> Progress:
-    bar, shown = host("comfy.utils:ProgressBar")(1000), -1
+    """A callback that moves the running node's progress bar, and raises if the user has pressed Cancel."""
+    bar = host("comfy.utils:ProgressBar")(_BAR_STEPS)
+    shown_step = -1
     stop_if_asked = host("comfy.model_management:throw_exception_if_processing_interrupted")
 
     def show(done: int, total: int) -> None:
-        nonlocal shown
+        nonlocal shown_step
         stop_if_asked()  # the bar itself looks only now and then
-        if (step := done * 1000 // max(total, 1)) != shown:
-            shown = step
+        step = done * _BAR_STEPS // max(total, 1)
+        if step != shown_step:
+            shown_step = step
             bar.update_absolute(step)
 
     return show

@@ -28,70 +28,91 @@ from .loading.state_dict import new_patcher, store_for_host
 
 
 @dataclass(frozen=True)
-class _Pattern:
+class _Template:
     """What the new model takes from the input whose shape it has."""
 
     config: Any
     model_type: Any
     """How it is sampled. The host reads that from tensors outside the diffusion model."""
-    others: Mapping[str, Any]
-    """The modules beside the diffusion model."""
+    other_modules: Mapping[str, Any]
+    """The model's children other than the diffusion model, as they were before any object patch."""
     device: torch.device
 
     @classmethod
-    def of(cls, patcher: Any) -> _Pattern:
-        model, originals = patcher.model, patcher.object_patches_backup
-        others = {
-            name: originals.get(name, child) for name, child in model.named_children() if name != "diffusion_model"
-        }
-        return cls(model.model_config, model.model_type, others, patcher.load_device)
+    def of(cls, patcher: Any) -> _Template:
+        model = patcher.model
+        other_modules = {}
+        for name, child in model.named_children():
+            if name != "diffusion_model":
+                other_modules[name] = patcher.object_patches_backup.get(name, child)
+        return cls(model.model_config, model.model_type, other_modules, patcher.load_device)
 
     def empty_model(self, stored: StoredModel, report: Report) -> Any:
+        """A model like the input, with no weights in it yet."""
         config = object.__new__(type(self.config))  # copy.copy fails on it: it answers for every missing attribute
         vars(config).update(vars(self.config), unet_config=dict(self.config.unet_config))
         config.custom_operations = None  # another pack's layers, such as ComfyUI-GGUF's, take only its own tensors
         model = empty_model(config, stored, self.device, report)
         model.model_type = self.model_type
-        for name, module in self.others.items():
+        for name, module in self.other_modules.items():
             setattr(model, name, copy.deepcopy(module).cpu())
         return model
 
 
 def merge_models(step: Merged, models: Sequence[Any], base: Any, report: Report) -> Any:
-    """`step` has the settings."""
-    inputs = Report()  # what the inputs' own nodes have said already; only their warnings bear repeating
-    everything = [*models, *([] if base is None else [base])]
-    baked = {model: bake(model, "model", inputs) for model in dict.fromkeys(everything)}  # once each, to be shared
+    """Merge live models, by the method and settings in `step`, into a new MODEL. `base` may be None."""
+    inputs = list(models)
+    if base is not None:
+        inputs.append(base)
+    inputs_report = Report()  # what the inputs' own nodes have said already; only their warnings bear repeating
+    baked = {model: bake(model, "model", inputs_report) for model in dict.fromkeys(inputs)}  # once each, to be shared
     checkpoints = [baked[model] for model in models]
     merged = merge_checkpoints(step, checkpoints, baked.get(base), report)
-    report_distances(merged, [baked[model] for model in everything], report)
-    number = frame_of(checkpoints, step.method)
-    result = _waiting_model(merged, _Pattern.of(models[number]), report)
-    carry_settings(models[number], result, report)
-    for warning in inputs.warnings:
+    report_distances(merged, [baked[model] for model in inputs], report)
+
+    frame_index = frame_of(checkpoints, step.method)
+    frame = models[frame_index]  # the input whose shape and settings the result has
+    result = _waiting_model(merged, _Template.of(frame), report)
+    carry_settings(frame, result, report)
+    for warning in inputs_report.warnings:
         report.warn(warning)
-    is_by_ratio = step.method in BY_RATIO
-    carrier = f"model_{'ab'[number]}" if is_by_ratio else f"input {number + 1}"
-    for other in everything:
-        if other is not models[number] and (settings := settings_of(other)):
-            report.warn(f"Only {carrier}'s settings carry over, not another input's {settings}.")
-    how = f"at {step.ratio:g}" if is_by_ratio else f"of {counted(len(models), 'model')}"
-    report.summary = f"{step.method} {how} · {report.summary}"
+
+    if step.method in BY_RATIO:
+        frame_label = ("model_a", "model_b")[frame_index]
+        description = f"{step.method} at {step.ratio:g}"
+    else:
+        frame_label = f"input {frame_index + 1}"
+        description = f"{step.method} of {counted(len(models), 'model')}"
+    _warn_of_lost_settings(inputs, frame, frame_label, report)
+    report.summary = f"{description} · {report.summary}"
     return result
 
 
-def _waiting_model(merged: Checkpoint, pattern: _Pattern, report: Report, disable_dynamic: bool = False) -> Any:
-    stored = store_for_host(merged, KEEP, report, pattern.device)
-    model = pattern.empty_model(stored, report)
-    patcher = new_patcher(model, merged, disable_dynamic, pattern.device)
-    origin = Origin(merged.recipe, stored.policy.precision, merged.metadata, merged)
+def _warn_of_lost_settings(inputs: Sequence[Any], frame: Any, frame_label: str, report: Report) -> None:
+    for model in inputs:
+        if model is frame:
+            continue
+        settings = settings_of(model)
+        if settings:
+            report.warn(f"Only {frame_label}'s settings carry over, not another input's {settings}.")
+
+
+def _waiting_model(merged: Checkpoint, template: _Template, report: Report, disable_dynamic: bool = False) -> Any:
+    """The merge as a MODEL whose weights are computed when the host first wants them."""
+    stored = store_for_host(merged, KEEP, report, template.device)
+    model = template.empty_model(stored, report)
+    patcher = new_patcher(model, merged, disable_dynamic=disable_dynamic, device=template.device)
+    origin = Origin(merged.recipe, stored.policy.precision, merged.metadata, merged=merged)
     defer(model, partial(fill_model, stored=stored, record=origin.record, dynamic=patcher.is_dynamic()))
-    origin.attach(patcher, _computed_model, merged, pattern)
+    origin.attach(patcher, _computed_model, merged, template)
     return patcher
 
 
-def _computed_model(merged: Checkpoint, pattern: _Pattern, disable_dynamic: bool = False) -> Any:
-    """For a deep clone, which takes its size from the original and so would never ask for the weights."""
-    patcher = _waiting_model(merged, pattern, Report(), disable_dynamic)
+def _computed_model(merged: Checkpoint, template: _Template, disable_dynamic: bool = False) -> Any:
+    """The merge as a MODEL whose weights are computed now.
+
+    It is for a deep clone, which takes its size from the original and so would never ask for the weights.
+    """
+    patcher = _waiting_model(merged, template, Report(), disable_dynamic=disable_dynamic)
     patcher.model.state_dict()
     return patcher

@@ -10,20 +10,22 @@ from ..core.errors import WeightloomError
 from .api import host
 
 OLDEST = (0, 30)
+_UNKNOWN_VERSION = "0.0"
 
 
 @cache
 def refuse_old_host() -> bool:
-    """Whether this ComfyUI is too old, said once in the log. js/weightloom.js says it in the browser."""
+    """True if this ComfyUI is too old, which is logged once. js/weightloom.js says so in the browser."""
     try:
         version = str(host("comfyui_version:__version__"))
     except WeightloomError:
-        version = "0.0"
-    if tuple(int(number) for number in re.findall("[0-9]+", version)[:2]) >= OLDEST:
+        version = _UNKNOWN_VERSION
+    major_and_minor = tuple(int(number) for number in re.findall("[0-9]+", version)[:2])
+    if major_and_minor >= OLDEST:
         return False
     logging.getLogger("weightloom").error(
         "Weightloom needs ComfyUI %d.%d or newer, and this is %s. Update ComfyUI, then restart it.",
         *OLDEST,
-        "an older one" if version == "0.0" else version,
+        "an older one" if version == _UNKNOWN_VERSION else version,
     )
     return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,25 +24,30 @@ from ..loading.deferred import is_waiting
 from ..loading.origin import ORIGIN
 from ..lora.runtime_lora import CALLBACK_KEY, runtime_changes
 from ..patcher.live import Live, read_live
-from ..patcher.patches import LoraChanges, host_patches, our_changes
-from .settings import others_objects
-from .source_weights import unpatched
+from ..patcher.patches import LoraChanges, has_parameters, host_applies_patches, our_changes
+from .settings import foreign_object_patches
+from .source_weights import unpatched_checkpoint
 
 Step = Callable[[torch.Tensor], torch.Tensor]
+"""One change to a whole weight."""
 _PROBE_COLUMNS = 1024
 
 
 class _Patched(Computed):
-    """Other code's changes need the whole weight. They run on the CPU, since the host hides a GPU's errors."""
+    """A weight with another node's change made to it.
+
+    Such a change needs the whole weight. It runs on the CPU, since the host hides a GPU's errors.
+    """
 
     needs_whole = True
 
     def __init__(self, base: Weight, key: str, step: Step) -> None:
         super().__init__(base.shape, [base])
-        self._key, self._step = key, step
+        self._key = key
+        self._step = step
 
     def filler(self, reading: Reading) -> Fill:
-        # What lies under them is computed where it was for sampling, since TIES can differ between devices.
+        # The base weight is computed where it was for sampling, since TIES can differ between devices.
         result = self._step(self.sources[0].values(reading.device).cpu())
         if tuple(result.shape) != self.shape:
             raise WeightloomError(f"A patch changes the shape of {self._key}, which cannot be saved. Remove its node.")
@@ -50,81 +55,120 @@ class _Patched(Computed):
 
 
 def bake(patcher: Any, kind: str, report: Report) -> Checkpoint:
+    """Return a live MODEL, CLIP or VAE as a lazy checkpoint that has all its patches in its weights."""
     if is_waiting(patcher):  # a merge that nothing has touched, or it would have been computed
         waiting: Checkpoint = patcher.attachments[ORIGIN].checkpoint(report)
         # The same recipe as after sampling, so that both saves reserve the same header and give the same bytes.
         return replace(waiting, recipe=Opaque(EDITED, waiting.recipe, ()))
     live = read_live(patcher, kind)
-    base = unpatched(patcher, live, report)
+    base = unpatched_checkpoint(patcher, live, report)
     _refuse_other_weights(patcher, live)
-    bypassed = _bypass_adapters(patcher, live.label)
+    bypass_adapters = _bypass_adapters(patcher, live.label)
     calculate_weight = host("comfy.lora:calculate_weight")
+
     plans: dict[LoraPlan, LoraPlan] = {}
-    foreign: set[str] = set()
-
-    def with_step(weight: Weight, key: str, step: Step) -> Weight:
-        if isinstance(step, LoraChanges):
-            for change in step.changes:
-                plan = plans.setdefault(
-                    change.plan, replace(change.plan, effect=replace(change.plan.effect, change=Meter()))
-                )
-                weight = Adapted(weight, change.update, plan.effect.change, change.factors)
-            return weight
-        if not host_patches(patcher, key):
-            report.note(f"ComfyUI does not apply other nodes' patches to {key}, so the file does not have them either.")
-            return weight
-        foreign.add(key)
-        return _Patched(weight, key, step)
-
+    foreign_keys: set[str] = set()
     weights = {}
     for name, weight in base.weights.items():
         key = live.prefix + name
-        # In the order that sampling applies them.
-        steps = [
-            *(
-                our_changes(entry) or partial(calculate_weight, [entry], key=key)
-                for entry in patcher.patches.get(key, ())
-            ),
-            *patcher.weight_wrapper_patches.get(key, ()),
-            *filter(None, [runtime_changes(patcher, key)]),
-            *(partial(_with_bypass, adapter) for adapter in bypassed.get(key, ())),
-        ]
-        for step in steps:
-            weight = with_step(weight, key, step)
+        for step in _steps_for(patcher, key, bypass_adapters, calculate_weight):
+            if isinstance(step, LoraChanges):
+                weight = _with_our_changes(weight, step, plans)
+            elif host_applies_patches(patcher, key):
+                foreign_keys.add(key)
+                weight = _Patched(weight, key, step)
+            else:
+                report.note(
+                    f"ComfyUI does not apply other nodes' patches to {key}, so the file does not have them either."
+                )
         weights[name] = weight
+
     baked = record(replace(base, weights=weights), list(plans.values()))
-    if foreign:
-        report.note(f"Baked in other nodes' changes to {counted(len(foreign), 'weight')}.")
-        baked = replace(baked, recipe=Opaque(PATCHED, baked.recipe, foreign))
+    if foreign_keys:
+        report.note(f"Baked in other nodes' changes to {counted(len(foreign_keys), 'weight')}.")
+        baked = replace(baked, recipe=Opaque(PATCHED, baked.recipe, foreign_keys))
     return baked
 
 
+def _steps_for(
+    patcher: Any,
+    key: str,
+    bypass_adapters: Mapping[str, Sequence[Any]],
+    calculate_weight: Callable[..., torch.Tensor],
+) -> list[Step]:
+    """Every change to one weight, in the order that sampling applies them."""
+    steps: list[Step] = []
+    for entry in patcher.patches.get(key, ()):
+        steps.append(our_changes(entry) or partial(calculate_weight, [entry], key=key))
+    steps.extend(patcher.weight_wrapper_patches.get(key, ()))
+    runtime_lora = runtime_changes(patcher, key)
+    if runtime_lora:
+        steps.append(runtime_lora)
+    for adapter in bypass_adapters.get(key, ()):
+        steps.append(partial(_with_bypass, adapter))
+    return steps
+
+
+def _with_our_changes(weight: Weight, changes: LoraChanges, plans: dict[LoraPlan, LoraPlan]) -> Weight:
+    """The weight with our LoRAs on it. `plans` gathers a copy of each LoRA's plan, with a meter for this bake alone."""
+    for change in changes.changes:
+        if change.plan not in plans:
+            effect = replace(change.plan.effect, change=Meter())
+            plans[change.plan] = replace(change.plan, effect=effect)
+        meter = plans[change.plan].effect.change
+        weight = Adapted(weight, change.update, meter, change.factors)
+    return weight
+
+
 def _bypass_adapters(patcher: Any, label: str) -> dict[str, list[Any]]:
-    """The stock bypass LoRA is not among the patches. It is reachable only through its injection's closure."""
-    found: dict[str, list[Any]] = {}
+    """The adapters of the stock bypass LoRAs, by key. They are injections, not patches; any other is refused."""
+    adapters: dict[str, list[Any]] = {}
     for name, injections in patcher.injections.items():
         if name == CALLBACK_KEY:
             continue
-        refusal = WeightloomError(
-            f"{label} has a change ({name}) that acts while the model runs and cannot be baked into its weights. "
-            "Remove the node that adds it, or use an ordinary LoRA loader."
-        )
-        kind, base = host("comfy.weight_adapter:BypassInjectionManager"), host("comfy.weight_adapter:WeightAdapterBase")
-        for inject in (injection.inject for injection in injections):
-            closure = inspect.getclosurevars(inject).nonlocals if inspect.isfunction(inject) else {}
-            if (manager := next((value for value in closure.values() if isinstance(value, kind)), None)) is None:
-                raise refusal
+        for injection in injections:
+            manager = _bypass_manager(injection)
+            if manager is None:
+                raise _cannot_bake(label, name)
             for module, entries in manager.adapters.items():
                 # A newer host may keep several for a module, some of them for only part of its output.
-                for adapter, _, *offset in entries if isinstance(entries, list) else [entries]:
-                    if any(offset) or type(adapter).g is not base.g or adapter.is_conv:
-                        raise refusal
-                    found.setdefault(f"{module}.weight", []).append(adapter)
-    return found
+                if not isinstance(entries, list):
+                    entries = [entries]
+                for adapter, _strength, *offset in entries:
+                    if any(offset) or not _only_adds_to_linear_layer(adapter):
+                        raise _cannot_bake(label, name)
+                    adapters.setdefault(f"{module}.weight", []).append(adapter)
+    return adapters
+
+
+def _bypass_manager(injection: Any) -> Any:
+    """The manager of a stock bypass LoRA, or None. It is reachable only through its injection's closure."""
+    manager_class = host("comfy.weight_adapter:BypassInjectionManager")
+    if not inspect.isfunction(injection.inject):
+        return None
+    for value in inspect.getclosurevars(injection.inject).nonlocals.values():
+        if isinstance(value, manager_class):
+            return value
+    return None
+
+
+def _only_adds_to_linear_layer(adapter: Any) -> bool:
+    """A bypassed layer gives g(layer(x) + h(x)). True if this adapter has no g of its own, and is no convolution."""
+    return type(adapter).g is host("comfy.weight_adapter:WeightAdapterBase").g and not adapter.is_conv
+
+
+def _cannot_bake(label: str, injection_name: str) -> WeightloomError:
+    return WeightloomError(
+        f"{label} has a change ({injection_name}) that acts while the model runs and cannot be baked into its weights. "
+        "Remove the node that adds it, or use an ordinary LoRA loader."
+    )
 
 
 def _with_bypass(adapter: Any, weight: torch.Tensor) -> torch.Tensor:
-    """Feed the adapter unit vectors, so that the file gets exactly what it adds while sampling."""
+    """Add a bypass adapter to a weight, in place.
+
+    The adapter is fed unit vectors, so that the file gets exactly what it adds while sampling.
+    """
     device = next(tensor.device for tensor in adapter.weights if isinstance(tensor, torch.Tensor))
     for start in range(0, weight.shape[1], _PROBE_COLUMNS):
         columns = weight[:, start : start + _PROBE_COLUMNS]
@@ -135,18 +179,21 @@ def _with_bypass(adapter: Any, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _refuse_other_weights(patcher: Any, live: Live[Weight]) -> None:
+    """Refuse a model that runs with weights which are neither its own nor patches on them."""
     if patcher.forced_hooks:
         raise WeightloomError(
             f"{live.label} has scheduled LoRA hooks, which a file cannot hold. Use a plain LoRA node."
         )
-    for name, replacement in others_objects(patcher).items():
-        is_module = isinstance(replacement, torch.nn.Module)
-        is_only_compiled = hasattr(replacement, "_orig_mod")
-        has_weights = isinstance(replacement, torch.Tensor) or (
-            is_module and not is_only_compiled and any(True for _ in replacement.parameters())
-        )
-        if has_weights and f"{name}.".startswith(live.prefix):
+    for name, replacement in foreign_object_patches(patcher).items():
+        if _brings_weights(replacement) and f"{name}.".startswith(live.prefix):
             raise WeightloomError(
                 f"{live.label} has {name} replaced by another node, which cannot be baked into its weights. "
                 "Use the model from before that node."
             )
+
+
+def _brings_weights(object_patch: object) -> bool:
+    if isinstance(object_patch, torch.nn.Module):
+        is_only_compiled = hasattr(object_patch, "_orig_mod")
+        return not is_only_compiled and has_parameters(object_patch)
+    return isinstance(object_patch, torch.Tensor)

@@ -12,62 +12,97 @@ from ...core.wording import first_few
 from ..api import host
 from ..loading.origin import ORIGIN
 from ..lora.runtime_lora import CALLBACK_KEY, FORCE_FORWARD, without_runtime_lora
-from ..patcher.patches import OURS, layer_of
+from ..patcher.patches import OURS, has_parameters, layer_of
 
-_COMPILE_WRAPPER, _COMPILE_OPTION = "torch.compile", "torch_compile_kwargs"
+_COMPILE_WRAPPER = "torch.compile"
+_COMPILE_OPTION = "torch_compile_kwargs"
 _MULTI_GPU = "multigpu"
+_SETTINGS_NAMED = 8
+
+_EventTable = dict[str, dict[str, Any]]
+"""A patcher's callbacks or wrappers: a list of them by event, and then by the key of whoever added them."""
 
 
-def others_objects(patcher: Any) -> dict[str, Any]:
-    """The object patches that other nodes made."""
-    found = {}
-    for name, value in patcher.object_patches.items():
-        theirs = without_runtime_lora(value)
-        is_ours = hasattr(value, OURS) or name.endswith(FORCE_FORWARD) or (theirs is None and value is not None)
-        if not is_ours:
-            found[name] = theirs
-    return found
+def foreign_object_patches(patcher: Any) -> dict[str, Any]:
+    """The object patches that other nodes made, including any that one of our runtime LoRAs wraps."""
+    foreign = {}
+    for name, object_patch in patcher.object_patches.items():
+        if hasattr(object_patch, OURS) or name.endswith(FORCE_FORWARD):
+            continue
+        unwrapped = without_runtime_lora(object_patch)
+        is_only_a_runtime_lora = unwrapped is None and object_patch is not None
+        if not is_only_a_runtime_lora:
+            foreign[name] = unwrapped
+    return foreign
 
 
-def _without(table: dict[str, dict[str, Any]], key: str) -> dict[str, dict[str, Any]]:
+def _without(table: _EventTable, unwanted_key: str) -> _EventTable:
     """A copy of a patcher's callbacks or wrappers, less those under one key."""
-    return {event: {k: list(added) for k, added in by_key.items() if k != key} for event, by_key in table.items()}
+    copied = {}
+    for event, by_key in table.items():
+        copied[event] = {key: list(functions) for key, functions in by_key.items() if key != unwanted_key}
+    return copied
 
 
 def settings_of(patcher: Any) -> str:
-    options = patcher.model_options
-    names = [*others_objects(patcher), *(name for name in options if name != "transformer_options")]
-    for name, value in options.get("transformer_options", {}).items():
-        names += list(value) if name.startswith("patches") and isinstance(value, dict) else [name]
-    for table in (_without(patcher.wrappers, CALLBACK_KEY), _without(patcher.callbacks, CALLBACK_KEY)):
-        names += [event for event, by_key in table.items() if any(by_key.values())]
-    names += ["conditioning hooks"] * bool(patcher.hook_patches)
-    return first_few((str(name) for name in names if name != "manual_cast_dtype"), 8)  # every CLIP has that one
+    """Name what other nodes have set on a model, for a message. Empty if they have set nothing."""
+    names = [*foreign_object_patches(patcher), *_option_names(patcher.model_options)]
+    for table in (patcher.wrappers, patcher.callbacks):
+        for event, by_key in _without(table, CALLBACK_KEY).items():
+            if any(by_key.values()):
+                names.append(event)
+    if patcher.hook_patches:
+        names.append("conditioning hooks")
+    worth_naming = [str(name) for name in names if name != "manual_cast_dtype"]  # every CLIP has that one
+    return first_few(worth_naming, _SETTINGS_NAMED)
+
+
+def _option_names(model_options: dict[str, Any]) -> list[str]:
+    """The names in a patcher's model_options, with transformer_options and its tables of patches opened up."""
+    names = [name for name in model_options if name != "transformer_options"]
+    for name, value in model_options.get("transformer_options", {}).items():
+        if name.startswith("patches") and isinstance(value, dict):
+            names.extend(value)
+        else:
+            names.append(name)
+    return names
 
 
 def carry_settings(source: Any, result: Any, report: Report) -> None:
     """Give a new model another's settings, except those that would go on running the other's layers."""
-    copied = host("comfy.patcher_extension:copy_nested_dicts")
-    result.model_options = copied(source.model_options)
+    copy_nested = host("comfy.patcher_extension:copy_nested_dicts")
+    result.model_options = copy_nested(source.model_options)
     result.callbacks = _without(source.callbacks, CALLBACK_KEY)
     result.wrappers = _without(_without(source.wrappers, CALLBACK_KEY), _COMPILE_WRAPPER)
-    result.hook_patches = copied(source.hook_patches)
+    result.hook_patches = copy_nested(source.hook_patches)
     result.force_cast_weights = source.force_cast_weights
     result.attachments |= {key: value for key, value in source.attachments.items() if key != ORIGIN}
-    result.additional_models = {key: list(m) for key, m in source.additional_models.items() if key != _MULTI_GPU}
+    result.additional_models = {
+        key: list(models) for key, models in source.additional_models.items() if key != _MULTI_GPU
+    }
 
-    left = ["torch.compile"] * bool(result.model_options.pop(_COMPILE_OPTION, None))
-    left += ["the other GPUs"] * bool(source.additional_models.get(_MULTI_GPU))
-    for name, value in others_objects(source).items():
-        is_inside = name.partition(".")[0] == "diffusion_model"
-        is_weightless = isinstance(value, torch.nn.Module) and not any(True for _ in value.parameters())
+    left_out = []
+    if result.model_options.pop(_COMPILE_OPTION, None):
+        left_out.append("torch.compile")
+    if source.additional_models.get(_MULTI_GPU):
+        left_out.append("the other GPUs")
+    left_out += _carry_object_patches(source, result)
+    if left_out:
+        report.warn(
+            f"The merge is a new model, so it lacks {first_few(left_out)}. Put the node that adds that after the merge."
+        )
+
+
+def _carry_object_patches(source: Any, result: Any) -> list[str]:
+    """Give a new model other nodes' object patches, and return the names of those that it cannot have."""
+    left_out = []
+    for name, value in foreign_object_patches(source).items():
+        is_in_diffusion_model = name.partition(".")[0] == "diffusion_model"
+        is_weightless_module = isinstance(value, torch.nn.Module) and not has_parameters(value)
         if isinstance(value, MethodType) and value.__self__ is layer_of(source, name):
             result.add_object_patch(name, MethodType(value.__func__, layer_of(result, name)))
-        elif is_inside and callable(value) and not is_weightless:
-            left.append(name)
+        elif is_in_diffusion_model and callable(value) and not is_weightless_module:
+            left_out.append(name)  # it may go on running the source's layers
         else:
             result.add_object_patch(name, value)
-    if left:
-        report.warn(
-            f"The merge is a new model, so it lacks {first_few(left)}. Put the node that adds that after the merge."
-        )
+    return left_out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,36 +28,44 @@ from ..patcher.live import Live
 from ..patcher.original_weights import has_checksum, is_still_mapped
 
 _EDITS_NAMED = 3
+_MOST_EDITED_SHARE = 0.25
+"""If more of a model's weights than this differ from a file's, the file is taken for another model."""
 
 
-def unpatched(patcher: Any, live: Live[Weight], report: Report) -> Checkpoint:
-    held = Checkpoint(live.label, live.weights)
+def unpatched_checkpoint(patcher: Any, live: Live[Weight], report: Report) -> Checkpoint:
+    """A live model before any patch, from its files where possible and otherwise from memory."""
     if live.family:
         weights, sizes = check(live.label, live.family, live.weights, report)
-        held = Checkpoint(live.label, weights, family=live.family, sizes=sizes)
-    elif live.kind != "model":
+        in_memory = Checkpoint(live.label, weights, family=live.family, sizes=sizes)
+    elif live.kind == "model":
+        in_memory = Checkpoint(live.label, live.weights)
+    else:
         raise WeightloomError(f"{live.label} is not of a family that Weightloom knows. Use the stock nodes for it.")
     if live.elsewhere:
         used = live.family.label if live.family else "diffusion model"
         report.warn(f"Only the {used} in it is used; left out: {first_few(live.elsewhere, 2)}.")
     origin = patcher.attachments.get(ORIGIN)
-    return _from_origin(held, origin, report) if origin else _from_stock_loader(held, patcher, report)
+    if origin:
+        return _from_origin(in_memory, origin, report)
+    return _from_stock_loader(in_memory, patcher, report)
 
 
-def _from_origin(held: Checkpoint, origin: Origin, report: Report) -> Checkpoint:
-    if changed := origin.changed_files():
+def _from_origin(in_memory: Checkpoint, origin: Origin, report: Report) -> Checkpoint:
+    """The source of a model that one of our loaders or merges made."""
+    changed = origin.changed_files()
+    if changed:
         report.warn(
             f"{first_few(changed)} changed on disk after loading, so the weights in memory were used, and they are "
             "already rounded. Run the loader again to start from the file."
         )
-        return replace(held, metadata=origin.metadata, loaded_as=origin.precision)
+        return replace(in_memory, metadata=origin.metadata, loaded_as=origin.precision)
     source = origin.checkpoint(report)
-    return replace(_with_edits(source, held, origin.record, report), loaded_as=origin.precision)
+    return replace(_with_edits(source, in_memory, origin.record, report), loaded_as=origin.precision)
 
 
-def _with_edits(source: Checkpoint, held: Checkpoint, record: LoadRecord, report: Report) -> Checkpoint:
+def _with_edits(source: Checkpoint, in_memory: Checkpoint, record: LoadRecord, report: Report) -> Checkpoint:
     """The source's weights, except for what another node has changed in memory. Most are compared as they stream."""
-    edited: set[str] = set()
+    edited: set[str] = set()  # the recipe shares this set, which goes on growing during a save
 
     def on_edit(name: str) -> None:
         edited.add(name)
@@ -66,82 +75,137 @@ def _with_edits(source: Checkpoint, held: Checkpoint, record: LoadRecord, report
             report.warn("More weights were changed in place, and taken from memory too.")
 
     weights = dict(source.weights)
-    for name, weight in held.weights.items():
+    for name, live in in_memory.weights.items():
         if is_attention_config(name):  # the one in memory may be another clone's
             continue
-        original, given_dtype = source.weights.get(name), record.dtypes.get(name, weight.dtype)
-        if original is None or not weight.is_float:
-            weights[name] = weight
-        elif original.shape != weight.shape or _quantised_was_edited(
-            original, weight, given_dtype, record.checksums.get(name)
-        ):
-            weights[name] = weight
+        original = source.weights.get(name)
+        given_dtype = record.dtypes.get(name, live.dtype)
+        checksums = record.checksums.get(name)
+        if original is None or not live.is_float:
+            weights[name] = live
+        elif original.shape != live.shape or _quantised_was_edited(original, live, given_dtype, checksums):
+            weights[name] = live
             on_edit(name)
-        elif isinstance(weight, Plain) and not (is_still_mapped(weight) or isinstance(original, Quantised)):
-            is_intact = partial(has_checksum, weight, record.checksums.get(name, {}).get("weight"))
-            weights[name] = unless_edited(original, weight, given_dtype, partial(on_edit, name), is_intact)
+        elif isinstance(live, Plain) and not is_still_mapped(live) and not isinstance(original, Quantised):
+            expected = checksums.get("weight") if checksums else None
+            weights[name] = unless_edited(
+                original,
+                live,
+                given_dtype,
+                on_edit=partial(on_edit, name),
+                is_intact=partial(has_checksum, live, expected),
+            )
     return replace(source, weights=weights, recipe=Opaque(EDITED, source.recipe, edited))
 
 
-def _quantised_was_edited(original: Weight, held: Weight, given_dtype: str, record: dict[str, str] | None) -> bool:
-    """These are judged at once, since an edit changes which form the weight is saved in."""
-    if isinstance(held, Plain):
-        return isinstance(original, Quantised) and differs(original, held, given_dtype, held.rows)
-    assert isinstance(held, Quantised), "a live model holds nothing else"
+def _quantised_was_edited(original: Weight, live: Weight, given_dtype: str, checksums: dict[str, str] | None) -> bool:
+    """True if a weight that is quantised, in its source or in memory, has been edited.
 
-    def checksums_of(weight: Quantised) -> dict[str, str]:
-        tensors = weight.scales if is_still_mapped(held.data) else {"weight": weight.data, **weight.scales}
-        return {suffix: checksum(tensor.read()) for suffix, tensor in tensors.items()}
-
-    if record is None:  # a stock loader hands over the file's bytes
-        record = checksums_of(original) if isinstance(original, Quantised) else {}
+    These are judged at once, since an edit changes which form the weight is saved in.
+    """
+    if isinstance(live, Plain):
+        return isinstance(original, Quantised) and differs(original, live, given_dtype, rows=live.rows)
+    assert isinstance(live, Quantised), "a live model holds nothing else"
+    include_data = not is_still_mapped(live.data)
+    if checksums is None:  # a stock loader hands over the file's bytes
+        checksums = {}
+        if isinstance(original, Quantised):
+            checksums = _checksums_of(original, include_data=include_data)
     # Only what the host has kept: it drops a tensor that the format has no use for, such as int8's input_scale.
-    return not checksums_of(held).items() <= record.items()
+    live_checksums = _checksums_of(live, include_data=include_data)
+    return any(checksums.get(suffix) != value for suffix, value in live_checksums.items())
 
 
-def _is_from(source: Checkpoint, held: Checkpoint) -> bool:
-    """Whether this file is still the one that was loaded. A node may have edited some of the weights since."""
-    shared = [name for name in held if name in source]
-    if any(source.shapes[name] != held.shapes[name] for name in shared) or (held.family and len(shared) < len(held)):
-        return False
-    plain = {
-        name: w for name in shared if isinstance(w := held.weights[name], Plain) and w.is_float and w.shape and w.numel
-    }
-    different = sum(differs(source.weights[name], weight, weight.dtype, 1) for name, weight in plain.items())
-    return different * 4 <= len(plain)
+def _checksums_of(weight: Quantised, *, include_data: bool) -> dict[str, str]:
+    """The checksums of a quantised weight's scales, and perhaps of its data, by suffix."""
+    checksums = {}
+    if include_data:
+        checksums["weight"] = checksum(weight.data.read())
+    for suffix, scale in weight.scales.items():
+        checksums[suffix] = checksum(scale.read())
+    return checksums
 
 
-def _stock_source(held: Checkpoint, patcher: Any) -> Checkpoint | None:
-    """A stock loader leaves its file's path in cached_patcher_init."""
-    arguments = patcher.cached_patcher_init[1] if patcher.cached_patcher_init else ()
-    first = arguments[0] if arguments else None
-    for path in first if isinstance(first, list) else [first]:
-        if isinstance(path, str) and Path(path).is_file():
-            try:
-                if held.family:
-                    return open_model(FromFile(path, (held.family.name,)), Report())
-                contents = survey(path)
-                return open_unknown(contents, contents.opened[0], Report(), diffusion_only=True)
-            except WeightloomError:
-                continue
-    return None
+def _from_stock_loader(in_memory: Checkpoint, patcher: Any, report: Report) -> Checkpoint:
+    """The file that a stock loader read, if it is still there, and otherwise the weights in memory.
 
-
-def _from_stock_loader(held: Checkpoint, patcher: Any, report: Report) -> Checkpoint:
-    """The file has the licence, the metadata that ComfyUI reads, and the values before the loader converted them."""
-    source = _stock_source(held, patcher)
-    if source is None or not _is_from(source, held):
-        return held
+    The file has the licence, the metadata that ComfyUI reads, and the values before the loader converted them.
+    """
+    source = _stock_source(in_memory, patcher)
+    if source is None or not _was_loaded_from(source, in_memory):
+        return in_memory
     # The host renames some models' weights as it loads them, and passes over tensors that it has no use for.
     used = {}
     for name, weight in source.weights.items():
-        if name in held or held.family or is_marker(name) or is_attention_config(name):
+        if name in in_memory or in_memory.family or is_marker(name) or is_attention_config(name):
             used[name] = weight
-    result = _with_edits(replace(source, weights=used), held, LoadRecord(), report)
-    if any(name not in source and len(shape) > 1 for name, shape in held.shapes.items()):
+    result = _with_edits(replace(source, weights=used), in_memory, LoadRecord(), report)
+    if _lacks_a_matrix(source, in_memory):
         result = replace(result, recipe=Opaque(IN_MEMORY))
-    was_cast = any(
-        w.is_low_precision and not w.quant and name in source and not source.weights[name].is_low_precision
-        for name, w in held.weights.items()
-    )
-    return replace(result, loaded_as=Precision("fp8_scaled") if was_cast else None)
+    loaded_as = None
+    if _was_cast_to_fp8(source, in_memory):
+        loaded_as = Precision("fp8_scaled")
+    return replace(result, loaded_as=loaded_as)
+
+
+def _stock_source(in_memory: Checkpoint, patcher: Any) -> Checkpoint | None:
+    """The model in the first of a stock loader's files that has one of this family."""
+    for path in _stock_paths(patcher):
+        try:
+            if in_memory.family:
+                return open_model(FromFile(path, (in_memory.family.name,)), Report())
+            contents = survey(path)
+            return open_unknown(contents, contents.opened[0], Report(), diffusion_only=True)
+        except WeightloomError:
+            continue
+    return None
+
+
+def _stock_paths(patcher: Any) -> Iterator[str]:
+    """The files that a stock loader read. It leaves their paths as the first argument in cached_patcher_init."""
+    if not patcher.cached_patcher_init:
+        return
+    arguments = patcher.cached_patcher_init[1]
+    if not arguments:
+        return
+    first = arguments[0]
+    paths = first if isinstance(first, list) else [first]
+    for path in paths:
+        if isinstance(path, str) and Path(path).is_file():
+            yield path
+
+
+def _was_loaded_from(source: Checkpoint, in_memory: Checkpoint) -> bool:
+    """Whether this file is still the one that was loaded. A node may have edited some of the weights since."""
+    shared = [name for name in in_memory if name in source]
+    if any(source.shapes[name] != in_memory.shapes[name] for name in shared):
+        return False
+    if in_memory.family and len(shared) < len(in_memory):
+        return False
+    return _first_rows_mostly_match(source, in_memory, shared)
+
+
+def _first_rows_mostly_match(source: Checkpoint, in_memory: Checkpoint, names: Iterable[str]) -> bool:
+    compared = 0
+    different = 0
+    for name in names:
+        live = in_memory.weights[name]
+        if isinstance(live, Plain) and live.is_float and live.shape and live.numel:
+            compared += 1
+            if differs(source.weights[name], live, live.dtype, rows=1):
+                different += 1
+    return different <= compared * _MOST_EDITED_SHARE
+
+
+def _lacks_a_matrix(source: Checkpoint, in_memory: Checkpoint) -> bool:
+    """True if the model in memory has a weight of two or more dimensions that the file does not."""
+    return any(name not in source and len(shape) > 1 for name, shape in in_memory.shapes.items())
+
+
+def _was_cast_to_fp8(source: Checkpoint, in_memory: Checkpoint) -> bool:
+    """True if the loader cast some weight of the file from high precision to FP8 with no scales."""
+    for name, live in in_memory.weights.items():
+        is_unscaled_fp8 = live.is_low_precision and not live.quant
+        if is_unscaled_fp8 and name in source and not source.weights[name].is_low_precision:
+            return True
+    return False

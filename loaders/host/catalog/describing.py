@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...building.opening import names_of, open_model
 from ...core.errors import WeightloomError
@@ -31,6 +31,8 @@ from .lora_stack import LoraName
 
 @dataclass
 class Description:
+    """What a node's panel shows of its file."""
+
     summary: str = ""
     problems: list[str] = field(default_factory=list)
     """Why a run would fail."""
@@ -39,78 +41,135 @@ class Description:
     """What a row of the LoRAs node shows."""
 
 
+class _WiredModel(NamedTuple):
+    checkpoint: Checkpoint
+    target: Target
+
+
+class _Trial(NamedTuple):
+    """What came of planning a LoRA for the connected models."""
+
+    problems: list[str]
+    fits_all: bool
+    """False also where there is no model, or where we cannot tell."""
+
+
 @lru_cache(maxsize=8)
-def _opened(path: Path, fingerprint: str) -> tuple[Checkpoint, Target]:
+def _open_wired(path: Path, fingerprint: str) -> _WiredModel:
+    """Open a model's headers. `fingerprint` is only part of the cache's key, so that a changed file is read again."""
     checkpoint = open_model(FromFile(path), Report(), whole=False)
-    return checkpoint, target_of(checkpoint)
+    return _WiredModel(checkpoint, target_of(checkpoint))
 
 
-def _wired(names: Sequence[str]) -> list[tuple[Checkpoint, Target]]:
-    """The deepest of each family, which is what a merge of them has. A bad file is its own loader's to explain."""
-    found = []
+def _wired_models(names: Sequence[str]) -> list[_WiredModel]:
+    """Open the connected models, and return the one with most blocks in each family, as a merge of them would have."""
+    models = []
     for name in names:
-        with suppress(WeightloomError):
-            found.append(_opened(dropdowns.resolve("any_model", name), dropdowns.fingerprint("any_model", name)))
-    found.sort(key=lambda one: one[0].sizes.get("depth", 0))
-    return list({checkpoint.family_or_generic.name: (checkpoint, target) for checkpoint, target in found}.values())
+        with suppress(WeightloomError):  # a bad file is its own loader's to explain
+            path = dropdowns.resolve("any_model", name)
+            models.append(_open_wired(path, dropdowns.fingerprint("any_model", name)))
+    models.sort(key=lambda model: model.checkpoint.sizes.get("depth", 0))
+    deepest = {model.checkpoint.family_or_generic.name: model for model in models}  # the last of a family wins
+    return list(deepest.values())
 
 
 def describe_file(path: Path) -> Description:
-    found = inspect(path)
-    return Description(found.summary, found.problems, found.warnings)
+    """Describe a file of any kind."""
+    inspection = inspect(path)
+    return Description(inspection.summary, inspection.problems, inspection.warnings)
 
 
 def describe_load(path: Path, families: Sequence[Family], adapter: Path | None, wired: Sequence[str]) -> Description:
-    """Judged as the loader would, so that the wrong kind of file shows too."""
+    """Describe a loader's file. It is opened as the loader would open it, so that the wrong kind of file shows too."""
     report = Report()
     checkpoint = open_model(FromFile(path, names_of(families), adapter), report)
-    problems = [
-        problem
-        for model, _ in _wired(wired)
-        if (problem := mismatch(model, checkpoint, checkpoint.family_or_generic.kind))
-    ]
+    problems = []
+    for model in _wired_models(wired):
+        problem = mismatch(model.checkpoint, checkpoint, checkpoint.family_or_generic.kind)
+        if problem:
+            problems.append(problem)
     return Description(checkpoint.summary(), problems, report.warnings)
 
 
 def describe_lora(name: LoraName, wired: Sequence[str]) -> Description:
+    """Describe a LoRA for its row of the LoRAs node, and say whether it fits the connected models."""
     path = dropdowns.resolve("lora", name)
-    lora = Lora(path, 1.0, None, name.block_weights, name.depth, name.allow_unmatched)
-    open_lora(lora)
-    found, report = inspect(path), Report()
-    facts, models = found.lora or {}, _wired(wired)
-    problems = [] if name.allow_unmatched and found.lora else found.problems
-    fits = []
-    for model, target in [] if problems else models:
-        try:
-            # One stack often goes to a model and its encoder, so having nothing for the encoder is no fault.
-            other = OtherModel.SAME_REPORT if target.text and len(models) > 1 else OtherModel.ELSEWHERE
-            plan_loras([lora], target, report, other=other)
-            fits.append(True)
-        except WeightloomError as error:
-            if model.family or _is_for_a_known_family(found):  # otherwise the host may know names that we do not
-                problems.append(str(error))
-    blocks = max((target.depth for _, target in models if not target.text), default=0)
+    lora = Lora(path, block_weights=name.block_weights, depth=name.depth, allow_unmatched=name.allow_unmatched)
+    open_lora(lora)  # only to refuse a file that is no LoRA
+    inspection = inspect(path)
+    report = Report()
+    models = _wired_models(wired)
+
+    problems = []
+    if not (name.allow_unmatched and inspection.lora):
+        problems += inspection.problems
+    fits = None  # which the row shows as unknown
+    if not problems:
+        trial = _try_on(models, lora, inspection, report)
+        problems += trial.problems
+        if trial.fits_all:
+            fits = True
+    if problems:
+        fits = False
+
+    facts = inspection.lora or {}
+    trigger_words = triggers_for_prompt(path, inspection.metadata, report)
+    picture = preview_of(name)
     row = {
         "made_for": facts.get("for"),
-        "fits": False if problems else True if models and len(fits) == len(models) else None,
-        "trigger_words": triggers_for_prompt(path, found.metadata, report),
+        "fits": fits,
+        "trigger_words": trigger_words,
         "common_tags": facts.get("trigger_words", ""),
-        "picture": picture.modified if (picture := preview_of(name)) else None,
+        "picture": picture.modified if picture else None,
         "bars": None,
     }
+    blocks = _most_blocks(models)
     try:
-        row["bars"] = asdict(as_bars(name.block_weights, f"block weights of {found.name}", blocks))
+        row["bars"] = asdict(as_bars(name.block_weights, f"block weights of {inspection.name}", blocks))
     except WeightloomError as error:
         problems.append(str(error))
-    return Description(found.summary, list(dict.fromkeys(problems)), [*found.warnings, *report.warnings], row)
+    return Description(
+        summary=inspection.summary,
+        problems=list(dict.fromkeys(problems)),
+        warnings=[*inspection.warnings, *report.warnings],
+        lora=row,
+    )
 
 
-def _is_for_a_known_family(lora: Inspection) -> bool:
-    return any((lora.lora or {}).get("for") == family.label for family in FAMILIES)
+def _try_on(models: Sequence[_WiredModel], lora: Lora, inspection: Inspection, report: Report) -> _Trial:
+    """Plan a LoRA for each model, as a run would."""
+    problems = []
+    fits_all = bool(models)
+    for model in models:
+        other = OtherModel.ELSEWHERE
+        if model.target.text and len(models) > 1:
+            # One stack often goes to a model and its encoder, so having nothing for the encoder is no fault.
+            other = OtherModel.SAME_REPORT
+        try:
+            plan_loras([lora], model.target, report, other=other)
+        except WeightloomError as error:
+            fits_all = False
+            # If we know neither of them, the host may know names that we do not.
+            if model.checkpoint.family or _is_for_a_known_family(inspection):
+                problems.append(str(error))
+    return _Trial(problems, fits_all)
+
+
+def _most_blocks(models: Sequence[_WiredModel]) -> int:
+    """The depth of the deepest diffusion model, or 0 if there is none."""
+    depths = [model.target.depth for model in models if not model.target.text]
+    return max(depths, default=0)
+
+
+def _is_for_a_known_family(inspection: Inspection) -> bool:
+    facts = inspection.lora or {}
+    return any(facts.get("for") == family.label for family in FAMILIES)
 
 
 def preview_of(name: str) -> SourceFile | None:
-    """Only from the LoRA folders, and so not from the Hugging Face cache."""
+    """A LoRA's sidecar picture. It is looked for only in the LoRA folders, and so not in the Hugging Face cache."""
     path = dropdowns.in_model_folders("lora", name)
-    picture = sidecar_picture(path) if path and path.is_file() else None
+    if path is None or not path.is_file():
+        return None
+    picture = sidecar_picture(path)
     return SourceFile.at(picture) if picture else None

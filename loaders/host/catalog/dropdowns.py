@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,6 +18,8 @@ from ...files.sources import files_behind, find_sidecar
 from ...files.stored import SourceFile
 from ...lora.peft import CONFIG_FILE
 from .listing import Listing, in_folder, in_hub, roots_of
+
+_PIPELINE_FOLDERS = ("diffusers", "diffusion_models")
 
 
 @dataclass(frozen=True)
@@ -34,63 +37,90 @@ class Shelf:
 
     @property
     def folders(self) -> list[str]:
-        pipelines = ("diffusers", "diffusion_models") if self.components else ()
-        return list(dict.fromkeys([*filter(None, [self.home]), *self.others, *pipelines]))
+        """Every model folder that it offers something from, each once."""
+        folders = []
+        if self.home:
+            folders.append(self.home)
+        folders += self.others
+        if self.components:
+            folders += _PIPELINE_FOLDERS
+        return list(dict.fromkeys(folders))
 
 
 _EVERY_FOLDER = ("diffusion_models", "checkpoints", "text_encoders", "vae", "model_patches", "controlnet", "diffusers")
 _EVERY_KIND = ("model", "adapter", "control", "text_encoder", "vae")
 SHELVES = {
-    "model": Shelf("diffusion_models", ("checkpoints",), ("transformer",), ("model",)),
-    "adapter": Shelf("diffusion_models", ("checkpoints", "text_encoders"), ADAPTER_FOLDERS, ("adapter",)),
-    "control": Shelf("model_patches", ("controlnet", "diffusion_models"), ("controlnet",), ("control",)),
-    "text_encoder": Shelf("text_encoders", ("checkpoints",), ("text_encoder", "text_encoder_2"), ("text_encoder",)),
-    "vae": Shelf("vae", ("checkpoints",), ("vae",), ("vae",)),
+    "model": Shelf("diffusion_models", others=("checkpoints",), components=("transformer",), kinds=("model",)),
+    "adapter": Shelf(
+        "diffusion_models", others=("checkpoints", "text_encoders"), components=ADAPTER_FOLDERS, kinds=("adapter",)
+    ),
+    "control": Shelf(
+        "model_patches", others=("controlnet", "diffusion_models"), components=("controlnet",), kinds=("control",)
+    ),
+    "text_encoder": Shelf(
+        "text_encoders", others=("checkpoints",), components=("text_encoder", "text_encoder_2"), kinds=("text_encoder",)
+    ),
+    "vae": Shelf("vae", others=("checkpoints",), components=("vae",), kinds=("vae",)),
     "lora": Shelf("loras", kinds=("lora",)),
-    "any_model": Shelf(None, _EVERY_FOLDER, kinds=_EVERY_KIND),
-    "anything": Shelf(None, (*_EVERY_FOLDER, "loras"), kinds=(*_EVERY_KIND, "lora")),
+    "any_model": Shelf(None, others=_EVERY_FOLDER, kinds=_EVERY_KIND),
+    "anything": Shelf(None, others=(*_EVERY_FOLDER, "loras"), kinds=(*_EVERY_KIND, "lora")),
 }
 
 
 def names_on(shelf_name: str) -> list[str]:
+    """The choices of a drop-down."""
     try:
-        folders = tuple(map(in_folder, SHELVES[shelf_name].folders))
-        return list(_names_on(shelf_name, folders, in_hub()))
+        listings = tuple(in_folder(folder) for folder in SHELVES[shelf_name].folders)
+        return list(_names_on(shelf_name, listings, in_hub()))
     except WeightloomError:  # the host lacks a function: register anyway, and say so when the node runs
         return []
 
 
 @lru_cache(maxsize=2 * len(SHELVES))
-def _names_on(shelf_name: str, folders: tuple[Listing, ...], cached: Listing) -> list[str]:
+def _names_on(shelf_name: str, listings: tuple[Listing, ...], hub_listing: Listing) -> list[str]:
     shelf = SHELVES[shelf_name]
     names: list[str] = []
-    for folder, listing in zip(shelf.folders, folders, strict=True):
+    for folder, listing in zip(shelf.folders, listings, strict=True):
         for name in listing.names:
             if folder == shelf.home:
                 names.append(name)
             elif folder in shelf.others or PureWindowsPath(name).parent.name in shelf.components:
                 names.append(f"{folder}/{name}")
-    return names + [name for name in cached.names if cached.kinds[name] & set(shelf.kinds)]
+    for name in hub_listing.names:
+        if hub_listing.kinds[name].intersection(shelf.kinds):
+            names.append(name)
+    return names
 
 
 def in_model_folders(shelf_name: str, name: str) -> Path | None:
-    """No name leads out of them."""
+    """The file or folder that a name means in ComfyUI's model folders, or None. No name leads out of them."""
     shelf = SHELVES[shelf_name]
     relative = PurePosixPath(name.replace("\\", "/"))  # workflows travel between Windows and Linux
     if not relative.parts or relative.anchor or ".." in relative.parts or ":" in name or "\0" in name:
         return None
-    places = [(shelf.home, relative)] if shelf.home else []
-    places += [(folder, relative.relative_to(folder)) for folder in shelf.folders if relative.parts[0] == folder]
-    places += [(folder, relative) for folder in shelf.folders]
-    paths = (
-        os.path.join(root, *inside.parts) for folder, inside in places if inside.parts for root in roots_of(folder)
-    )
-    return next(map(Path, filter(os.path.exists, paths)), None)
+    for folder, inside in _places_to_look(shelf, relative):
+        for root in roots_of(folder):
+            path = os.path.join(root, *inside.parts)
+            if os.path.exists(path):
+                return Path(path)
+    return None
+
+
+def _places_to_look(shelf: Shelf, relative: PurePosixPath) -> Iterator[tuple[str, PurePosixPath]]:
+    """Each model folder and path inside it that a name could mean, the likeliest first."""
+    if shelf.home:
+        yield shelf.home, relative
+    first, *rest = relative.parts
+    if rest and first in shelf.folders:  # listed as folder/name
+        yield first, relative.relative_to(first)
+    for folder in shelf.folders:
+        yield folder, relative
 
 
 def resolve(shelf_name: str, name: str) -> Path:
-    """The file or folder that a name means."""
-    if path := in_model_folders(shelf_name, name) or hub.find(name):
+    """The file or folder that a name means, in the model folders or the Hugging Face cache."""
+    path = in_model_folders(shelf_name, name) or hub.find(name)
+    if path:
         return path
     home = SHELVES[shelf_name].home
     where = f"models/{home}" if home else "one of ComfyUI's model folders"
@@ -98,7 +128,7 @@ def resolve(shelf_name: str, name: str) -> Path:
 
 
 def fingerprint(shelf_name: str, name: str) -> str:
-    """Changes when any file that this name loads does, so that the node runs again."""
+    """A text that changes when any file that this name loads does, so that the node runs again."""
     try:
         path = resolve(shelf_name, name)
         files = files_of_lora(path) if shelf_name == "lora" else _files_of_model(path)
@@ -108,20 +138,20 @@ def fingerprint(shelf_name: str, name: str) -> str:
 
 
 def files_of_lora(path: Path) -> list[SourceFile]:
-    """Without a look for shards, which would list a folder of thousands on every run."""
+    """A LoRA's weights and its config. It does not look for shards, which would list thousands of files every run."""
     files = files_behind(path) if path.is_dir() else [SourceFile.at(path)]
     config = find_sidecar(path, CONFIG_FILE)
-    return [*files, *([SourceFile.at(config)] if config else [])]
+    if config:
+        files.append(SourceFile.at(config))
+    return files
 
 
 def _files_of_model(path: Path) -> list[SourceFile]:
+    """A model's weights, and every sidecar that loading it may read."""
     files = files_behind(path)
-    siblings = [
-        find_sidecar(path, *ADAPTER_FOLDERS),
-        find_sidecar(path, *TOKENIZER_FILES),
-        find_sidecar(path, CONFIG_FILE),
-    ]
-    for sibling in filter(None, [*siblings, find_sidecar(path, "config.json")]):
-        with suppress(WeightloomError):
-            files += files_behind(sibling)
+    for names in (ADAPTER_FOLDERS, TOKENIZER_FILES, (CONFIG_FILE,), ("config.json",)):
+        sidecar = find_sidecar(path, *names)
+        if sidecar:
+            with suppress(WeightloomError):
+                files += files_behind(sidecar)
     return files

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +21,8 @@ _FIELDS = ("name", "on", "strength", "strength_clip", "block_weights", "depth", 
 
 @dataclass(frozen=True)
 class Row:
+    """One LoRA of the node, with its settings."""
+
     name: LoraName
     on: bool
     strength: float
@@ -31,6 +32,7 @@ class Row:
 
 
 def read_rows(text: str) -> list[Row]:
+    """Parse and check the node's JSON text. It does not look for the files."""
     if len(text) > _MAX_LENGTH:
         raise WeightloomError(f"The list of LoRAs is over the limit of {size_text(_MAX_LENGTH)}. Use fewer rows.")
     try:
@@ -44,24 +46,28 @@ def read_rows(text: str) -> list[Row]:
     rows = []
     for number, entry in enumerate(entries, 1):
         try:
-            rows.append(_row(entry))
+            rows.append(_read_row(entry))
         except ValueError as error:
             raise WeightloomError(f"Row {number} of the LoRAs {error}.") from None
     return rows
 
 
 def check_rows(text: str) -> None:
-    """A row that is off may name a file that is not here, as in a workflow from someone else."""
+    """Raise if the rows cannot be read, or if the file of a row that is on is missing.
+
+    A row that is off may name a file that is not here, as in a workflow from someone else.
+    """
     for row in read_rows(text):
         if row.on:
             resolve("lora", row.name)
 
 
-def _row(entry: object) -> Row:
-    """Raises ValueError, worded to follow the row's number."""
+def _read_row(entry: object) -> Row:
+    """One entry of the JSON list as a Row. Raises ValueError, worded to follow the row's number."""
     if not isinstance(entry, dict):
         raise ValueError(f"is not an object. The list should look like {_EXAMPLE}")
-    if unknown := [repr(key) for key in entry if key not in _FIELDS]:
+    unknown = [repr(key) for key in entry if key not in _FIELDS]
+    if unknown:
         raise ValueError(f"has {first_few(unknown)}, which means nothing here. Use {', '.join(_FIELDS)}")
     given = {key: value for key, value in entry.items() if value is not None}
     if not given.get("name"):
@@ -71,14 +77,18 @@ def _row(entry: object) -> Row:
     name.allow_unmatched = _typed(given, "allow_unmatched", False)
     name.depth = _depth(given.get("depth", "auto"))
     strength = _strength(given, "strength", 1.0)
-    words = _typed(given, "trigger_words", "") if "trigger_words" in given else None
-    row = Row(name, _typed(given, "on", True), strength, _strength(given, "strength_clip", strength), words)
-    if row.on:
-        parse_weights(name.block_weights, f"block weights of {name[:200]}")
-    return row
+    trigger_words = None
+    if "trigger_words" in given:
+        trigger_words = _typed(given, "trigger_words", "")
+    is_on = _typed(given, "on", True)
+    strength_clip = _strength(given, "strength_clip", strength)
+    if is_on:
+        parse_weights(name.block_weights, f"block weights of {name[:200]}")  # only to check them
+    return Row(name, on=is_on, strength=strength, strength_clip=strength_clip, trigger_words=trigger_words)
 
 
 def _typed(given: dict[str, Any], key: str, default: Any) -> Any:
+    """A field's value, which must have the same type as its default."""
     value = given.get(key, default)
     if type(value) is not type(default):
         wanted = "true or false" if isinstance(default, bool) else "text in quotes"
@@ -88,16 +98,27 @@ def _typed(given: dict[str, Any], key: str, default: Any) -> Any:
 
 def _strength(given: dict[str, Any], key: str, default: float) -> float:
     value = given.get(key, default)
-    with suppress(ValueError):
-        if not isinstance(value, bool) and is_factor(number := read_number(value)):
-            return number
-    raise ValueError(f"has {str(value)[:40]!r} for {key}. Use a number such as 0.8, within ±{MAX_FACTOR:,}")
+    strength = _as_number(value)
+    if strength is None or not is_factor(strength):
+        raise ValueError(f"has {str(value)[:40]!r} for {key}. Use a number such as 0.8, within ±{MAX_FACTOR:,}")
+    return strength
 
 
 def _depth(value: object) -> int | None:
+    """A number of blocks, or None for auto."""
     if value == "auto":
         return None
-    with suppress(ValueError):
-        if not isinstance(value, bool) and (depth := read_number(value)).is_integer() and 0 < depth <= MAX_BLOCKS:
-            return int(depth)
-    raise ValueError(f"has {str(value)[:40]!r} for depth. Use auto, or a number of blocks such as 28")
+    depth = _as_number(value)
+    if depth is None or not depth.is_integer() or not 0 < depth <= MAX_BLOCKS:
+        raise ValueError(f"has {str(value)[:40]!r} for depth. Use auto, or a number of blocks such as 28")
+    return int(depth)
+
+
+def _as_number(value: object) -> float | None:
+    """A JSON number, or text that spells one. None for anything else, true and false included."""
+    if isinstance(value, bool):
+        return None
+    try:
+        return read_number(value)
+    except ValueError:
+        return None

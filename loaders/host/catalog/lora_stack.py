@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from ...core.errors import WeightloomError
 from ...core.numbers import read_number
@@ -12,6 +13,8 @@ from ...recipe.lora import Lora, check_count
 from .dropdowns import resolve
 
 Stack = Sequence[Sequence[Any]]
+_EMPTY_SLOTS = (None, "", "None")
+"""The names that other packs give a slot with no LoRA in it."""
 
 
 class LoraName(str):
@@ -22,24 +25,43 @@ class LoraName(str):
     allow_unmatched = False
 
 
+class _Entry(NamedTuple):
+    name: str | None
+    model_strength: float
+    clip_strength: float
+
+
 def loras_in(stack: Stack | None, report: Report, *, allow_unmatched: bool = False) -> tuple[Lora, ...]:
+    """The LoRAs in a stack, with their files found. Empty slots and LoRAs of strength 0 are left out."""
     loras = []
     for entry in stack or ():
-        try:
-            name, model, clip = entry[0], read_number(entry[1]), read_number(entry[2 if len(entry) > 2 else 1])
-            if not isinstance(entry, list | tuple) or not isinstance(name, str | None):
-                raise TypeError
-        except (TypeError, ValueError, LookupError):
-            raise WeightloomError(
-                f"The LoRA stack holds {str(entry)[:80]}, which is not a name and two strengths. Use the LoRAs node."
-            ) from None
-        if name in (None, "", "None"):  # how other packs mark an empty slot
+        name, model_strength, clip_strength = _read_entry(entry)
+        if name in _EMPTY_SLOTS:
             continue
-        if model == clip == 0:  # which need not even exist
+        if model_strength == clip_strength == 0:  # its file need not even exist
             report.note(f"{str(name)[:200]} has strength 0, so it was left out.")
             continue
         options = name if isinstance(name, LoraName) else LoraName()
-        lenient = allow_unmatched or options.allow_unmatched
-        loras.append(Lora(resolve("lora", str(name)), model, clip, options.block_weights, options.depth, lenient))
+        lora = Lora(
+            resolve("lora", str(name)),
+            strength=model_strength,
+            text_strength=clip_strength,
+            block_weights=options.block_weights,
+            depth=options.depth,
+            allow_unmatched=allow_unmatched or options.allow_unmatched,
+        )
+        loras.append(lora)
     check_count(loras)
     return tuple(loras)
+
+
+def _read_entry(entry: Sequence[Any]) -> _Entry:
+    """Check one entry of a stack, which any pack may have made. One strength serves for both."""
+    if isinstance(entry, list | tuple) and len(entry) >= 2 and isinstance(entry[0], str | None):
+        with suppress(TypeError, ValueError, LookupError):
+            model_strength = read_number(entry[1])
+            clip_strength = read_number(entry[2]) if len(entry) > 2 else model_strength
+            return _Entry(entry[0], model_strength, clip_strength)
+    raise WeightloomError(
+        f"The LoRA stack holds {str(entry)[:80]}, which is not a name and two strengths. Use the LoRAs node."
+    )

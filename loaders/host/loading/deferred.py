@@ -24,4 +24,5 @@ def defer(model: Any, fill: Callable[[Any], None]) -> None:
 
 
 def is_waiting(patcher: Any) -> bool:
+    """True if the patcher's model was deferred and its weights have not been computed yet."""
     return hasattr(patcher.model, _WAITING)

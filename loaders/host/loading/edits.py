@@ -13,7 +13,9 @@ from ...core import dtypes
 from ...core.weights import Computed, Fill, Plain, Reading, Weight
 from ...files.stored import bytes_of
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SUM_TOLERANCE = 1e-5
+"""How far two devices' sums may differ, as a share of the largest value in the row."""
 
 
 @dataclass
@@ -22,7 +24,7 @@ class LoadRecord:
 
     dtypes: dict[str, str] = field(default_factory=dict)
     checksums: dict[str, dict[str, str]] = field(default_factory=dict)
-    """Of the tensors of each weight that was quantised or computed.
+    """The checksums of the tensors of each weight that was quantised or computed.
 
     Comparing those with their source is not enough: rounding hides a small edit, and computing a weight again on
     another device can give other values.
@@ -30,7 +32,7 @@ class LoadRecord:
 
 
 def is_read_only(tensor: torch.Tensor) -> bool:
-    """Whether it is still the host's map of a file under dynamic VRAM, which nobody can write to."""
+    """True if the tensor is still the host's map of a file under dynamic VRAM, which nobody can write to."""
     return hasattr(tensor.untyped_storage(), "_comfy_tensor_file_slice")
 
 
@@ -40,76 +42,101 @@ def checksum(tensor: torch.Tensor) -> str:
 
 @dataclass(frozen=True)
 class _Comparison:
-    held: Plain
+    """Compares a source's rows with a live tensor's, allowing for how they were rounded on their way there."""
+
+    live: Plain
     given_dtype: torch.dtype
+    """The type that the loader gave the weight to the host in."""
     on_edit: Callable[[], None]
 
-    def mended(self, rows: torch.Tensor, start: int, *, exact: bool) -> torch.Tensor:
-        """The source's rows, except those in memory that are no longer the source's, rounded."""
-        held = self.held.raw(start, start + len(rows)).to(rows.device).contiguous()
-        edited = (self._unequal(rows, held) if exact else self._far(rows, held)).any(dim=1, keepdim=True)
-        if not edited.any():
+    def with_edits(self, rows: torch.Tensor, start: int, *, exact: bool) -> torch.Tensor:
+        """The source's rows, with each edited one taken from memory. With no edit, it returns `rows` itself."""
+        live_rows = self.live.raw(start, start + len(rows)).to(rows.device).contiguous()
+        compare = self._unequal if exact else self._far_apart
+        is_edited = compare(rows, live_rows).any(dim=1, keepdim=True)
+        if not is_edited.any():
             return rows
         self.on_edit()
-        return torch.where(edited, held.float(), rows.float()).to(rows.dtype)
+        return torch.where(is_edited, live_rows.float(), rows.float()).to(rows.dtype)
 
-    def _unequal(self, rows: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
-        bits = _INTEGERS[held.element_size()]  # torch compares no FP8, and finds NaN unequal to itself
-        return rows.to(self.given_dtype).to(held.dtype).view(bits) != held.view(bits)
+    def _unequal(self, rows: torch.Tensor, live_rows: torch.Tensor) -> torch.Tensor:
+        """True where a live value is not the source's, rounded, bit for bit."""
+        bits = _INTEGER_BY_SIZE[live_rows.element_size()]  # torch compares no FP8, and finds NaN unequal to itself
+        return rows.to(self.given_dtype).to(live_rows.dtype).view(bits) != live_rows.view(bits)
 
-    def _far(self, rows: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
-        """Sums differ in their last bits between devices, which can move a rounded value by one step."""
-        types = torch.finfo(self.given_dtype), torch.finfo(held.dtype)
-        step = rows.abs() * max(kind.eps for kind in types) + max(kind.smallest_normal * kind.eps for kind in types)
-        return (held.float() - rows).abs() > step + 1e-5 * rows.abs().amax(dim=1, keepdim=True)
+    def _far_apart(self, rows: torch.Tensor, live_rows: torch.Tensor) -> torch.Tensor:
+        """True where a live value is more than one rounding step from the source's.
+
+        Sums differ in their last bits between devices, which can move a rounded value by one step.
+        """
+        given = torch.finfo(self.given_dtype)
+        live = torch.finfo(live_rows.dtype)
+        relative_step = max(given.eps, live.eps)
+        subnormal_step = max(given.smallest_normal * given.eps, live.smallest_normal * live.eps)
+        step = rows.abs() * relative_step + subnormal_step
+        return (live_rows.float() - rows).abs() > step + _SUM_TOLERANCE * rows.abs().amax(dim=1, keepdim=True)
 
     def filler(self, from_source: Fill, *, exact: bool) -> Fill:
         def fill(out: torch.Tensor, start: int) -> None:
             from_source(out, start)
-            if (mended := self.mended(out, start, exact=exact)) is not out:
-                out.copy_(mended)
+            rows = self.with_edits(out, start, exact=exact)
+            if rows is not out:
+                out.copy_(rows)
 
         return fill
 
 
 class _PlainUnlessEdited(Plain):
     def __init__(self, source: Plain, comparison: _Comparison) -> None:
-        self._source, self._comparison = source, comparison
-        self.shape, self.dtype, self.sources = source.shape, source.dtype, [source]
+        self._source = source
+        self._comparison = comparison
+        self.shape = source.shape
+        self.dtype = source.dtype
+        self.sources = [source]
 
     def raw(self, start: int, stop: int) -> torch.Tensor:
-        return self._comparison.mended(self._source.raw(start, stop), start, exact=True)
+        return self._comparison.with_edits(self._source.raw(start, stop), start, exact=True)
 
-    def filler(self, reading: Reading) -> Fill:  # an edit may be finer than the source's type
+    def filler(self, reading: Reading) -> Fill:
+        # Not by way of raw(), since an edit may be finer than the source's type.
         return self._comparison.filler(reading.of(self._source), exact=True)
 
 
 class _ComputedUnlessEdited(Computed):
     def __init__(self, source: Weight, comparison: _Comparison, is_intact: Callable[[], bool]) -> None:
         super().__init__(source.shape, [source])
-        self._comparison, self._is_intact = comparison, cache(is_intact)
+        self._comparison = comparison
+        self._is_intact = cache(is_intact)
 
     def filler(self, reading: Reading) -> Fill:
         from_source = reading.of(self.sources[0])
-        return from_source if self._is_intact() else self._comparison.filler(from_source, exact=False)
+        if self._is_intact():
+            return from_source
+        return self._comparison.filler(from_source, exact=False)
 
 
 def unless_edited(
     source: Weight,
-    held: Plain,
+    live: Plain,
     given_dtype: str,
     on_edit: Callable[[], None],
     is_intact: Callable[[], bool] = lambda: False,
 ) -> Weight:
     """The source's values, except in rows that have been edited in memory. `is_intact` may know that none have."""
-    comparison = _Comparison(held, dtypes.to_torch(given_dtype), on_edit)
+    comparison = _Comparison(live, dtypes.to_torch(given_dtype), on_edit)
     if isinstance(source, Plain):
         return _PlainUnlessEdited(source, comparison)
     return _ComputedUnlessEdited(source, comparison, is_intact)
 
 
-def differs(source: Weight, held: Plain, given_dtype: str, rows: int) -> bool:
+def differs(source: Weight, live: Plain, given_dtype: str, rows: int) -> bool:
     """Whether any of a weight's first rows in memory is not its source's."""
-    edits: list[None] = []
-    unless_edited(source, held, given_dtype, lambda: edits.append(None)).slice(0, rows).values(torch.device("cpu"))
-    return bool(edits)
+    is_edited = False
+
+    def on_edit() -> None:
+        nonlocal is_edited
+        is_edited = True
+
+    # Reading the rows is what compares them.
+    unless_edited(source, live, given_dtype, on_edit).slice(0, rows).values(torch.device("cpu"))
+    return is_edited

@@ -15,14 +15,15 @@ from ...recipe.tree import Recipe, files_in
 from .edits import LoadRecord
 
 ORIGIN = "weightloom"
+"""The key of an Origin among a patcher's attachments."""
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Travels with a model and its clones. It holds no file open."""
+    """How a model was made. It travels with the model and its clones, and holds no file open."""
 
     recipe: Recipe
-    """As built, so that it knows its files."""
+    """The recipe as it was built, so that it knows its files."""
     precision: Precision
     metadata: Mapping[str, str]
     merged: Checkpoint | None = None
@@ -30,12 +31,16 @@ class Origin:
     record: LoadRecord = field(default_factory=LoadRecord)
 
     def checkpoint(self, report: Report) -> Checkpoint:
-        return build(self.recipe, report, other=OtherModel.ELSEWHERE) if self.merged is None else self.merged
+        """The model's weights before any rounding."""
+        if self.merged is not None:
+            return self.merged
+        return build(self.recipe, report, other=OtherModel.ELSEWHERE)
 
     def changed_files(self) -> list[str]:
+        """The names of its files that have changed on disk since they were read."""
         return [file.name for file in files_in(self.recipe) if file.changed()]
 
     def attach(self, patcher: Any, factory: Callable[..., Any], *arguments: object) -> None:
-        """factory(*arguments) makes the same patcher again."""
+        """Leave this on a patcher, and tell the host that factory(*arguments) makes the same patcher again."""
         patcher.cached_patcher_init = (factory, arguments)
         patcher.set_attachments(ORIGIN, self)

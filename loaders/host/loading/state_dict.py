@@ -13,7 +13,7 @@ import torch
 from ...core import dtypes
 from ...core.errors import WeightloomError
 from ...core.report import Report
-from ...core.weights import Computed, Described, Stored
+from ...core.weights import Computed, Described, Shape, Stored
 from ...core.wording import counted, first_few, size_text
 from ...families.attention_config import is_attention_config
 from ...families.checkpoint import Checkpoint
@@ -35,7 +35,7 @@ _UNPACKED = ("int8_convrot", "fp8_scaled", "bf16")
 
 
 def refuse_packed(source: Checkpoint, precision: Precision) -> None:
-    """For a loader, whose `keep` cannot keep GGUF's blocks."""
+    """Refuse to load a GGUF file with `keep`, since a loader cannot keep GGUF's blocks."""
     if precision.name == "keep" and wants_gguf(source, precision):
         packed = sum(weight.nbytes for weight in source.weights.values())
         sizes = ", ".join(f"{name} is {size_text(size_at(source, Precision(name)))}" for name in _UNPACKED)
@@ -46,13 +46,16 @@ def refuse_packed(source: Checkpoint, precision: Precision) -> None:
 
 
 def store_for_host(source: Checkpoint, precision: Precision, report: Report, runs_on: torch.device) -> StoredModel:
-    runner = Runner.HOST_CPU if runs_on.type == "cpu" else Runner.HOST_GPU
-    sink = Capabilities(
-        f"ComfyUI on a {'CPU' if runs_on.type == 'cpu' else 'GPU'}", runner, unscaled_fp8=True, stays_quantised=True
-    )
+    """Choose what each weight is stored as for the host to run on this device, and set the report's summary."""
+    if runs_on.type == "cpu":
+        sink = Capabilities("ComfyUI on a CPU", Runner.HOST_CPU, unscaled_fp8=True, stays_quantised=True)
+    else:
+        sink = Capabilities("ComfyUI on a GPU", Runner.HOST_GPU, unscaled_fp8=True, stays_quantised=True)
     model = store(source.without_extra_parts(report), precision, sink, report, compute_device())
     _refuse_newer_formats(model)
-    report.summary = " · ".join([model.summary(), *[counted(len(source.loras), "LoRA")] * bool(source.loras)])
+    report.summary = model.summary()
+    if source.loras:
+        report.summary += f" · {counted(len(source.loras), 'LoRA')}"
     return model
 
 
@@ -88,7 +91,9 @@ def state_dict(
         return part.read()
 
     free_gpu_memory(model.policy.rounder.working_bytes)
-    progress, done, total = progress_bar(), 0, sum(weight.numel for weight in model.weights.values())
+    progress = progress_bar()
+    done = 0
+    total = sum(weight.numel for weight in model.weights.values())
     tensors: dict[str, torch.Tensor] = {}
     for name, weight in model.weights.items():
         parts = {prefix + key: read(name, weight, part) for key, part in weight.parts(name).items()}
@@ -109,16 +114,15 @@ def state_dict(
 
 def meta_tensors(weights: Mapping[str, Described]) -> dict[str, torch.Tensor]:
     """Enough for the host to tell what a model is: shapes and types, and zeros for the vectors that it looks into."""
-    return {
-        name: torch.zeros(
-            weight.shape, dtype=dtypes.to_torch(weight.dtype), device="cpu" if len(weight.shape) < 2 else "meta"
-        )
-        for name, weight in weights.items()
-    }
+    tensors = {}
+    for name, weight in weights.items():
+        device = "cpu" if len(weight.shape) < 2 else "meta"
+        tensors[name] = torch.zeros(weight.shape, dtype=dtypes.to_torch(weight.dtype), device=device)
+    return tensors
 
 
 def _map(file: SourceFile) -> Mapping[str, torch.Tensor]:
-    """Empty for a file that only our own reader takes, such as one under another extension."""
+    """The host's own tensors of a file. Empty if only our reader takes it, as when it has another extension."""
     load = host("comfy.utils:load_torch_file")
     if file.path.suffix.lower() not in (".safetensors", ".sft") or file.changed():
         return {}
@@ -131,20 +135,41 @@ def _map(file: SourceFile) -> Mapping[str, torch.Tensor]:
 
 @contextmanager
 def loading(checkpoint: Checkpoint) -> Iterator[None]:
-    """For a host object that loads its weights as it is built, before check_fits can look at it."""
+    """Turn torch's size mismatch into our own error.
+
+    It is for a host object that loads its weights as it is built, before check_fits can look at it.
+    """
     try:
         yield
     except RuntimeError as error:
-        if not (names := re.findall(r"size mismatch for (\S+):", str(error))):
+        names = re.findall(r"size mismatch for (\S+):", str(error))
+        if not names:
             raise
         raise unbuildable(checkpoint, f"they differ at {first_few(names, 2)}") from None
 
 
 def check_fits(module: torch.nn.Module, checkpoint: Checkpoint, absent: tuple[str, ...] = ()) -> None:
-    """The host loads with strict=False, so we make sure that it built the model that we are holding.
+    """Make sure that the host built the model that we are holding, since it loads with strict=False.
 
     Names that start with one of `absent` are not compared.
     """
+    built = _built_shapes(module)
+    expected = checkpoint.shapes
+    if checkpoint.family is None:  # an unknown model's buffers and markers are among its weights too
+        expected = {name: shape for name, shape in expected.items() if name in built}
+    ignored = (*absent, *checkpoint.family_or_generic.naming.extras)
+    different = []
+    for name in {**expected, **built}:
+        if name.startswith(ignored) or is_attention_config(name):
+            continue
+        if expected.get(name) != built.get(name):
+            different.append(name)
+    if different:
+        raise unbuildable(checkpoint, f"they differ at {first_few(different, 2)}")
+
+
+def _built_shapes(module: torch.nn.Module) -> dict[str, Shape]:
+    """The shape of each weight that a module of the host has, or will have once it is loaded."""
     built = {}
     for name, parameter in module.named_parameters():
         # A loaded layer has tensors such as input_scale as parameters. We count them as part of its weight.
@@ -156,19 +181,11 @@ def check_fits(module: torch.nn.Module, checkpoint: Checkpoint, absent: tuple[st
             built[f"{name}.weight"] = (layer.out_features, layer.in_features)
             if getattr(layer, "comfy_need_lazy_init_bias", False):
                 built[f"{name}.bias"] = (layer.out_features,)
-    # An unknown model's buffers and markers are among its weights too.
-    ours = {name: shape for name, shape in checkpoint.shapes.items() if checkpoint.family or name in built}
-    names = (
-        name
-        for name in {**ours, **built}
-        if not name.startswith((*absent, *checkpoint.family_or_generic.naming.extras))
-    )
-    names = (name for name in names if not is_attention_config(name))
-    if different := [name for name in names if ours.get(name) != built.get(name)]:
-        raise unbuildable(checkpoint, f"they differ at {first_few(different, 2)}")
+    return built
 
 
 def unbuildable(checkpoint: Checkpoint, detail: str) -> WeightloomError:
+    """The error for a model whose sizes the host cannot build."""
     return WeightloomError(
         f"{checkpoint.name} has sizes that ComfyUI's {checkpoint.family_or_generic.label} cannot take: {detail}. "
         "Use a model of the published size."
@@ -178,13 +195,17 @@ def unbuildable(checkpoint: Checkpoint, detail: str) -> WeightloomError:
 def new_patcher(
     model: torch.nn.Module, source: Checkpoint, disable_dynamic: bool, device: torch.device | None = None
 ) -> Any:
-    kind = host("comfy.model_patcher:ModelPatcher" if disable_dynamic else "comfy.model_patcher:CoreModelPatcher")
+    """Wrap a model in the host's patcher. It is loaded onto `device`, or else onto the host's usual one."""
+    if disable_dynamic:
+        patcher_class = host("comfy.model_patcher:ModelPatcher")
+    else:
+        patcher_class = host("comfy.model_patcher:CoreModelPatcher")
     options = {
         "load_device": device or host("comfy.model_management:get_torch_device")(),
         "offload_device": host("comfy.model_management:unet_offload_device")(),
     }
-    if "fast_disk" in inspect.signature(kind).parameters:
+    if "fast_disk" in inspect.signature(patcher_class).parameters:
         with suppress(WeightloomError, TypeError):  # only a hint about streaming from the file
             paths = [str(file.path) for file in files_in(source.recipe)]
             options["fast_disk"] = host("comfy.storage:model_fast_disk")(paths)
-    return kind(model, **options)
+    return patcher_class(model, **options)

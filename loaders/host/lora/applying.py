@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 from ...core.meter import Meter
@@ -34,79 +33,113 @@ def apply_in_graph(
     report: Report,
     readers: Mapping[str, Sequence[str]] | None = None,
 ) -> tuple[Any, Any]:
-    """`readers` names the nodes after this one, for the model and for the text encoder, that see only patches."""
-    model, clip = model.clone(), clip.clone() if clip is not None else None
-    patchers = {"model": model} if clip is None else {"model": model, "text_encoder": clip.patcher}
+    """Return clones of a MODEL and a CLIP with the LoRAs on them. `clip` may be None.
+
+    `readers` names the nodes after this one, for the model and for the text encoder, that see only patches.
+    """
+    readers = readers or {}
+    model = model.clone()
+    patchers = {"model": model}
+    other = OtherModel.ELSEWHERE
+    if clip is not None:
+        clip = clip.clone()
+        patchers["text_encoder"] = clip.patcher
+        other = OtherModel.SAME_REPORT
+
     applied: set[str] = set()
     taken: set[str] = set()  # a model's modules may be named just like its text encoder's
     for kind, patcher in patchers.items():
-        other = OtherModel.ELSEWHERE if clip is None else OtherModel.SAME_REPORT
         live = read_live_shapes(patcher, kind)
         if live.elsewhere and kind == "text_encoder":  # several encoders: only the host knows which is which
             live = live.unidentified()
         target = target_in_graph(patcher, live, frozenset(taken))
         plans, changes = prepare_for(patcher.model, live, loras, target, report, other=other, taken=frozenset(taken))
-        _add(patcher, live, changes, on_quantised, (readers or {}).get(kind, ()), report)
+        _add_changes(patcher, live, changes, report, on_quantised=on_quantised, readers=readers.get(kind, ()))
         for plan in plans:
             _set_attention(patcher, live.prefix, plan, report)
+            applied.add(plan.effect.name)
+            taken.update(plan.modules)
         report_fidelity(report, target.family, [plan.effect for plan in plans], Meter())
-        applied |= {plan.effect.name for plan in plans}
-        taken |= {module for plan in plans for module in plan.modules}
     report.summary = f"{counted(len(applied), 'LoRA')} applied"
     return model, clip
 
 
 def target_in_graph(patcher: Any, live: Live[Described], taken: Collection[str]) -> Target:
-    shapes, text = {name: weight.shape for name, weight in live.weights.items()}, live.kind == "text_encoder"
-    other_names = {} if live.family else host_spellings(patcher.model, shapes, "", live.prefix, text=text)
-    family = live.family or generic_family(shapes)
-    return Target(live.label.replace("The", "the"), shapes, family, text, other_names, taken=taken.__contains__)
+    """A live model as something that LoRAs can land on. `taken` is the modules that have gone to another model."""
+    shapes = {name: weight.shape for name, weight in live.weights.items()}
+    is_text = live.kind == "text_encoder"
+    other_names = {}
+    if live.family is None:
+        other_names = host_spellings(patcher.model, shapes, our_prefix="", host_prefix=live.prefix, text=is_text)
+    return Target(
+        name=live.label.replace("The", "the"),
+        shapes=shapes,
+        family=live.family or generic_family(shapes),
+        text=is_text,
+        other_names=other_names,
+        taken=taken.__contains__,
+    )
 
 
-def _add(
+def _add_changes(
     patcher: Any,
     live: Live[Described],
-    every_change: Sequence[LoraChange],
+    all_changes: Sequence[LoraChange],
+    report: Report,
+    *,
     on_quantised: str,
     readers: Sequence[str],
-    report: Report,
 ) -> None:
-    by_name: dict[str, list[LoraChange]] = {}
-    for change in every_change:
-        by_name.setdefault(change.update.slot.weight, []).append(change)
-    may_keep = on_quantised == "keep_beside" and not readers
-    beside, merged, rounded = {}, {}, 0
-    for name, changes in by_name.items():
-        weight, key = live.weights[name], live.prefix + name
-        is_narrow = weight.is_low_precision and not is_ggml(
-            weight
-        )  # ComfyUI-GGUF patches at each step, and never rounds again
-        shape = reduce(grown_shape, (change.update for change in changes), weight.shape)
+    """Add each weight's changes as a runtime LoRA where that spares it a second rounding, and otherwise as a patch."""
+    allows_runtime_loras = on_quantised == "keep_beside" and not readers
+    runtime_loras = {}
+    patches = {}
+    rounded_twice = 0
+    for name, changes in _by_weight(all_changes).items():
+        weight = live.weights[name]
+        key = live.prefix + name
+        # ComfyUI-GGUF patches at each step, and never rounds again.
+        patch_would_round = weight.is_low_precision and not is_ggml(weight)
+        shape = weight.shape
+        for change in changes:
+            shape = grown_shape(shape, change.update)
         if shape != weight.shape:
-            merged[key] = LoraChanges(changes, shape)
-        elif is_narrow and may_keep and can_take_runtime_lora(patcher, key, weight.shape):
-            beside[key] = LoraChanges(changes)
+            patches[key] = LoraChanges(changes, grown_to=shape)
+        elif not patch_would_round:
+            patches[key] = LoraChanges(changes)
+        elif allows_runtime_loras and can_take_runtime_lora(patcher, key, weight.shape):
+            runtime_loras[key] = LoraChanges(changes)
         else:
-            merged[key] = LoraChanges(changes)
-            rounded += is_narrow
-    add_runtime_loras(patcher, beside)
-    add_patches(patcher, merged)
-    if beside:
-        report.note(
-            f"The LoRAs are kept beside {counted(len(beside), 'quantised layer')}, so none of their detail is lost."
-        )
-    if rounded:
-        if may_keep:
-            remedy = "They are norms or biases that were cast to FP8; a Weightloom loader's fp8_scaled spares those."
-        elif on_quantised == "keep_beside":
-            remedy = (
-                f"That is because {first_few(readers)} would miss a LoRA that is kept beside the weights. "
-                "Weightloom's own save and merge nodes do not, and round only once."
-            )
-        else:
-            remedy = "Choose keep_beside, or give the stack to the loader, for an accurate result."
-        layers = counted(rounded, "quantised layer")
+            patches[key] = LoraChanges(changes)
+            rounded_twice += 1
+    add_runtime_loras(patcher, runtime_loras)
+    add_patches(patcher, patches)
+
+    if runtime_loras:
+        layers = counted(len(runtime_loras), "quantised layer")
+        report.note(f"The LoRAs are kept beside {layers}, so none of their detail is lost.")
+    if rounded_twice:
+        layers = counted(rounded_twice, "quantised layer")
+        remedy = _remedy_for_rounding(on_quantised, readers)
         report.warn(f"The LoRAs were merged into {layers}, and so rounded a second time. {remedy}")
+
+
+def _by_weight(changes: Sequence[LoraChange]) -> dict[str, list[LoraChange]]:
+    by_weight: dict[str, list[LoraChange]] = {}
+    for change in changes:
+        by_weight.setdefault(change.update.slot.weight, []).append(change)
+    return by_weight
+
+
+def _remedy_for_rounding(on_quantised: str, readers: Sequence[str]) -> str:
+    if on_quantised != "keep_beside":
+        return "Choose keep_beside, or give the stack to the loader, for an accurate result."
+    if readers:
+        return (
+            f"That is because {first_few(readers)} would miss a LoRA that is kept beside the weights. "
+            "Weightloom's own save and merge nodes do not, and round only once."
+        )
+    return "They are norms or biases that were cast to FP8; a Weightloom loader's fp8_scaled spares those."
 
 
 def _set_attention(patcher: Any, prefix: str, plan: LoraPlan, report: Report) -> None:

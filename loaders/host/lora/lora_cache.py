@@ -27,13 +27,16 @@ _MEASURED_ROWS = 64
 
 @dataclass(frozen=True)
 class _Prepared:
+    """One LoRA, ready for one model."""
+
     plan: LoraPlan | None
     changes: Sequence[LoraChange]
-    said: Report
+    report: Report
+    """What planning it had to say, which is said again at each use."""
 
 
 _last_stack: WeakKeyDictionary[Any, dict[object, _Prepared]] = WeakKeyDictionary()
-"""By model. It holds the factors that the last result held, and no others."""
+"""The LoRAs last prepared for each model. It holds the factors that the last result held, and no others."""
 
 
 def prepare_for(
@@ -46,33 +49,45 @@ def prepare_for(
     other: OtherModel,
     taken: frozenset[str],
 ) -> tuple[list[LoraPlan], list[LoraChange]]:
-    """`taken` is the modules that the target has been told belong to another model."""
-    before, now = _last_stack.pop(model, {}), {}
+    """Return the LoRAs' plans and all their changes, reusing those that are the same as last time.
+
+    `taken` is the modules that the target has been told belong to another model.
+    """
+    previous_stack = _last_stack.pop(model, {})
+    stack = {}
     plans: list[LoraPlan] = []
     changes: list[LoraChange] = []
     for lora, label in zip(loras, telling_apart(loras), strict=True):
         key: object = (lora, label, other, taken, *files_of_lora(locate(lora.source)))
-        now[key] = prepared = before.get(key) or _prepare(lora, label, live, target, other)
-        report.take_over(prepared.said)
+        prepared = previous_stack.get(key) or _prepare(lora, label, live, target, other)
+        stack[key] = prepared
+        report.take_over(prepared.report)
         if prepared.plan:
-            plans.append(plan := replace(prepared.plan))  # a save counts each plan once, however often it was applied
+            plan = replace(prepared.plan)  # a copy, since a save counts each plan once, however often it was applied
+            plans.append(plan)
             changes += [replace(change, plan=plan) for change in prepared.changes]
-    _last_stack[model] = now
+    _last_stack[model] = stack
     return plans, changes
 
 
 def _prepare(lora: Lora, label: str | None, live: Live[Described], target: Target, other: OtherModel) -> _Prepared:
-    plan = plan_lora(lora, label, target, said := Report(), other=other)
-    changes = [LoraChange(plan, update, read_factors(update)) for update in plan.updates] if plan else []
+    report = Report()
+    plan = plan_lora(lora, label, target, report, other=other)
+    if not plan:
+        return _Prepared(plan, [], report)
+    changes = [LoraChange(plan, update, read_factors(update)) for update in plan.updates]
     for change in changes:
         _measure(live.weights[change.update.slot.weight], change)
-    return _Prepared(plan, changes, said)
+    return _Prepared(plan, changes, report)
 
 
 def _measure(weight: Described, change: LoraChange) -> None:
-    """The size of the change, from a few rows: merging every one would make each new strength slow."""
-    if not isinstance(weight, Weight) or (isinstance(weight, Quantised) and weight.codec.scaling(weight) == "block"):
+    """Add the size of a change to its plan's meter, from a few rows: merging all would make each new strength slow."""
+    is_block_scaled = isinstance(weight, Quantised) and weight.codec.scaling(weight) == "block"
+    if not isinstance(weight, Weight) or is_block_scaled:
         return  # there is no cheap way to a few rows of those
     slot = change.update.slot
     rows = torch.empty(min(_MEASURED_ROWS, slot.stop - slot.start), slot.columns, dtype=torch.float32)
-    fill_for(Adapted(weight, change.update, change.plan.effect.change, change.factors), rows.device)(rows, slot.start)
+    adapted = Adapted(weight, change.update, change.plan.effect.change, change.factors)
+    fill = fill_for(adapted, rows.device)
+    fill(rows, slot.start)

@@ -1,4 +1,4 @@
-"""Runtime LoRAs: they stay beside a quantised layer and act at every step, so that nothing is rounded again.
+"""Runtime LoRAs: they stay out of a quantised layer's weight and act at every step, so that nothing is rounded again.
 
 Each takes the place of its layer's `forward`. The host's fused kernels may go around that, but they apply the layer's
 weight functions, so while the model is loaded each LoRA is one of those too. Its own `forward` takes that function

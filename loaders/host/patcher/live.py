@@ -11,7 +11,7 @@ from ...core.report import Report
 from ...core.weights import Blank, Described, Weight
 from ...families import FAMILIES
 from ...families.base import Family
-from ...families.identify import check, find_components, is_stray
+from ...families.identify import Component, check, find_components, is_stray
 from .original_weights import OnlyAShape, original_weights
 
 _LABELS = {"model": "The MODEL", "text_encoder": "The CLIP", "vae": "The VAE"}
@@ -21,8 +21,11 @@ W = TypeVar("W", bound=Described)
 
 @dataclass(frozen=True)
 class Live(Generic[W]):
+    """The model that a patcher holds, with its weights as they were before any patch."""
+
     kind: str
     family: Family | None
+    """None for a model of no family that we know."""
     prefix: str
     """What the patcher's keys have in front of our names."""
     weights: dict[str, W]
@@ -31,14 +34,17 @@ class Live(Generic[W]):
 
     @property
     def label(self) -> str:
+        """What messages call it."""
         return _LABELS[self.kind]
 
     def unidentified(self) -> Live[W]:
+        """Everything in the patcher as one model of no family, under the patcher's own keys."""
         weights = {self.prefix + name: weight for name, weight in self.weights.items()}
-        return Live(self.kind, None, "", weights | self.elsewhere, {})
+        return Live(self.kind, family=None, prefix="", weights=weights | self.elsewhere, elsewhere={})
 
 
 def read_live(patcher: Any, kind: str) -> Live[Weight]:
+    """Identify a patcher's model. Raises WeightloomError if we cannot read its tensors."""
     return _identified(original_weights(patcher, _LABELS[kind]), kind)
 
 
@@ -53,30 +59,55 @@ def read_live_shapes(patcher: Any, kind: str) -> Live[Described]:
 
 
 def _identified(tensors: dict[str, W], kind: str) -> Live[W]:
+    """Find the model's family, and split the tensors into its own and the others."""
+    family, prefix = _family_and_prefix(tensors, kind)
+    weights = {}
+    elsewhere = {}
+    for key, weight in tensors.items():
+        if key.startswith(prefix):
+            if family is None or not is_stray(key):
+                weights[key.removeprefix(prefix)] = weight
+        elif not is_stray(key):
+            elsewhere[key] = weight
+    return Live(kind, family, prefix, weights, elsewhere)
+
+
+def _family_and_prefix(tensors: Mapping[str, Described], kind: str) -> tuple[Family | None, str]:
     blanks: dict[str, Weight] = {key: Blank(weight.shape) for key, weight in tensors.items()}
-    components = [component for component in find_components(blanks)[0] if component.family.kind == kind]
-    found = min(components, key=lambda component: FAMILIES.index(component.family), default=None)
-    prefix = found.prefix if found else _DIFFUSION_MODEL if kind == "model" else ""
-    if kind == "model" and not (found and prefix == _DIFFUSION_MODEL and _is_whole(found.family, prefix, blanks)):
-        found, prefix = None, _DIFFUSION_MODEL
-    weights = {
-        key.removeprefix(prefix): weight
-        for key, weight in tensors.items()
-        if key.startswith(prefix) and not (found and is_stray(key))
-    }
-    elsewhere = {key: weight for key, weight in tensors.items() if not (key.startswith(prefix) or is_stray(key))}
-    return Live(kind, found.family if found else None, prefix, weights, elsewhere)
+    component = _preferred_component(blanks, kind)
+    if kind == "model":
+        if component and component.prefix == _DIFFUSION_MODEL and _is_whole(component, blanks):
+            return component.family, _DIFFUSION_MODEL
+        return None, _DIFFUSION_MODEL
+    if component:
+        return component.family, component.prefix
+    return None, ""
 
 
-def _is_whole(family: Family, prefix: str, blanks: Mapping[str, Weight]) -> bool:
-    """A model that the host has built is never damaged. If it is not quite one of ours, it is a relative."""
-    inside = {key.removeprefix(prefix): w for key, w in blanks.items() if key.startswith(prefix) and not is_stray(key)}
+def _preferred_component(blanks: Mapping[str, Weight], kind: str) -> Component | None:
+    """Of the models of this kind among the tensors, the one whose family comes first in FAMILIES."""
+    components, _ = find_components(blanks)
+    of_this_kind = [component for component in components if component.family.kind == kind]
+    return min(of_this_kind, key=lambda component: FAMILIES.index(component.family), default=None)
+
+
+def _is_whole(component: Component, blanks: Mapping[str, Weight]) -> bool:
+    """True if the component is exactly a model of its family, and that family is one that we save.
+
+    A model that the host has built is never damaged. If it is not quite one of ours, it is a relative.
+    """
+    family = component.family
+    weights = {}
+    for key, weight in blanks.items():
+        if key.startswith(component.prefix) and not is_stray(key):
+            weights[key.removeprefix(component.prefix)] = weight
     try:
-        check("", family, inside, Report())
+        check("", family, weights, Report())
     except WeightloomError:
         return False
-    if any(map(family.extra_part, inside)):
+    if any(family.extra_part(name) for name in weights):
         return False
-    return family.config.folders is not None and (
-        family.companions.part is None or family.companions.part.is_in(inside)
-    )
+    if family.config.folders is None:
+        return False
+    part = family.companions.part
+    return part is None or part.is_in(weights)

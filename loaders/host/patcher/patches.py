@@ -40,32 +40,44 @@ class LoraChanges:
         return self.in_float32(weight).to(weight.dtype)
 
     def in_float32(self, weight: torch.Tensor) -> torch.Tensor:
+        """A float32 copy of the weight, with the changes made."""
         result = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         for change in self.changes:
             result = apply_to_whole(change.update, change.factors, result)
         return result
 
     def tensors(self) -> list[torch.Tensor]:
-        return [factor for change in self.changes for factor in change.factors.values()]
+        """The factors of every change, in order."""
+        tensors: list[torch.Tensor] = []
+        for change in self.changes:
+            tensors.extend(change.factors.values())
+        return tensors
 
     def using(self, tensors: Sequence[torch.Tensor]) -> LoraChanges:
         """The same changes on copies of `tensors()`."""
         copies = iter(tensors)
-        changes = [replace(change, factors={role: next(copies) for role in change.factors}) for change in self.changes]
+        changes = []
+        for change in self.changes:
+            factors = {role: next(copies) for role in change.factors}
+            changes.append(replace(change, factors=factors))
         return replace(self, changes=changes)
 
 
 @cache
 def _patch_class() -> type:
+    """Our kind of weight patch. It is defined at first use, since its base class is the host's."""
+
     class WeightloomPatch(host("comfy.weight_adapter:WeightAdapterBase")):  # type: ignore[misc]
         name = "weightloom"
 
         # Under dynamic VRAM the host pins and uploads the tensors in `weights`, and calls this again with its copies.
         def __init__(self, loaded_keys: set[str], weights: tuple[LoraChanges, list[torch.Tensor]]) -> None:
-            self.loaded_keys, self.weights = loaded_keys, weights
+            self.loaded_keys = loaded_keys
+            self.weights = weights
 
         def calculate_shape(self, key: str) -> Shape | None:
-            return self.weights[0].grown_to
+            changes, _ = self.weights
+            return changes.grown_to
 
         def calculate_weight(
             self,
@@ -92,20 +104,34 @@ def _patch_class() -> type:
 def layer_of(patcher: Any, key: str) -> Any:
     """The module that holds a parameter."""
     path = key.rpartition(".")[0]
-    return host("comfy.utils:get_attr")(patcher.model, path) if path else patcher.model
+    if not path:
+        return patcher.model
+    return host("comfy.utils:get_attr")(patcher.model, path)
 
 
-def host_patches(patcher: Any, key: str) -> bool:
-    """The host ignores patches on the parameters of a module that has layers too, such as Z-Image's pad tokens."""
-    return not any(True for child in layer_of(patcher, key).children() for _ in child.parameters())
+def has_parameters(module: torch.nn.Module) -> bool:
+    return any(True for _ in module.parameters())
+
+
+def host_applies_patches(patcher: Any, key: str) -> bool:
+    """Whether the host applies a patch on this parameter.
+
+    It ignores patches on the parameters of a module that has layers too, such as Z-Image's pad tokens.
+    """
+    return not any(has_parameters(child) for child in layer_of(patcher, key).children())
 
 
 def add_patches(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
+    """Add these changes to a patcher, as one patch a weight."""
     if not by_key:  # the host would load the whole model again for nothing
         return
-    patcher.add_patches({key: _patch_class()(set(), (changes, changes.tensors())) for key, changes in by_key.items()})
+    patch_class = _patch_class()
+    patches = {}
     for key, changes in by_key.items():
-        if not host_patches(patcher, key):  # they are small, so they are swapped whole instead
+        patches[key] = patch_class(loaded_keys=set(), weights=(changes, changes.tensors()))
+    patcher.add_patches(patches)
+    for key, changes in by_key.items():
+        if not host_applies_patches(patcher, key):  # such parameters are small, so they are swapped whole instead
             swapped = torch.nn.Parameter(changes(patcher.get_model_object(key)), requires_grad=False)
             setattr(swapped, OURS, True)
             patcher.add_object_patch(key, swapped)
