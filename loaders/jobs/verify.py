@@ -247,7 +247,7 @@ def _check_component(folder: Path, saved_proofs: Mapping[str, str]) -> None:
 
 
 def _model_proofs(folder: Path, present: Mapping[str, Path]) -> dict[str, str]:
-    """The proof of a model's config, and the one in each shard's header. Any other file of weights gets an empty one."""
+    """The proof of a model's config, and the one in each shard's header. Other files of weights get an empty one."""
     proofs = {CONFIG: config_proof(read_json(SourceFile.at(present[CONFIG])))}
     tensors = open_set(one_set(folder))
     for container in tensors.containers:

@@ -16,7 +16,7 @@ from ..families.generic import is_marker
 from ..files.stored import extents_of
 from ..merge.align import aligned, refuse_other_family
 from ..quant.quantised import Quantised
-from .changes import Change, Difference, places_in
+from .changes import Change, Difference, Place, places_in
 
 if TYPE_CHECKING:
     import torch

@@ -157,7 +157,7 @@ class _SignVotes:
     """
 
     def __init__(self, like: torch.Tensor) -> None:
-        sums = like.new_zeros((4, *like.shape))
+        sums: tuple[torch.Tensor, ...] = like.new_zeros((4, *like.shape)).unbind()
         self._all_deltas, self._positive_deltas, self._positive_shares, self._all_shares = sums
 
     def add(self, delta: torch.Tensor, share: float) -> None:
