@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 
 from environment import ROOT
 
@@ -65,6 +66,18 @@ def test_no_part_imports_from_a_later_one():
         and LAYERS.index(layer_of(name.split(".")[1:])) > LAYERS.index(layer_of(path.relative_to(ROOT).parts))
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other():
+    def module_of(path):
+        return "." + ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+    modules = {module_of(path): path for path in SOURCES}
+    needs = {}
+    for module, path in modules.items():
+        needs[module] = {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+    assert ".loaders.families.base" in needs[".loaders.families.checkpoint"]
+    TopologicalSorter(needs).prepare()  # raises with the cycle
 
 
 def test_the_host_is_reached_only_through_its_list():
