@@ -1,7 +1,7 @@
 """Everything that Weightloom uses of ComfyUI, in one place.
 
 Names are looked up when they are used, so a ComfyUI that lacks one still registers the pack, and
-only the nodes that need it say so. tests/test_host_contract.py checks each entry.
+only the nodes that need it say so. tests/loaders/host/test_api.py checks each entry.
 """
 
 from __future__ import annotations

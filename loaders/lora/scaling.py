@@ -1,4 +1,4 @@
-"""The factor that a module's change was multiplied by in training. docs/loras.md lists the rules.
+"""The factor that a module's change was multiplied by in training. docs/reference.md lists the rules.
 
 It is alpha / rank (Hu et al. 2021, arXiv:2106.09685), or alpha / sqrt(rank) for rsLoRA (Kalajdzievski 2023,
 arXiv:2312.03732). Trainers differ in where they record those, and in what they have folded in already.

@@ -1,4 +1,4 @@
-"""Write a recipe as the JSON in a file's header, and read it back. docs/saving.md describes the fields."""
+"""Write a recipe as the JSON in a file's header, and read it back. docs/reference.md has the fields."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Every row of the host's own tables gives stock's result, or a better one that docs/loras.md explains.
+"""Every row of the host's own tables gives stock's result, or a better one that docs/reference.md explains.
 
 A row that a newer ComfyUI adds fails here by name.
 """
