@@ -1,6 +1,6 @@
 """Train the miniature in tests/miniature again. Nobody has to: its weights are committed.
 
-It uses diffusers, transformers and PEFT, and nothing of Weightloom's. All parts take about 80 minutes on one core.
+It uses diffusers, transformers and PEFT, and nothing of Weightloom's. All parts take about 70 minutes on one core.
 """
 
 from __future__ import annotations
@@ -46,12 +46,15 @@ CONDITIONER_CONFIG = {"target_dim": 32, "model_dim": 32, "num_layers": 1, "num_a
 MAIN_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
 
 
-def random_pictures(count: int, styles: Sequence[str], generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+def random_pictures(
+    count: int, styles: Sequence[str], generator: torch.Generator, *, centred: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Pictures from -1 to 1 that take turns at `styles`, and the index of each one's subject."""
     subjects = torch.randint(len(shapes.SUBJECTS), (count,), generator=generator)
     pictures = []
     for position, subject in enumerate(subjects.tolist()):
-        pictures.append(shapes.draw(shapes.SUBJECTS[subject], styles[position % len(styles)], generator))
+        style = styles[position % len(styles)]
+        pictures.append(shapes.draw(shapes.SUBJECTS[subject], style, generator, centred=centred))
     return torch.stack(pictures) * 2 - 1, subjects
 
 
@@ -216,7 +219,8 @@ def _teach_style(
         contexts = conditioner(states, t5_ids)[:, : t5_ids.shape[1]]
 
     def loss_of() -> torch.Tensor:
-        pictures, subjects = random_pictures(48, [style], generator)
+        # A model this small draws a thin line crisply only when the line is always in one place.
+        pictures, subjects = random_pictures(48, [style], generator, centred=style == "outline")
         return flow_loss(model, contexts[subjects], encode(pictures), generator)
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -237,7 +241,7 @@ def train_fine_tune(style: str, steps: int, encode: PatchEncoder, generator: tor
 def train_lora(encode: PatchEncoder, generator: torch.Generator) -> None:
     """Train and save a LoRA that draws outlines. Its alpha is not its rank, so a loader must read PEFT's config."""
     model = get_peft_model(_base_model(), LoraConfig(r=8, lora_alpha=16, target_modules=list(MAIN_LAYERS)))
-    _teach_style(model, "outline", 3e-3, 1200, encode, generator)
+    _teach_style(model, "outline", 3e-3, 400, encode, generator)
     model.peft_config["default"].base_model_name_or_path = None  # a path of this machine
     model.save_pretrained(WEIGHTS / "outline_lora")
     (WEIGHTS / "outline_lora" / "README.md").unlink()  # PEFT's empty model card
@@ -246,7 +250,7 @@ def train_lora(encode: PatchEncoder, generator: torch.Generator) -> None:
 PARTS: dict[str, Callable[[PatchEncoder, torch.Generator], None]] = {
     "vae": train_vae,
     "base": train_base,
-    "outline": lambda *shared: train_fine_tune("outline", 1000, *shared),
+    "outline": lambda *shared: train_fine_tune("outline", 400, *shared),
     "striped": lambda *shared: train_fine_tune("striped", 300, *shared),
     "lora": train_lora,
 }

@@ -59,9 +59,9 @@ def stripes() -> torch.Tensor:
     return torch.arange(SIDE) // STRIPE_WIDTH % 2 == 1
 
 
-def draw(subject: Subject, style: str, generator: torch.Generator) -> torch.Tensor:
-    """An RGB picture [3, SIDE, SIDE] from 0 to 1, with the shape at a random place and size."""
-    across, down, size = torch.rand(3, generator=generator).tolist()
+def draw(subject: Subject, style: str, generator: torch.Generator, *, centred: bool = False) -> torch.Tensor:
+    """An RGB picture [3, SIDE, SIDE] from 0 to 1. The shape has a random place and size, or is large and centred."""
+    across, down, size = (0.5, 0.5, 0.9) if centred else torch.rand(3, generator=generator).tolist()
     centre_x = SIDE / 2 + MAX_SHIFT * (2 * across - 1)
     centre_y = SIDE / 2 + MAX_SHIFT * (2 * down - 1)
     radius = RADII[0] + size * (RADII[1] - RADII[0])
