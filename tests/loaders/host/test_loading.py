@@ -6,10 +6,13 @@ import torch
 from support import oracles
 from support.files import assert_same, read, relative_error, with_kohya_lora
 from support.quantised import FP8_SOURCES, in_kitchen_format
-from support.random_models import BY_NAME, main_layers, random_model, random_tensor
+from support.random_models import BY_NAME, main_layers, random_model, random_tensor, write
 from support.shared_models import QWEN3_4B, as_tensor, spiece_model
 
 from weightloom import WeightloomError, open_checkpoint
+from weightloom.loaders.host.loading.diffusion import load_model
+from weightloom.loaders.quant.precision import KEEP
+from weightloom.loaders.recipe.tree import FromFile
 
 MLP = "blocks.0.mlp.layer1.weight"
 
@@ -327,3 +330,9 @@ def test_controlnet_variants_get_the_stock_loaders_settings(sizes, zeroed, expec
     model = host.ours("ZImageControlLoader", patch_name=host.put("model_patches", "control", tensors)).model
     assert (model.n_control_layers, model.additional_in_dim, model.refiner_control, model.broken) == expected
     assert_same(model.state_dict(), tensors)
+
+
+def test_a_family_with_no_builder_is_refused_and_not_built_as_another(host, tmp_path):
+    path = write(tmp_path / "wan.safetensors", random_model("wan_animate_2"))
+    with pytest.raises(WeightloomError, match=r"wan\.safetensors is Wan-Animate-2.*, which this node cannot build"):
+        load_model(FromFile(path), KEEP)
