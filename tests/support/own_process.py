@@ -5,8 +5,11 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
 
+from environment import import_pack
+
 
 def _call(module, function, arguments):
+    import_pack()
     return getattr(import_module(module), function)(*arguments)
 
 
