@@ -19,7 +19,7 @@ from ..loaders.host.graph import patch_readers
 from ..loaders.host.lora.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.jobs.inspection import inspect
 from ..loaders.lora.plan import open_lora
-from ..loaders.lora.sidecars import sidecar_notes, triggers_for_prompt
+from ..loaders.lora.sidecars import triggers_of
 from ..loaders.recipe.lora import Lora
 from ..loaders.recipe.metadata import join_phrases
 from .common import LoraStack, Node, allow_unmatched_input, is_chosen
@@ -129,8 +129,7 @@ class WeightloomLoras(Node):
     def fingerprint_inputs(cls, **inputs: Any) -> str:
         """A value that changes when a LoRA that is on, or one of its sidecars, does."""
         names = [row.name for row in read_rows(inputs.get("loras") or "") if row.on]
-        notes = [sidecar_notes(dropdowns.resolve("lora", name)) for name in names]
-        return ",".join(dropdowns.fingerprint("lora", name) for name in names) + ascii(notes)
+        return ",".join(dropdowns.fingerprint("lora", name) for name in names)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
@@ -139,12 +138,14 @@ class WeightloomLoras(Node):
         stack = list(inputs.get("lora_stack") or ())
         phrases = []
         for row in rows_on:
-            path = dropdowns.resolve("lora", row.name)
-            file_triggers = triggers_for_prompt(path, open_lora(Lora(path)).metadata, report)
-            phrases.append(file_triggers if row.trigger_words is None else row.trigger_words)
+            tensors = open_lora(Lora(dropdowns.resolve("lora", row.name)))
             stack.append((row.name, row.strength, row.strength_clip))
             if row.strength == row.strength_clip == 0:
                 report.note(f"{row.name} has strength 0, so it does nothing.")
+            elif row.name.trigger_words is None:
+                phrases.append(triggers_of(tensors, report))
+            else:
+                phrases.append(row.name.trigger_words)
         words = join_phrases(phrases)
         if rows:
             report.summary = f"{len(rows_on)} of {counted(len(rows), 'LoRA')} on"

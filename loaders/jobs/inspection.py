@@ -28,8 +28,9 @@ from ..lora.guess import made_for
 from ..lora.names import is_text_module
 from ..lora.peft import read_config
 from ..lora.scaling import Scaling
+from ..lora.sidecars import triggers_of
 from ..recipe.as_text import recipe_lines
-from ..recipe.metadata import RECIPE_FIELD, read_recipe, trigger_words
+from ..recipe.metadata import RECIPE_FIELD, read_recipe, trigger_words, with_triggers
 from ..recipe.tree import FromFile
 
 _SHOWN_KEY_CHARACTERS = 60
@@ -237,7 +238,7 @@ def _describe_lora(contents: Contents, tensors: Tensors, result: Inspection, rep
         "modules": len(modules),
         "text_encoder_modules": len(text_modules),
         "alpha_from": Scaling(tensors, modules, config).alpha_source(),
-        "trigger_words": trigger_words(tensors.metadata),
+        "trigger_words": trigger_words(with_triggers(tensors.metadata, triggers_of(tensors, report))),
     }
     _summarise(result, checkpoint, f"{model_label or ''} {kinds}".strip(), rank)
 

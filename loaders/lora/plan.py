@@ -18,7 +18,7 @@ from ..families.survey import survey
 from ..files.shards import Tensors
 from ..quant.unreadable import refuse_unreadable
 from ..recipe.lora import Lora, OtherModel, telling_apart
-from ..recipe.metadata import provenance, trigger_words
+from ..recipe.metadata import provenance, stated_triggers, trigger_words, with_triggers
 from ..recipe.tree import Provenance
 from .file import LoraFile, Module, describe_modules, read_lora
 from .guess import family_of, made_for
@@ -27,6 +27,7 @@ from .peft import PeftConfig, read_config
 from .placement import check_fit, for_another_model, place_modules, report_left_out, unmatched_layers
 from .repeats import without_repeats
 from .scaling import Scaling
+from .sidecars import triggers_of
 from .update import Update, updates_of
 
 
@@ -41,10 +42,11 @@ class LoraPlan:
     asked: Lora
     """The LoRA as the user gave it."""
     lora: Lora
-    """The same, with the strength that this model gets."""
+    """The same, with the strength that this model gets, and with its trigger words if its header has others."""
     read: Provenance
     """The files that it was read from."""
     metadata: Mapping[str, str]
+    """Its header, with the trigger words that count."""
     attention_configs: Mapping[str, Plain]
     """Under the names that they get in the model."""
 
@@ -129,18 +131,21 @@ def plan_lora(
         _report_other_modules(source, len(file.modules) - len(modules), target, report)
     if target.text and lora.block_weights.strip():
         report.note(f"The block weights of {source} are for the diffusion model, not for the text encoder.")
-    triggers = trigger_words(tensors.metadata)
-    if triggers:
-        report.note(f"Trigger words of {source}: {triggers}")
+    words = triggers_of(tensors, report) if lora.trigger_words is None else lora.trigger_words
+    metadata = with_triggers(tensors.metadata, words)
+    shown_words = trigger_words(metadata)
+    if shown_words:
+        report.note(f"Trigger words of {source}: {shown_words}")
+    words_for_recipe = None if words == stated_triggers(tensors.metadata) else words
 
     return LoraPlan(
         effect=LoraEffect(source, target.family, zeroed=planned.zeroed),
         modules=list(places),
         updates=planned.updates,
         asked=lora,
-        lora=replace(lora, strength=strength, text_strength=None),
+        lora=replace(lora, strength=strength, text_strength=None, trigger_words=words_for_recipe),
         read=_provenance_of(tensors, config),
-        metadata=tensors.metadata,
+        metadata=metadata,
         attention_configs=_place_attention_configs(source, file, target, report),
     )
 

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..files.container import read_json
+from ..files.shards import Tensors
 from ..files.stored import SourceFile
 from ..recipe.metadata import stated_triggers
 
 PICTURE_TYPES = {".png": "image/png", ".jpg": "image/jpeg", ".jpeg": "image/jpeg", ".webp": "image/webp"}
 # Each sidecar's ending, and the path to the trigger words in its JSON.
-# A1111's is the user's own, so it comes first. Then Lora-Manager's and Civitai Helper's.
+# A1111's is the user's own, so it comes first. Then Lora-Manager's, Civitai Helper's and Stability Matrix's.
 _TRIGGER_FIELDS = {
     ".json": ("activation text",),
     ".metadata.json": ("civitai", "trainedWords"),
     ".civitai.info": ("trainedWords",),
+    ".cm-info.json": ("TrainedWords",),
 }
 
 
@@ -32,12 +33,12 @@ def sidecar_notes(lora: Path) -> dict[str, SourceFile]:
     return {ending: SourceFile.at(path) for ending, path in paths.items() if os.path.isfile(path)}
 
 
-def triggers_for_prompt(lora: Path, metadata: Mapping[str, str], report: Report) -> str:
+def triggers_of(lora: Tensors, report: Report) -> str:
     """The trigger words that a sidecar states, or else the header.
 
     The commonest training tags are only a guess, and do not belong in a prompt.
     """
-    for ending, file in sidecar_notes(lora).items():
+    for ending, file in sidecar_notes(lora.shards[0].path).items():
         try:
             notes = read_json(file)
         except WeightloomError as error:
@@ -46,7 +47,7 @@ def triggers_for_prompt(lora: Path, metadata: Mapping[str, str], report: Report)
         words = _joined_phrases(_value_at(notes, _TRIGGER_FIELDS[ending]))
         if words:
             return words
-    return stated_triggers(metadata)
+    return stated_triggers(lora.metadata)
 
 
 def _value_at(value: object, keys: tuple[str, ...]) -> object:

@@ -114,7 +114,8 @@ def from_stack(
 
     used = tuple(lora for lora in loras if lora in planner.plans)
     plans = [planner.plans[lora] for lora in used]
-    recipe = Stacked(size, used, tuple(plan.read for plan in plans), _recipe_of(model), _recipe_of(encoder))
+    recorded = tuple(replace(plan.asked, trigger_words=plan.lora.trigger_words) for plan in plans)
+    recipe = Stacked(size, recorded, tuple(plan.read for plan in plans), _recipe_of(model), _recipe_of(encoder))
     target = planner.targets[0]
     metadata = _stack_metadata(target, plans, bases=(model, encoder))
     return NewLoraPlan(target.family, planner.changes, recipe, metadata, if_empty=_NO_CHANGE)

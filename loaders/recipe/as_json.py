@@ -183,6 +183,8 @@ def _lora_json(lora: Lora, read: Provenance, hash_of: HashOf) -> Json:
     text_strength = lora.strength_for(text=True)
     if text_strength != lora.strength:
         options["text_strength"] = float(text_strength)
+    if lora.trigger_words is not None:
+        options["trigger_words"] = lora.trigger_words
     return provenance_json(read, hash_of) | {"strength": float(lora.strength)} | options
 
 
@@ -292,6 +294,7 @@ class _Reader:
             block_weights=str(entry.get("block_weights", "")),
             depth=_read_int(entry["depth"]) if "depth" in entry else None,
             allow_unmatched=_read_bool(entry, "allow_unmatched"),
+            trigger_words=entry.get("trigger_words"),
         )
 
     def _source(self, step: Mapping[str, Any], sidecars: Sequence[Mapping[str, Any]] = ()) -> Path:

@@ -40,6 +40,8 @@ class Lora:
     """How many blocks the Anima that it was trained on had. None guesses."""
     allow_unmatched: bool = False
     """Go on, with a warning, when some of its modules have no place in the model."""
+    trigger_words: str | None = None
+    """For the header of whatever it goes into. None takes those of its sidecar, or else of its own header."""
 
     def __post_init__(self) -> None:
         for strength in (self.strength, self.text_strength or 0):

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..core.report import Report
 from ..files.container import parse_json
+from ..files.limits import as_text
 from ..files.proof import HASH_FIELD, PROOF_FIELD
 from ..files.stored import SourceFile
 from .tree import Provenance
@@ -60,6 +61,16 @@ def stated_triggers(metadata: Mapping[str, str]) -> str:
         if _TRIGGER_KEY.search(key.lower()) and value:
             return value
     return ""
+
+
+def with_triggers(metadata: Mapping[str, str], words: str) -> dict[str, str]:
+    """The metadata with these trigger words in place of any others that it states."""
+    if words == stated_triggers(metadata):
+        return dict(metadata)
+    fields = {key: value for key, value in metadata.items() if not _TRIGGER_KEY.search(key.lower())}
+    if words:
+        fields[TRIGGER_FIELD] = as_text(words)
+    return fields
 
 
 def common_tags(metadata: Mapping[str, str]) -> list[tuple[str, int]]:

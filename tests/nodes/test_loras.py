@@ -16,6 +16,7 @@ from support.prompts import SAVE, loader, node
 from support.random_models import main_layers, random_lora, write
 from workflows import lora_rows
 
+import weightloom
 from weightloom import WeightloomError
 from weightloom.loaders.families.blocks import as_bars
 from weightloom.loaders.host.catalog import dropdowns
@@ -79,6 +80,7 @@ def test_bad_rows_are_refused_when_queueing(text, message, host):
         (".metadata.json", '{"civitai": null}', "own"),
         (".civitai.info", '{"trainedWords": ["helper", 5]}', "helper"),
         (".civitai.info", "<html>", "own"),
+        (".cm-info.json", '{"TrainedWords": ["matrix", "words"]}', "matrix, words"),
     ],
 )
 def test_trigger_words_come_from_the_notes_beside_a_lora(ending, content, words, host):
@@ -88,6 +90,31 @@ def test_trigger_words_come_from_the_notes_beside_a_lora(ending, content, words,
     assert host.ours("Loras", loras=loras)[1] == words
     assert bool(host.report["warnings"]) == (content == "<html>")
     assert host.nodes["Loras"].fingerprint_inputs(loras=loras) != before
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [({}, "sidecar"), ({"trigger_words": "typed"}, "typed"), ({"trigger_words": ""}, ""), ({"strength": 0}, "")],
+    ids=str,
+)
+def test_the_same_trigger_words_reach_the_prompt_a_saved_lora_and_a_saved_model(row, words, host):
+    name = host.put("loras", "worded", ANIMA, metadata={"activation_text": "own"})
+    (host.base / "models/loras/scratch/worded.json").write_text('{"activation text": "sidecar"}')
+    assert weightloom.inspect(host.base / "models/loras" / name).lora["trigger_words"] == "sidecar"
+    stack, for_prompt = host.ours(
+        "Loras", loras=json.dumps([{"name": name, **row}, {"name": "anima_small.safetensors"}])
+    )
+    applied, _ = host.ours("ApplyLoras", model=host.model("anima.safetensors"), lora_stack=stack)
+    saved = [
+        host.save(model=applied),
+        host.save(model=host.model("anima.safetensors", lora_stack=stack)),
+        host.save("SaveLora", lora_stack=stack, rank=0),
+        host.save("SaveLora", lora_stack=stack[:1] if row != {"strength": 0} else stack, rank=0),
+    ]
+    assert for_prompt == words
+    for path, _ in saved:
+        header = metadata_of(path)
+        assert (header.get("modelspec.trigger_phrase", ""), "activation_text" in header) == (words, False)
 
 
 def test_training_tags_are_not_put_into_the_prompt(host):

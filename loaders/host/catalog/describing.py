@@ -22,7 +22,7 @@ from ...jobs.inspection import Inspection, inspect
 from ...lora.apply import target_of
 from ...lora.names import Target
 from ...lora.plan import open_lora, plan_loras
-from ...lora.sidecars import sidecar_picture, triggers_for_prompt
+from ...lora.sidecars import sidecar_picture, triggers_of
 from ...recipe.lora import Lora, OtherModel
 from ...recipe.tree import FromFile
 from . import dropdowns
@@ -95,7 +95,7 @@ def describe_lora(name: LoraName, wired: Sequence[str]) -> Description:
     """Describe a LoRA for its row of the LoRAs node, and say whether it fits the connected models."""
     path = dropdowns.resolve("lora", name)
     lora = Lora(path, block_weights=name.block_weights, depth=name.depth, allow_unmatched=name.allow_unmatched)
-    open_lora(lora)  # only to refuse a file that is no LoRA
+    tensors = open_lora(lora)
     inspection = inspect(path)
     report = Report()
     models = _wired_models(wired)
@@ -113,7 +113,7 @@ def describe_lora(name: LoraName, wired: Sequence[str]) -> Description:
         fits = False
 
     facts = inspection.lora or {}
-    trigger_words = triggers_for_prompt(path, inspection.metadata, report)
+    trigger_words = triggers_of(tensors, report)
     picture = preview_of(name)
     row = {
         "made_for": facts.get("for"),
@@ -131,7 +131,7 @@ def describe_lora(name: LoraName, wired: Sequence[str]) -> Description:
     return Description(
         summary=inspection.summary,
         problems=list(dict.fromkeys(problems)),
-        warnings=[*inspection.warnings, *report.warnings],
+        warnings=list(dict.fromkeys([*inspection.warnings, *report.warnings])),
         lora=row,
     )
 

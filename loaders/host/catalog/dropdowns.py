@@ -17,6 +17,7 @@ from ...files import hub
 from ...files.sources import files_behind, find_sidecar
 from ...files.stored import SourceFile
 from ...lora.peft import CONFIG_FILE
+from ...lora.sidecars import sidecar_notes
 from .listing import Listing, in_folder, in_hub, roots_of
 
 _PIPELINE_FOLDERS = ("diffusers", "diffusion_models")
@@ -138,8 +139,9 @@ def fingerprint(shelf_name: str, name: str) -> str:
 
 
 def files_of_lora(path: Path) -> list[SourceFile]:
-    """A LoRA's weights and its config. It does not look for shards, which would list thousands of files every run."""
+    """A LoRA's weights and sidecars. It does not look for shards, which would list thousands of files every run."""
     files = files_behind(path) if path.is_dir() else [SourceFile.at(path)]
+    files += sidecar_notes(files[0].path).values()
     config = find_sidecar(path, CONFIG_FILE)
     if config:
         files.append(SourceFile.at(config))

@@ -27,8 +27,6 @@ class Row:
     on: bool
     strength: float
     strength_clip: float
-    trigger_words: str | None
-    """None takes the LoRA's own."""
 
 
 def read_rows(text: str) -> list[Row]:
@@ -77,14 +75,13 @@ def _read_row(entry: object) -> Row:
     name.allow_unmatched = _typed(given, "allow_unmatched", False)
     name.depth = _depth(given.get("depth", "auto"))
     strength = _strength(given, "strength", 1.0)
-    trigger_words = None
     if "trigger_words" in given:
-        trigger_words = _typed(given, "trigger_words", "")
+        name.trigger_words = _typed(given, "trigger_words", "")
     is_on = _typed(given, "on", True)
     strength_clip = _strength(given, "strength_clip", strength)
     if is_on:
         parse_weights(name.block_weights, f"block weights of {name[:200]}")  # only to check them
-    return Row(name, on=is_on, strength=strength, strength_clip=strength_clip, trigger_words=trigger_words)
+    return Row(name, on=is_on, strength=strength, strength_clip=strength_clip)
 
 
 def _typed(given: dict[str, Any], key: str, default: Any) -> Any:

@@ -23,6 +23,7 @@ class LoraName(str):
     block_weights = ""
     depth: int | None = None
     allow_unmatched = False
+    trigger_words: str | None = None
 
 
 class _Entry(NamedTuple):
@@ -49,6 +50,7 @@ def loras_in(stack: Stack | None, report: Report, *, allow_unmatched: bool = Fal
             block_weights=options.block_weights,
             depth=options.depth,
             allow_unmatched=allow_unmatched or options.allow_unmatched,
+            trigger_words=options.trigger_words,
         )
         loras.append(lora)
     check_count(loras)
