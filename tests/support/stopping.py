@@ -12,11 +12,12 @@ from itertools import count
 from pathlib import Path
 
 import torch
+from environment import import_pack
 
-import weightloom
 from support.files import assert_same, read, write_shards
 from support.random_models import random_model, write
-from weightloom import WeightloomError
+
+weightloom = import_pack()
 
 JOB, HOW, ROOT = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 WORK = ROOT / "work"
@@ -74,7 +75,7 @@ def folder_save():
         assert contents(WORK).items() >= theirs.items()
         try:
             found = dict(weightloom.open_checkpoint(WORK / "out"))
-        except WeightloomError as error:
+        except weightloom.WeightloomError as error:
             assert "unfinished" in str(error), error
             return "unfinished"
         is_new = torch.equal(found["t_embedding_norm.weight"], new["t_embedding_norm.weight"])

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -223,6 +224,7 @@ def test_an_encoder_or_vae_that_the_host_builds_otherwise_is_refused(node, fault
     import comfy.ldm.wan.vae
 
     from weightloom.loaders.families import qwen3, t5
+    from weightloom.loaders.host.loading.builders import BUILDERS
 
     if node == "VAELoader":
         build = comfy.ldm.wan.vae.WanVAE
@@ -230,12 +232,13 @@ def test_an_encoder_or_vae_that_the_host_builds_otherwise_is_refused(node, fault
         monkeypatch.setattr(comfy.ldm.wan.vae, "WanVAE", lambda **options: build(**options | wrong))
         inputs = {"vae_name": "wan.safetensors"}
     else:
-        family = qwen3 if node == "Qwen3Loader" else t5
-        config, wrong = family.size_config, {"mlp_width": 8} if fault == "narrower" else {"depth": 3}
-        monkeypatch.setattr(family, "size_config", lambda sizes: config({**sizes, **wrong}))
+        family = qwen3.QWEN3 if node == "Qwen3Loader" else t5.UMT5
+        builder, wrong = BUILDERS[family], {"mlp_width": 8} if fault == "narrower" else {"depth": 3}
+        mistaken = replace(builder, size_config=lambda sizes: builder.size_config({**sizes, **wrong}))
+        monkeypatch.setitem(BUILDERS, family, mistaken)
         inputs = (
             {"encoder_name": "qwen3.safetensors"}
-            if family is qwen3
+            if family is qwen3.QWEN3
             else {"encoder_name": "umt5.safetensors", "type": "wan"}
         )
         inputs["precision"] = "keep"
