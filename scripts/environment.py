@@ -127,7 +127,7 @@ def prepare(*, tools: bool) -> Path:
     if not done.exists():
         print(f"Installing packages into {environment} (several minutes, once)", flush=True)
         (environment / "wanted.txt").write_text(wanted, "utf-8")
-        run(python, "-m", "pip", "install", "-q", "-r", environment / "wanted.txt")
+        run(python, "-m", "pip", "install", "-q", "--no-compile", "-r", environment / "wanted.txt")
         (environment / "wanted.txt").replace(done)
     if tools and not oracles_apart().exists():
         unfinished = oracles_apart().with_name("unfinished")
@@ -143,6 +143,7 @@ def enter(*, tools: bool) -> None:
         return
     python = prepare(tools=tools)
     os.environ["WEIGHTLOOM_PREPARED"] = "1"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes would compile torch and ComfyUI again
     with subprocess.Popen([str(python), *sys.argv]) as process:
         while True:
             try:

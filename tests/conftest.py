@@ -12,6 +12,8 @@ from PIL import Image
 SCRATCH = Path(tempfile.mkdtemp(prefix="weightloom-tests-"))
 os.environ |= {"WEIGHTLOOM_CACHE": str(SCRATCH / "cache"), "HF_HUB_CACHE": str(SCRATCH / "hub"), "HF_HUB_OFFLINE": "1"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # other processes run beside this one, and torch's idle threads spin
+# Huge pages, on Linux. Without them, first touching the memory of a large tensor takes longer than the work on it.
+os.environ |= {"THP_MEM_ALLOC_ENABLE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 import_pack()
 
 settings.register_profile(
@@ -58,8 +60,10 @@ def base():
 
 @pytest.fixture(scope="session")
 def _host(base):
+    from support import shortcuts
     from support.in_process import Host
 
+    shortcuts.install(gpu=False)
     return Host(base)
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import weightloom
-from support import gpu_graphs
+from support import gpu_graphs, shortcuts
 from support.files import relative_error
 from support.gpu_states import STATES, computing_in, dynamic_vram, held
 from support.gpu_table import digest_and_delete
@@ -187,6 +187,7 @@ def real_host():
     host = Host(WORK / "host")
     gpu_graphs.write_models(host.base / "models")
     rig.install()
+    shortcuts.install(gpu=False)
     return host
 
 

@@ -13,6 +13,7 @@ import ctypes
 import inspect
 import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import comfy_aimdo.control
@@ -102,7 +103,7 @@ def install():
 
 if __name__ == "__main__":
     del sys.argv[0]  # leaving main.py and its arguments
-    sys.path[0] = sys.argv[0].removesuffix("main.py")
+    sys.path[:1] = [sys.argv[0].removesuffix("main.py"), str(Path(__file__).parents[1])]
     import comfy.options
 
     comfy.options.enable_args_parsing()
@@ -111,6 +112,9 @@ if __name__ == "__main__":
     import comfy.model_management
     import comfy.model_patcher
 
+    from support import shortcuts
+
+    shortcuts.install()
     comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
     comfy.memory_management.aimdo_enabled = True
     comfy.model_management.should_use_bf16 = lambda *arguments, **options: True

@@ -18,7 +18,7 @@ PRECISIONS = ("keep", "fp8_scaled", "int8", CAST)
 # Anima has layers of under 16 KB too, which dynamic VRAM treats differently and rounds again.
 _SIZES = {
     "anima": {"width": 128, "mlp_width": 512, "depth": 1, "adapter_depth": 1},
-    "z_image": {"depth": 1, "mlp_width": 128},
+    "z_image": {"depth": 1, "refiners": 1, "mlp_width": 128},
     "qwen3": {"vocabulary": 64, "depth": 1},
     "umt5": {"width": 160, "mlp_width": 160, "head": 80},
 }
@@ -80,7 +80,10 @@ def write_models(models):
             write(models / f"loras/{name}.safetensors", random_lora(layers, size=0.3, seed=seed))
         write(models / f"loras/{family}_faint.safetensors", random_lora(layers, size=0.005))
         write(models / f"loras/{family}_mixed.safetensors", _every_adapter(layers))
-    write(models / "model_patches/control.safetensors", random_model("z_image_control", **_SIZES["z_image"]))
+    write(
+        models / "model_patches/control.safetensors",
+        random_model("z_image_control", **_SIZES["z_image"] | {"refiners": 2}),
+    )
     write(models / "text_encoders/qwen3.safetensors", random_model("qwen3", **_SIZES["qwen3"]), "model.")
     write(
         models / "text_encoders/umt5.safetensors",

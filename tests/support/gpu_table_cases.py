@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from support import shortcuts
 from support.gpu_graphs import GROUPS, write_models
 from support.gpu_table import run_group
 from support.in_process import Host
@@ -22,6 +23,7 @@ def _host():
     host = Host(base)
     logging.disable(logging.WARNING)
     rig.install()
+    shortcuts.install()
     write_models(base / "models")
     return host
 

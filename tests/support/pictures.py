@@ -37,14 +37,14 @@ def _templates() -> tuple[list[tuple[str, bool]], torch.Tensor]:
         for is_outline in (False, True):
             kinds.append((shape, is_outline))
             masks.append(shapes.coverage(distance, outline=is_outline).flatten() > 0.5)
-    return kinds, torch.stack(masks)
+    return kinds, torch.stack(masks).float()
 
 
 def look_at(picture: torch.Tensor) -> Seen | None:
     """What a picture [3, SIDE, SIDE] shows, or None if it is none of the shapes."""
     is_coloured = picture.amax(dim=0) - picture.amin(dim=0) > _MIN_SATURATION
     kinds, masks = _templates()
-    shared = masks[:, is_coloured.flatten()].sum(dim=1)
+    shared = masks @ is_coloured.flatten().float()
     overlaps = shared / (masks.sum(dim=1) + is_coloured.sum() - shared)
     if overlaps.max() < _MIN_OVERLAP:
         return None
