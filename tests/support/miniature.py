@@ -19,7 +19,7 @@ WEIGHTS = ROOT / "tests" / "miniature"
 MODELS = {style: f"miniature_{style}.safetensors" for style in ("base", "outline", "striped")}
 ENCODER, VAE = "miniature_qwen3.safetensors", "miniature_vae.safetensors"
 LORA = "miniature_outline/adapter_model.safetensors"
-SAMPLER = {"seed": 1, "steps": 10, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
+SAMPLER = {"seed": 2, "steps": 10, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
 QWEN3_CONFIG = {
     "vocab_size": 151936,
     "hidden_size": 1024,
