@@ -61,7 +61,7 @@ def _settable_key(name: str) -> str:
 
 def _thumbnail(picture: Any) -> str:
     """A small JPEG as a data URL, from a PIL image, a path or another data URL."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     label = "The thumbnail"
     if isinstance(picture, str | os.PathLike):
@@ -72,13 +72,30 @@ def _thumbnail(picture: Any) -> str:
         # The caller's own image is copied, so that it stays open.
         image = picture.copy() if isinstance(picture, Image.Image) else Image.open(picture)
         with image as opened:
-            small = ImageOps.exif_transpose(opened).convert("RGB")
+            small = _as_rgb(_upright(opened))
     except (OSError, ValueError, AttributeError, Image.DecompressionBombError):
         raise WeightloomError(f"{label} cannot be read as a picture. Choose a PNG, JPEG or WebP file.") from None
     small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     jpeg = io.BytesIO()
     small.save(jpeg, "JPEG", quality=_JPEG_QUALITY)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+
+
+def _upright(image: Any) -> Any:
+    """The picture, turned as its EXIF says. Damaged EXIF is ignored, as viewers do."""
+    from PIL import ImageOps
+
+    image.load()
+    try:
+        return ImageOps.exif_transpose(image)
+    except Exception:  # Pillow raises whatever the damage leads it to
+        return image
+
+
+def _as_rgb(image: Any) -> Any:
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would cut off at 255 and not scale
+        image = image.convert("I").point(lambda value: value / 257)
+    return image.convert("RGB")
 
 
 def without_identity(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -89,6 +89,29 @@ def test_a_card_cannot_set_our_fields_or_hold_just_anything(metadata):
         weightloom.convert("a.safetensors", "o.safetensors", metadata=metadata)
 
 
+def thumbnail_from(path):
+    weightloom.convert("a.safetensors", "o.safetensors", metadata={"thumbnail": path})
+    return Image.open(io.BytesIO(base64.b64decode(spec_of("o.safetensors")["thumbnail"].partition(",")[2])))
+
+
+@pytest.mark.parametrize("name", ["grey.png", "grey.tiff"])
+def test_a_16_bit_grey_thumbnail_keeps_its_grey(name):
+    Image.new("I;16", (8, 8), 257 * 100).save(name)
+    assert thumbnail_from(name).getpixel((0, 0)) == (100, 100, 100)
+
+
+ORIENTATION = b"\x01\x12\x00\x03\x00\x00\x00\x01\x00\x06\x00\x00"
+TEXT_FOR_A_NUMBER = b"\x01\x1a\x00\x02\x00\x00\x00\x03ab\x00\x00"
+
+
+@pytest.mark.parametrize(
+    "exif", [b"not EXIF at all", b"MM\x00*\x00\x00\x00\x08\x00\x02" + ORIENTATION + TEXT_FOR_A_NUMBER]
+)
+def test_a_thumbnail_with_damaged_exif_is_still_a_picture(exif):
+    Image.new("RGB", (8, 8), "blue").save("odd.png", exif=b"Exif\x00\x00" + exif + bytes(4))
+    assert thumbnail_from("odd.png").getpixel((0, 0))[2] > 250
+
+
 def test_the_card_node(host):
     texts = {"title": " Mine ", "author": "", "description": "Two\nlines", "license": "", "trigger_phrase": ""}
     card = host.ours("ModelCard", thumbnail=torch.ones(2, 600, 1200, 3), **texts)
