@@ -96,15 +96,27 @@ def _names_on(shelf_name: str, listings: tuple[Listing, ...], hub_listing: Listi
 def in_model_folders(shelf_name: str, name: str) -> Path | None:
     """The file or folder that a name means in ComfyUI's model folders, or None. No name leads out of them."""
     shelf = SHELVES[shelf_name]
-    relative = PurePosixPath(name.replace("\\", "/"))  # workflows travel between Windows and Linux
-    if not relative.parts or relative.anchor or ".." in relative.parts or ":" in name or "\0" in name:
-        return None
-    for folder, inside in _places_to_look(shelf, relative):
-        for root in roots_of(folder):
-            path = os.path.join(root, *inside.parts)
-            if os.path.exists(path):
-                return Path(path)
+    for relative in _readings_of(name):
+        for folder, inside in _places_to_look(shelf, relative):
+            for root in roots_of(folder):
+                path = os.path.join(root, *inside.parts)
+                if os.path.exists(path):
+                    return Path(path)
     return None
+
+
+def _readings_of(name: str) -> Iterator[PurePosixPath]:
+    """Each path that a name could mean and that stays inside a folder."""
+    is_windows = os.name == "nt"
+    if "\0" in name or (is_windows and ":" in name):  # there, a colon names a drive or a stream
+        return
+    spellings = [name.replace("\\", "/")]  # workflows travel between Windows and Linux
+    if not is_windows:  # where a file's own name may have a backslash
+        spellings.append(name)
+    for spelling in dict.fromkeys(spellings):
+        relative = PurePosixPath(spelling)
+        if relative.parts and not relative.anchor and ".." not in relative.parts:
+            yield relative
 
 
 def _places_to_look(shelf: Shelf, relative: PurePosixPath) -> Iterator[tuple[str, PurePosixPath]]:
