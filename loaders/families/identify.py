@@ -199,6 +199,7 @@ def check(
     extra_parts = {name: weight for name, weight in weights.items() if family.extra_part(name)}
     weights = {name: weight for name, weight in weights.items() if name not in extra_parts}
     refuse_unreadable(weights)
+    weights = {name: _unfolded(name, weights) for name in weights}
 
     sizes = family.measure(ShapeProbe(source, weights))
     expected = family.shapes(sizes)
@@ -249,6 +250,18 @@ def _refuse_unexpected(source: str, family: Family, names: list[str], sizes: Siz
             f"{source} has {counted(len(names), 'unknown weight')} that {family.label} has no place for: "
             f"{first_few(names)}. It is a variant that Weightloom cannot load; use the loader made for it."
         )
+
+
+def _unfolded(name: str, weights: Mapping[str, Weight]) -> Weight:
+    """Put back the first axis of a 3-D convolution, which its bias shows.
+
+    ggml has only four axes, so stable-diffusion.cpp joins the outputs and the inputs into one.
+    """
+    weight = weights[name]
+    bias = weights.get(name.removesuffix("weight") + "bias")
+    if len(weight.shape) != 4 or bias is None or not 0 < bias.numel < weight.rows or weight.rows % bias.numel:
+        return weight
+    return reshaped(weight, (bias.numel, weight.rows // bias.numel, *weight.shape[1:]))
 
 
 def _with_leading_axis(weight: Weight, expected: Shape) -> Weight:
