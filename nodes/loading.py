@@ -144,7 +144,7 @@ class _EncoderLoader(_Loader):
 class WeightloomQwen3Loader(_EncoderLoader):
     ID = "WeightloomQwen3Loader"
     TITLE = "Load Qwen3"
-    ABOUT = "Load Qwen3-0.6B for Anima or Qwen3-4B for Z-Image. The node tells you which one your file is."
+    ABOUT = "Load Anima's text encoder, Qwen3-0.6B, or Z-Image's, Qwen3-4B. For Flux 2, use the stock Load CLIP."
     ALIASES = ("qwen", "qwen3", "text encoder", "clip loader", "load clip")
     LOADS = (QWEN3,)
 
