@@ -142,6 +142,11 @@ def is_chosen(value: object) -> bool:
     return isinstance(value, str) and value not in (FROM_THE_MODEL, "None", "none", "")
 
 
+def vae_precision_input() -> Any:
+    tooltip = "Only bf16, fp16 and fp32 change a VAE. The smaller ones would spoil it, so they save it as keep does."
+    return io.Combo.Input("precision", options=list(PRECISIONS), default="keep", tooltip=tooltip)
+
+
 def precision_input(*, saves: bool = False) -> Any:
     about = "Leave it on keep unless you need a smaller model. int8_convrot is half the size of bf16, and loses little."
     options = list(RUNNABLE)

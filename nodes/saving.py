@@ -20,6 +20,7 @@ from .common import (
     lora_stack_input,
     precision_input,
     quantising_inputs,
+    vae_precision_input,
 )
 from .writing import Writer
 
@@ -28,10 +29,14 @@ class _ModelWriter(Writer):
     """The base of the nodes that write a model, with the inputs that choose its format."""
 
     @classmethod
+    def precision_input(cls) -> Any:
+        return precision_input(saves=True)
+
+    @classmethod
     def file_inputs(cls, default_prefix: str) -> list[Any]:
         return [
             cls.prefix_input(default_prefix),
-            precision_input(saves=True),
+            cls.precision_input(),
             io.Combo.Input(
                 "layout",
                 options=list(LAYOUTS),
@@ -115,6 +120,10 @@ class WeightloomSaveVAE(_LiveWriter):
     INPUT_TYPE = io.Vae
     KIND = "vae"
     DEFAULT_PREFIX = "vae/weightloom"
+
+    @classmethod
+    def precision_input(cls) -> Any:
+        return vae_precision_input()
 
 
 class WeightloomSaveCheckpoint(_ModelWriter):

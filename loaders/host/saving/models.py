@@ -14,6 +14,7 @@ from ...families.checkpoint import Checkpoint
 from ...families.generic import is_all_in_one
 from ...files.container import GGUF_SUFFIX
 from ...files.output import SUFFIX
+from ...quant.precision import KEEP
 from ...recipe.tree import Recipe
 from ...sinks.gguf_file import wants_gguf
 from ...sinks.model_file import save_model
@@ -37,6 +38,9 @@ _FOLDER_BY_SOURCE_FOLDER = {
 def save_live(request: SaveRequest, value: Any, kind: str, model_format: ModelFormat) -> Path:
     """Save a MODEL, a CLIP or a VAE, and return where it went."""
     checkpoint = _baked(value, kind, request.report)
+    if kind == "vae" and model_format.precision.quantises:
+        request.report.warn(f"{checkpoint.name} is too sensitive to quantise, so it stays in high precision.")
+        model_format = replace(model_format, precision=KEEP)
     return _save(request, _FOLDER_BY_KIND.get(kind, _DIFFUSION_MODELS), checkpoint, model_format)
 
 
