@@ -12,6 +12,7 @@ from ..loaders.core.report import Report
 from ..loaders.core.wording import counted
 from ..loaders.families.anima import DEPTHS
 from ..loaders.families.blocks import parse_weights
+from ..loaders.files.stored import SourceChangedError
 from ..loaders.host.catalog import dropdowns
 from ..loaders.host.catalog.lora_rows import read_rows
 from ..loaders.host.catalog.lora_stack import LoraName, loras_in
@@ -194,5 +195,5 @@ class WeightloomApplyLoras(Node):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
-        """A value that changes when a stock saver or merge is wired after this node, which must then run again."""
-        return str(cls.readers())
+        """A value that changes when a stock saver or merge is wired after this node, or a job met a changed source."""
+        return f"{cls.readers()} {SourceChangedError.count}"

@@ -8,13 +8,21 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders.core.report import Report
+from ..loaders.files.stored import SourceChangedError
 from ..loaders.host.merging import merge_models
 from ..loaders.merge.methods import BY_RATIO, OF_MANY, read_shares
 from ..loaders.recipe.tree import DEFAULT_DENSITY, MAX_MODELS, Merged
 from .common import Node
 
 
-class WeightloomMerge(Node):
+class _Merge(Node):
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        """A value that changes once a job has met a changed source, which a stock loader would not notice."""
+        return str(SourceChangedError.count)
+
+
+class WeightloomMerge(_Merge):
     ID = "WeightloomMerge"
     TITLE = "Merge Models"
     ABOUT = "Mix two models of the same kind, such as two fine-tunes of Anima."
@@ -59,7 +67,7 @@ class WeightloomMerge(Node):
         return [merge_models(step, models, None, report)]
 
 
-class WeightloomMergeMany(Node):
+class WeightloomMergeMany(_Merge):
     ID = "WeightloomMergeMany"
     TITLE = "Merge Many"
     ABOUT = "Merge any number of fine-tunes of one model: by average, SLERP, TIES or DARE."

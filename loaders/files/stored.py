@@ -42,6 +42,17 @@ def unreadable(path: Path, error: OSError) -> WeightloomError:
     )
 
 
+class SourceChangedError(WeightloomError):
+    """A file is no longer as it was when it was opened."""
+
+    count = 0
+    """How many there have been. Whoever keeps opened files between jobs should open them again when it grows."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} has changed on disk since it was opened. Run the job again.")
+        SourceChangedError.count += 1
+
+
 @dataclass(frozen=True)
 class SourceFile:
     """A file as it was when we first looked at it."""
@@ -71,9 +82,6 @@ class SourceFile:
         except WeightloomError:
             return True
 
-    def _changed_error(self) -> WeightloomError:
-        return WeightloomError(f"{self.name} has changed on disk since it was opened. Run the job again.")
-
     @contextmanager
     def opened(self) -> Iterator[FileIO]:
         """Open the file for reading, and raise an error on the way out if it has changed."""
@@ -84,7 +92,7 @@ class SourceFile:
         except OSError as error:
             raise unreadable(self.path, error) from error
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-            raise self._changed_error()
+            raise SourceChangedError(self.name)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill the whole buffer with the bytes from `offset`."""
@@ -93,7 +101,7 @@ class SourceFile:
             while len(buffer):
                 count = file.readinto(buffer)
                 if not count:
-                    raise self._changed_error()
+                    raise SourceChangedError(self.name)
                 buffer = buffer[count:]
 
     def read_bytes(self, offset: int, length: int) -> bytes:

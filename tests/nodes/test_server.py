@@ -12,8 +12,9 @@ from comfy_server import PromptError, serve
 from environment import ROOT
 from help_pages import with_inputs
 from support.files import DATA, metadata_of, read, relative_error
+from support.foreign_models import foreign_tensors
 from support.prompts import SAVE, loader, node, samples, sampling, saved_name, stack
-from support.random_models import random_model, write
+from support.random_models import main_layers, random_lora, random_model, write
 
 
 def test_the_main_job_and_a_comfyui_without_the_pack_reloads_it(server, tmp_path):
@@ -134,6 +135,39 @@ def test_a_save_runs_again_only_when_its_own_file_is_gone(server):
     assert [saved(0.2), *second.parent.iterdir()] == [again, again]
     assert again.read_bytes() == content
     assert saved(0.1).exists()
+
+
+def test_running_again_works_after_the_source_of_a_cached_merge_was_touched(server, host):
+    name = host.put("diffusion_models", "touched", foreign_tensors("flux"))
+    graph = {
+        "stock": node("UNETLoader", unet_name=name, weight_dtype="default"),  # which never notices a changed file
+        "merge": node("WeightloomMerge", model_a=["stock", 0], model_b=["stock", 0], method="blend", ratio=0.5),
+    }
+
+    def save(precision):
+        inputs = SAVE | {"precision": precision}
+        return server.run(graph | {"save": node("WeightloomSaveModel", model=["merge", 0], **inputs)})
+
+    save("keep")
+    os.utime(server.base / "models/diffusion_models" / name, (1, 1))
+    with pytest.raises(PromptError, match="Run the job again"):
+        save("fp16")
+    assert save("fp16")["save"]["weightloom"][0]["summary"].endswith("verified")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no such names")
+@pytest.mark.parametrize("name", ["style: ink", "back\\slash"])
+def test_a_name_that_is_listed_is_found(name, host):
+    listed = host.put("loras", name, random_lora(main_layers("anima")))
+    assert listed in host.nodes["LoraStack"].inputs()[0].options
+    assert host.stack(listed) and host.report["summary"].startswith("Anima LoRA")
+
+
+@pytest.mark.parametrize(("precision", "layout"), [("q8_0", "native"), ("int8", "diffusers")])
+def test_every_precision_that_save_vae_offers_saves(precision, layout, host):
+    vae = host.ours("VAELoader", vae_name="wan.safetensors")
+    host.save("SaveVAE", vae=vae, precision=precision, layout=layout)
+    assert " · bf16 · " in host.report["summary"] and "too sensitive to quantise" in host.report["warnings"][0]
 
 
 def test_a_refusal_reaches_the_user(server):
