@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..core.weights import Shape, Stored
@@ -32,6 +33,8 @@ class Format(Protocol):
     """The name of the library that every other tool reads such files with."""
     alignment: int
     """Each tensor is followed by zeros up to a multiple of this."""
+    fields: Mapping[str, Any]
+    """The fields that the format itself defines. Unlike metadata, they are not all text."""
 
     def header(self, tensors: Mapping[str, Stored], metadata: Mapping[str, str], length: int) -> bytes:
         """Return everything that comes before the first tensor, padded to `length` bytes if it is shorter."""
@@ -43,6 +46,7 @@ class Format(Protocol):
 class Safetensors:
     library = "safetensors"
     alignment = 1
+    fields: Mapping[str, Any] = MappingProxyType({})
 
     def header(self, tensors: Mapping[str, Stored], metadata: Mapping[str, str], length: int) -> bytes:
         entries: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
@@ -137,7 +141,6 @@ class Gguf:
     """The GGUF format. It is packed by hand, since the gguf package writes the header first and we write it last."""
 
     fields: Mapping[str, Any] = field(default_factory=dict)
-    """The fields that GGUF itself defines. Unlike metadata, they are not all text."""
     library: str = "gguf"
     alignment: int = ALIGNMENT
 

@@ -93,7 +93,7 @@ def write_file(
         assert stream.written == sum(segment_sizes)
         final_metadata = metadata(True)
         tensor_digests = dict(zip(tensors, segment_digests[::2], strict=True))
-        written = Written(sha256, proof_of(tensors, tensor_digests, final_metadata))
+        written = Written(sha256, proof_of(tensors, tensor_digests, {**final_metadata, **kind.fields}))
         header = kind.header(tensors, _with_proofs(final_metadata, written), header_length)
         assert len(header) == header_length, "the header must fit the room that was left for it"
         if not stream.finish(header):

@@ -13,7 +13,16 @@ from ..files.container import PICKLE_SUFFIXES, Container, read_json
 from ..files.formats import SAFETENSORS, Gguf
 from ..files.hashes import block_buffer, sha256_of
 from ..files.output import CONFIG, Component
-from ..files.proof import FOLDER_KEY, HASH_FIELD, PROOF_FIELD, config_proof, proof_of, tensor_digest
+from ..files.proof import (
+    FOLDER_KEY,
+    HASH_FIELD,
+    PROOF_FIELD,
+    config_proof,
+    proof_of,
+    tensor_digest,
+    unproven_in_version_2,
+    version_2_proof_of,
+)
 from ..files.shards import Tensors, entries, open_set
 from ..files.sources import Source, components_of, models_in, one_set
 from ..files.stored import FileWeight, SourceFile, display_name
@@ -129,7 +138,7 @@ def _check_file(container: Container, report: Report, advance: Advance) -> None:
         raise WeightloomError(f"{file.name} was saved by a newer Weightloom. Update Weightloom to verify it.")
 
     if PROOF_FIELD in metadata:
-        _check_proof(container, advance)
+        _check_proof(container, report, advance)
     elif version == 1 and HASH_FIELD in metadata:
         _check_data_hash(container, advance)
         report.note(f"{file.name} is in format version 1, whose hash covers the data but not names, types or shapes.")
@@ -144,13 +153,22 @@ def _check_file(container: Container, report: Report, advance: Advance) -> None:
         )
 
 
-def _check_proof(container: Container, advance: Advance) -> None:
-    proof = proof_of(container.weights, _digests(container, advance), container.metadata)
-    if proof != container.metadata[PROOF_FIELD]:
+def _check_proof(container: Container, report: Report, advance: Advance) -> None:
+    """Check a proof of either version. Each version's hash is of another text, so a proof cannot pass for the other."""
+    name = container.file.name
+    stated = container.metadata[PROOF_FIELD]
+    digests = _digests(container, advance)
+    fields: dict[str, object] = {**container.metadata, **{key: read() for key, read in container.arrays.items()}}
+    if stated == proof_of(container.weights, digests, fields):
+        return
+    if stated != version_2_proof_of(container.weights, digests, container.metadata):
         raise WeightloomError(
-            f"{container.file.name} is damaged or was changed: its tensors no longer match the proof in its header. "
-            f"{_AGAIN}"
+            f"{name} is damaged or was changed: its tensors, or the fields that say how to read them, no longer match "
+            f"the proof in its header. {_AGAIN}"
         )
+    unproven = unproven_in_version_2(fields)
+    if unproven:
+        report.note(f"{name} is in format version 2, whose proof does not cover {first_few(unproven, 3)}.")
 
 
 def _check_data_hash(container: Container, advance: Advance) -> None:

@@ -16,7 +16,7 @@ from ..files.proof import HASH_FIELD, PROOF_FIELD
 from ..files.stored import SourceFile
 from .tree import Provenance
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECIPE_FIELD = "weightloom.recipe"
 TRIGGER_FIELD = "modelspec.trigger_phrase"
 TAGS_FIELD = "ss_tag_frequency"

@@ -11,7 +11,8 @@ LICENCE = {"modelspec.license": "Test Licence 1.0", "modelspec.title": "Small An
 QWEN3_4B = {"width": 2560, "depth": 3}
 
 
-def spiece_model():
+def spiece_model(normalisation="nmt_nfkc"):
+    """With "identity" it lacks a table of 230 kB, which the gguf package takes seconds to read."""
     sentences = (
         f"a {colour} {thing} sits by the quiet jazz box" for colour in ("red", "blue") for thing in ("fox", "cat")
     )
@@ -22,6 +23,7 @@ def spiece_model():
         vocab_size=40,
         hard_vocab_limit=False,
         minloglevel=3,
+        normalization_rule_name=normalisation,
         **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
     )
     return model.getvalue()

@@ -44,7 +44,9 @@ def test_the_proof_is_as_the_manual_describes_it(saved):
         name: ["BF16", list(tensor.shape), blake3(tensor.view(torch.uint8).numpy().tobytes()).hexdigest()]
         for name, tensor in read(saved).items()
     }
-    text = json.dumps({"metadata": {}, "tensors": described}, sort_keys=True, separators=(",", ":"))
+    text = json.dumps(
+        {"format_version": 3, "metadata": {}, "tensors": described}, sort_keys=True, separators=(",", ":")
+    )
     assert metadata_of(saved)["weightloom.proof"] == hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -55,6 +57,8 @@ EDITS = {
     "two names swapped": lambda header: header.update({MLP: header[o := MLP.replace("0", "1")], o: header[MLP]}),
     "proof removed": lambda header: header["__metadata__"].pop("weightloom.proof"),
     "meaning": lambda header: header["__metadata__"].update(config="{}"),
+    "a LoRA's depth": lambda header: header["__metadata__"].update(ss_num_blocks="40"),
+    "a LoRA's alpha": lambda header: header["__metadata__"].update(ss_network_alpha="8"),
 }
 
 
@@ -72,7 +76,7 @@ def test_a_new_title_and_another_order_are_no_damage(saved):
     assert "intact" in weightloom.verify(saved).summary
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_file_of_each_format_version_verifies_and_opens(version, tmp_path):
     path = DATA / f"format_{version}.safetensors"
     report, found = weightloom.verify(path), weightloom.inspect(path)
@@ -86,6 +90,19 @@ def test_a_file_of_each_format_version_verifies_and_opens(version, tmp_path):
     (tmp_path / "bit.safetensors").write_bytes(content)
     with pytest.raises(WeightloomError, match=r"bit\.safetensors is damaged"):
         weightloom.verify(tmp_path / "bit.safetensors")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(("ending", "family"), [(".gguf", "umt5"), ("_lora.safetensors", "lora")])
+def test_a_gguf_file_and_a_lora_of_each_version_verify_and_open(version, ending, family, tmp_path):
+    path = DATA / f"format_{version}{ending}"
+    report, found = weightloom.verify(path), weightloom.inspect(path)
+    assert ("intact" in report.summary, "does not cover" in str(report)) == (True, version == 2)
+    assert (found.family, found.problems, found.recipe["format_version"]) == (family, [], version)
+    if family == "lora":
+        weightloom.convert(DATA / "format_2.safetensors", tmp_path / "merged.safetensors", loras=[path])
+    else:
+        weightloom.convert(path, tmp_path / "unpacked.safetensors", precision="fp32")
 
 
 SHARD = "transformer/diffusion_pytorch_model-00001-of-00001.safetensors"

@@ -180,6 +180,28 @@ def test_encoders_have_llama_cpps_names_both_ways(family, tmp_path):
     assert max(relative_error(back[name], model[name]) for name in model) < 0.007
 
 
+def test_stable_diffusion_cpps_wan_vae_has_its_convolutions_unfolded(tmp_path):
+    vae = random_model("wan2.1_vae")
+    folded = {f"first_stage_model.{name}": t.flatten(0, 1) if t.ndim == 5 else t for name, t in vae.items()}
+    write_gguf(tmp_path / "vae.gguf", folded, architecture=None)
+    weightloom.convert(tmp_path / "vae.gguf", tmp_path / "vae.safetensors")
+    assert_same(read(tmp_path / "vae.safetensors"), vae)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("<unk>", "<unc>"), ("t5encoder", "t5decoder"), ("ggml.eos_token_id", "ggml.bos_token_id")],
+    ids=["a word", "the architecture", "an id"],
+)
+def test_the_proof_covers_the_tokenizer_and_the_architecture(old, new, tmp_path):
+    model = random_model("umt5") | {"spiece_model": as_tensor(spiece_model("identity"))}
+    weightloom.convert(write(tmp_path / "a.safetensors", model), out := tmp_path / "a.gguf", precision="q8_0")
+    assert "intact" in weightloom.verify(out).summary
+    out.write_bytes(out.read_bytes().replace(old.encode(), new.encode(), 1))
+    with pytest.raises(WeightloomError, match="no longer match the proof"):
+        weightloom.verify(out)
+
+
 def test_llama_cpps_rope_theta_counts(tmp_path):
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
     model = {table.get_name(f"model.{n}", (".weight",)): t for n, t in random_model("qwen3", vocabulary=8).items()}

@@ -69,7 +69,7 @@ def test_metadata_and_recipe(source, out, tmp_path):
 
     model = entry(source, "Model licence") | {"loras": [entry(lora, "LoRA licence") | {"strength": 0.5}]}
     assert recipe == {
-        "format_version": 2,
+        "format_version": 3,
         "family": "anima",
         "precision": "fp8_scaled",
         "layout": "native",
