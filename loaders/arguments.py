@@ -14,7 +14,7 @@ from .core.wording import one_line
 from .merge.methods import BY_RATIO, METHODS
 from .quant.precision import PLAIN, PRECISIONS
 from .recipe.lora import Lora
-from .recipe.lora_export import DEFAULT_RANK, read_size
+from .recipe.lora_export import DEFAULT_RANK, NAMES, read_size
 from .sinks.options import LAYOUTS
 
 FOR_MANY = ("weights", "base", "density", "seed")
@@ -123,6 +123,8 @@ def _add_new_lora_options(command: argparse.ArgumentParser, rank: int | None, ab
     about = "a limit such as 50MB, spent where it helps most"
     command.add_argument("--max-size", type=_size, metavar="SIZE", help=about)
     command.add_argument("--no-diffs", dest="diffs", action="store_false", help="leave out norms, biases and tables")
+    about = "how tensors are named: kohya is for the trainers, and source keeps the input's own"
+    command.add_argument("--names", default=NAMES[0], choices=NAMES, help=about)
     _add_device(command)
 
 

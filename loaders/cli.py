@@ -69,14 +69,14 @@ def _rebuild(args: argparse.Namespace, progress: Progress) -> Report:
 def _save_lora(args: argparse.Namespace, progress: Progress) -> Report:
     from .jobs.new_loras import save_lora
 
-    options = given(args, "model", "text_encoder", "rank", "max_size", "diffs", "device") | save_keywords(args)
+    options = given(args, "model", "text_encoder", "rank", "max_size", "diffs", "names", "device") | save_keywords(args)
     return save_lora(_loras(args), args.out, progress=progress, **options)
 
 
 def _extract(args: argparse.Namespace, progress: Progress) -> Report:
     from .jobs.new_loras import extract_lora
 
-    options = given(args, "component", "rank", "max_size", "diffs", "device") | save_keywords(args)
+    options = given(args, "component", "rank", "max_size", "diffs", "names", "device") | save_keywords(args)
     return extract_lora(args.tuned, args.base, args.out, progress=progress, **options)
 
 

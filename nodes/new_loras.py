@@ -11,7 +11,7 @@ from ..loaders.core.errors import WeightloomError
 from ..loaders.host.catalog.lora_stack import loras_in
 from ..loaders.host.saving.loras import TunedAndBase, save_difference, save_stack
 from ..loaders.host.saving.request import SaveRequest
-from ..loaders.recipe.lora_export import DEFAULT_RANK, MAX_RANK, LoraSize, read_size
+from ..loaders.recipe.lora_export import DEFAULT_RANK, MAX_RANK, NAMES, LoraFormat, read_size
 from .common import LoraStack
 from .writing import Writer
 
@@ -30,14 +30,27 @@ def _diffs_input() -> Any:
     return io.Boolean.Input("diffs", default=True, optional=True, advanced=True, tooltip=tooltip)
 
 
-def _size(inputs: dict[str, Any]) -> LoraSize:
-    return LoraSize(inputs["rank"], read_size(f"{inputs.get('max_size_mb', 0)}MB"), inputs.get("diffs", True))
+def _names_input() -> Any:
+    tooltip = (
+        "Which program the LoRA is for. kohya is for sd-scripts and musubi-tuner. "
+        "source keeps the names that your LoRA came with."
+    )
+    return io.Combo.Input("names", options=list(NAMES), default=NAMES[0], optional=True, tooltip=tooltip)
+
+
+def _lora_format(inputs: dict[str, Any]) -> LoraFormat:
+    return LoraFormat(
+        rank=inputs["rank"],
+        max_bytes=read_size(f"{inputs.get('max_size_mb', 0)}MB"),
+        diffs=inputs.get("diffs", True),
+        names=inputs.get("names", NAMES[0]),
+    )
 
 
 class WeightloomSaveLora(Writer):
     ID = "WeightloomSaveLora"
     TITLE = "Save LoRA"
-    ABOUT = "Save a stack as one plain LoRA that works anywhere at strength 1. Use it to fix, combine or shrink LoRAs."
+    ABOUT = "Save a stack as one plain LoRA, to use at strength 1. It can fix, combine or shrink LoRAs."
     ALIASES = ("save lora", "merge loras", "combine loras", "resize lora", "shrink lora", "convert lora", "fix lora")
 
     @classmethod
@@ -49,19 +62,20 @@ class WeightloomSaveLora(Writer):
             io.Model.Input(
                 "base_model",
                 optional=True,
-                tooltip="Needed for DoRA and OFT, and for models other than Anima and Z-Image.",
+                tooltip="Needed for DoRA and OFT. The node tells you when else it needs it.",
             ),
             _size_input(),
             cls.card_input(),
             io.Clip.Input("base_clip", optional=True, tooltip="Needed only for a DoRA or OFT of the text encoder."),
             _diffs_input(),
             cls.workflow_input(),
+            _names_input(),
         ]
 
     @classmethod
     def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
         loras = loras_in(inputs["lora_stack"], request.report)
-        return save_stack(request, loras, inputs.get("base_model"), inputs.get("base_clip"), _size(inputs))
+        return save_stack(request, loras, inputs.get("base_model"), inputs.get("base_clip"), _lora_format(inputs))
 
 
 class WeightloomExtractLora(Writer):
@@ -85,6 +99,7 @@ class WeightloomExtractLora(Writer):
             io.Clip.Input("base_clip", optional=True, tooltip="The text encoder that it was trained from."),
             _diffs_input(),
             cls.workflow_input(),
+            _names_input(),
         ]
 
     @classmethod
@@ -95,4 +110,4 @@ class WeightloomExtractLora(Writer):
             raise WeightloomError("Only one of clip and base_clip is connected. Connect both, or neither.")
         models = TunedAndBase(inputs["model"], inputs["base_model"])
         clips = None if clip is None else TunedAndBase(clip, base_clip)
-        return save_difference(request, models, clips, _size(inputs))
+        return save_difference(request, models, clips, _lora_format(inputs))

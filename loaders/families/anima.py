@@ -13,10 +13,12 @@ from .base import (
     Family,
     Folder,
     GgufNaming,
+    LoraNaming,
     Naming,
     Part,
     Quantising,
     Sizes,
+    base_model_fields,
 )
 from .layout import Layout, rename, rename_each
 from .shapes import ShapeProbe, Shapes, biased, repeat, under, weight
@@ -271,6 +273,7 @@ ANIMA = Family(
             "Anima is a small model, and four bits damage it far more than they do Z-Image. Prefer 6 or 8 bits."
         ),
     ),
+    lora=LoraNaming(diffusers_prefix="transformer.", base_model=base_model_fields("anima", "anima-preview")),
     gguf=GgufNaming(architecture="cosmos"),
     config=Config(
         folders=_folders,

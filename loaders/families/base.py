@@ -169,12 +169,24 @@ class Quantising:
     four_bit_warning: str = ""
 
 
+def base_model_fields(version: str, architecture: str) -> dict[str, str]:
+    """Return the header fields that state a LoRA's base model. Lora-Manager reads the first, and SwarmUI the second."""
+    return {"ss_base_model_version": version, "modelspec.architecture": f"{architecture}/lora"}
+
+
 @dataclass(frozen=True)
 class LoraNaming:
-    """The names in a LoRA that we write."""
+    """The names in a LoRA that we write, and what its header says."""
 
     prefix: Callable[[Mapping[str, Shape]], str] = lambda shapes: "diffusion_model."
+    """What ComfyUI has before each layer's name."""
     layout: Layout = NATIVE
+    """The layers' names for ComfyUI and for the trainers."""
+    kohya_prefix: str = "lora_unet_"
+    diffusers_prefix: str = ""
+    """Empty if diffusers is best given ComfyUI's names, which it converts."""
+    base_model: Mapping[str, str] = field(default_factory=dict)
+    """The header fields with which trainers state that a LoRA is for this model."""
     label: str = ""
     """What LoRAs with these names are for, if other models have the same names."""
 

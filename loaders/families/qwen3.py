@@ -154,7 +154,7 @@ QWEN3 = Family(
     naming=Naming(prefix="model.", unused=("lm_head.",), layouts=(_LLAMA_CPP,)),
     blocks=Blocks(stack="layers", groups={"embedders": ("embed_tokens.",)}),
     quantising=Quantising(layers=r"layers\.\d+\.\w+\.\w+_proj\.weight"),
-    lora=LoraNaming(prefix=_lora_prefix),
+    lora=LoraNaming(prefix=_lora_prefix, kohya_prefix="lora_te_", diffusers_prefix="text_encoder."),
     gguf=GgufNaming(architecture="qwen3", layout=_LLAMA_CPP),
     config=Config(
         folders=_folders,

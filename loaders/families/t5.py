@@ -167,7 +167,7 @@ T5 = Family(
     quantising=Quantising(
         layers=r"encoder\.block\.\d+\.layer\.\d\.(SelfAttention\.[qkvo]|DenseReluDense\.\w+)\.weight",
     ),
-    lora=LoraNaming(prefix=lambda shapes: "text_encoders.t5xxl.transformer."),
+    lora=LoraNaming(prefix=lambda shapes: "text_encoders.t5xxl.transformer.", kohya_prefix="lora_te3_"),
     gguf=GgufNaming(architecture="t5encoder", layout=_LLAMA_CPP),
     config=Config(
         folders=_folders,
@@ -188,7 +188,7 @@ UMT5 = replace(
     published=({**_XXL, "vocabulary": 256384},),
     detection=replace(T5.detection, accepts=_is_umt5),
     naming=replace(T5.naming, layouts=(_WAN, _LLAMA_CPP)),
-    lora=replace(T5.lora, prefix=lambda shapes: "text_encoders.umt5xxl.transformer."),
+    lora=replace(T5.lora, prefix=lambda shapes: "text_encoders.umt5xxl.transformer.", kohya_prefix="lora_te_"),
     companions=replace(
         T5.companions,
         tokenizer=Tokenizer(TOKENIZER, TOKENIZER_FILES, "Put spiece.model, from google/umt5-xxl, in the same folder."),

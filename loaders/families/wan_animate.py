@@ -137,7 +137,7 @@ WAN_ANIMATE_2: Family = Family(
         },
     ),
     quantising=Quantising(layers=r"blocks\.\d+\.(\w+_attn\.[qkvo](_img)?|ffn\.\d)\.weight"),
-    lora=LoraNaming(label="Wan"),
+    lora=LoraNaming(label="Wan", base_model={"ss_base_model_version": "wan"}),
     gguf=GgufNaming(architecture="wan"),
     config=Config(folders=_folders),
     companions=Companions(goes_with=lambda sizes: {"text_encoder": "umt5-XXL", "vae": "Wan 2.1 VAE"}),

@@ -20,6 +20,7 @@ from .base import (
     Naming,
     Quantising,
     Sizes,
+    base_model_fields,
 )
 from .layout import Layout, rename, split
 from .shapes import ShapeProbe, Shapes, biased, repeat, weight
@@ -170,7 +171,9 @@ Z_IMAGE = Family(
     quantising=Quantising(
         layers=r"(layers|\w+_refiner)\.\d+\.(attention\.(qkv|out)|feed_forward\.w\d)\.weight",
     ),
-    lora=LoraNaming(layout=DIFFUSERS),
+    lora=LoraNaming(
+        layout=DIFFUSERS, diffusers_prefix="transformer.", base_model=base_model_fields("z_image", "Z-Image")
+    ),
     gguf=GgufNaming(architecture="lumina2"),
     config=Config(
         folders=_folders,
@@ -205,6 +208,7 @@ MING_IMAGE = replace(
         owns_its_names=False,
     ),
     naming=replace(Z_IMAGE.naming, extras=(*_PAD_TOKENS, _MING_MARKER)),
+    lora=replace(Z_IMAGE.lora, base_model={}),
     config=replace(Z_IMAGE.config, folders=None),
     companions=replace(Z_IMAGE.companions, all_in_one=None, goes_with=lambda sizes: {}),
 )

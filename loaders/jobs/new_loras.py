@@ -9,13 +9,13 @@ from ..core.report import Report
 from ..families.checkpoint import Checkpoint
 from ..files.output import Output
 from ..files.sources import Source
-from ..lora_export.plan import from_models, from_stack
+from ..lora_export.plan import NewLoraPlan, from_models, from_stack
 from ..recipe.lora import OtherModel
-from ..recipe.lora_export import DEFAULT_RANK, Extracted, LoraSize, Stacked, read_size
+from ..recipe.lora_export import DEFAULT_RANK, Extracted, LoraFormat, Stacked, read_size
 from ..recipe.tree import FromFile, Recipe
 from ..sinks.lora_file import save_new_lora
 from ..sinks.options import SaveKeywords, SaveOptions
-from ..sinks.save_job import SaveJob, start_save
+from ..sinks.save_job import start_save
 from .api import Loras, as_loras, families_for
 
 if TYPE_CHECKING:
@@ -32,21 +32,23 @@ def save_lora(
     max_size: int | str | None = None,
     diffs: bool = True,
     device: str = "cpu",
+    names: str = "comfyui",
     **save_keywords: Unpack[SaveKeywords],
 ) -> Report:
     """Write `loras` as one plain LoRA, to be used at strength 1. With no `rank` and no `max_size` it is exact.
 
     `model` and `text_encoder` are needed only by types that depend on the weights, such as DoRA.
+    `names` is comfyui, kohya, diffusers or source.
     It also takes `force`, `progress` and `metadata`.
     """
     stack = as_loras(loras)
-    size = LoraSize(rank, read_size(max_size), diffs)
+    lora_format = LoraFormat(rank, read_size(max_size), diffs, names)
     options = SaveOptions.from_keywords(device, **save_keywords)
     output = Output.at(out, force=options.force, named=[model, text_encoder, *(lora.source for lora in stack)])
     base_model = None if model is None else FromFile(model)
     base_encoder = None if text_encoder is None else FromFile(text_encoder, families_for("text_encoder"))
     with start_save(output, options) as job:
-        write_lora(job, Stacked(size, stack, (), base_model, base_encoder))
+        save_new_lora(job, plan_recipe(Stacked(lora_format, stack, (), base_model, base_encoder), job.report))
     return job.report
 
 
@@ -60,36 +62,35 @@ def extract_lora(
     diffs: bool = True,
     component: str | None = None,
     device: str = "cpu",
+    names: str = "comfyui",
     **save_keywords: Unpack[SaveKeywords],
 ) -> Report:
     """Write the LoRA that turns `base` into `tuned`. With no `rank` and no `max_size`, its rank is 32.
 
-    It also takes `force`, `progress` and `metadata`.
+    `names` is as for save_lora. It also takes `force`, `progress` and `metadata`.
     """
     max_bytes = read_size(max_size)
     if rank is None:
         rank = 0 if max_bytes else DEFAULT_RANK
-    size = LoraSize(rank, max_bytes, diffs)
+    lora_format = LoraFormat(rank, max_bytes, diffs, names)
     options = SaveOptions.from_keywords(device, **save_keywords)
     output = Output.at(out, force=options.force, named=[tuned, base])
     families = families_for(component)
     pair = (FromFile(tuned, families), FromFile(base, families))
     with start_save(output, options) as job:
-        write_lora(job, Extracted(size, (pair,)))
+        save_new_lora(job, plan_recipe(Extracted(lora_format, (pair,)), job.report))
     return job.report
 
 
-def write_lora(job: SaveJob, recipe: Stacked | Extracted) -> None:
-    """Build the models that a LoRA's recipe names, and then make and save the LoRA."""
+def plan_recipe(recipe: Stacked | Extracted, report: Report) -> NewLoraPlan:
+    """Build the models that a LoRA's recipe names, and plan the LoRA."""
 
     def built(model: Recipe) -> Checkpoint:
-        return build(model, job.report, other=OtherModel.ELSEWHERE)
+        return build(model, report, other=OtherModel.ELSEWHERE)
 
-    if isinstance(recipe, Stacked):
-        model = built(recipe.model) if recipe.model else None
-        encoder = built(recipe.text_encoder) if recipe.text_encoder else None
-        plan = from_stack(recipe.loras, model, encoder, recipe.size, job.report)
-    else:
+    if isinstance(recipe, Extracted):
         pairs = [(built(tuned), built(base)) for tuned, base in recipe.pairs]
-        plan = from_models(pairs, recipe.size, job.report)
-    save_new_lora(job, plan)
+        return from_models(pairs, recipe.format, report)
+    model = built(recipe.model) if recipe.model else None
+    encoder = built(recipe.text_encoder) if recipe.text_encoder else None
+    return from_stack(recipe.loras, model, encoder, recipe.format, report)

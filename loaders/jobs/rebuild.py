@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..building.build import build, refuse_unrepeatable
+from ..building.from_json import from_json, lora_from_json
 from ..core.errors import WeightloomError
 from ..core.report import Report
+from ..families.base import Family
 from ..files.container import open_container, parse_json, read_json
 from ..files.output import Output
-from ..files.proof import HASH_FIELD, PROOF_FIELD
+from ..files.proof import HASH_FIELD
 from ..files.shards import open_set
 from ..files.sources import Source, components_of, locate, one_set
 from ..files.stored import SourceFile, display_name
 from ..quant.precision import Precision
-from ..recipe.as_json import Json, from_json, lora_from_json
+from ..recipe.as_json import Json
 from ..recipe.lora import OtherModel
 from ..recipe.metadata import FORMAT_VERSION, RECIPE_FIELD, is_made_anew
 from ..recipe.model_card import read_card
@@ -60,29 +62,41 @@ def rebuild(
         finder = SourceFinder(folders, job.hashes, options.progress)
         job.original = _original(recipe, header, finder)
         if _is_lora(recipe):
-            _rebuild_lora(job, recipe, finder)
+            _rebuild_lora(job, recipe, finder, path.name)
         else:
-            _rebuild_model(job, recipe, finder)
-    if header and precision is None and output.path.is_file():
-        _compare(header, output.path, path.name, device, job.report)
+            _rebuild_model(job, recipe, finder, path.name)
+    if header and precision is None and output.path.is_file() and path.is_file():
+        _compare(path, output.path, device, job.report)
     return job.report
 
 
-def _rebuild_model(job: SaveJob, recipe: Json, finder: SourceFinder) -> None:
-    saved = from_json(recipe, finder.locate)
+def _rebuild_model(job: SaveJob, recipe: Json, finder: SourceFinder, name: str) -> None:
+    saved = from_json(recipe, finder.locate, name)
     _check_sources(job, [saved.model, *saved.companions], finder)
     model_format = ModelFormat(saved.precision, saved.layout, saved.prefix)
     model = build(saved.model, job.report, other=OtherModel.ELSEWHERE)
     companions = [build(companion, job.report, other=OtherModel.ELSEWHERE) for companion in saved.companions]
+    _check_family(recipe, model.family_or_generic, name)
     save_model(job, model, model_format, companions)
 
 
-def _rebuild_lora(job: SaveJob, recipe: Json, finder: SourceFinder) -> None:
-    from .new_loras import write_lora  # which imports torch
+def _rebuild_lora(job: SaveJob, recipe: Json, finder: SourceFinder, name: str) -> None:
+    from ..sinks.lora_file import save_new_lora  # these import torch
+    from .new_loras import plan_recipe
 
-    saved = lora_from_json(recipe, finder.locate)
+    saved = lora_from_json(recipe, finder.locate, name)
     _check_sources(job, saved.models(), finder)
-    write_lora(job, saved)
+    plan = plan_recipe(saved, job.report)
+    _check_family(recipe, plan.family, name)
+    save_new_lora(job, plan)
+
+
+def _check_family(recipe: Json, family: Family, name: str) -> None:
+    if recipe["family"] != family.name:
+        stated = recipe["family"][:40]
+        raise WeightloomError(
+            f"In the recipe of {name}, family is {stated}, but its sources are {family.name}. Correct it."
+        )
 
 
 def _check_sources(job: SaveJob, models: Sequence[Recipe], finder: SourceFinder) -> None:
@@ -163,14 +177,19 @@ def _original(recipe: Json, header: Mapping[str, str] | None, finder: SourceFind
     return Original(unversioned, inherited, finder.refuse_others)
 
 
-def _compare(header: Mapping[str, str], path: Path, name: str, device: str, report: Report) -> None:
-    """Say whether the new file's tensors are those of the file whose header this is."""
-    field = PROOF_FIELD if PROOF_FIELD in header else HASH_FIELD
-    if header.get(field) == open_container(path).metadata[field]:
-        report.note(f"Its tensors are exactly those that {name} was saved with.")
+def _compare(original: Path, rebuilt: Path, device: str, report: Report) -> None:
+    """Say whether the new file's tensors are those that the original was saved with, and if not, how they differ."""
+    if _contents_of(original) == _contents_of(rebuilt):
+        report.note(f"Its tensors are exactly those that {original.name} was saved with.")
         return
-    other_device = "cuda" if device == "cpu" else "cpu"
-    report.warn(
-        f"Its tensors are not exactly those that {name} was saved with. A GPU, which the nodes use, rounds a few "
-        f"values differently from a CPU, and so may another version of Weightloom. Try --device {other_device}."
-    )
+    from .comparison import report_difference  # which imports torch
+
+    report_difference(original, rebuilt, device, report)
+
+
+def _contents_of(path: Path) -> tuple[str | None, dict[str, object]]:
+    """Return the hash of a file's data as it was saved, and each tensor's type and shape."""
+    container = open_container(path)
+    tensors = container.weights.items()
+    listing: dict[str, object] = {name: (tensor.block_type or tensor.dtype, tensor.shape) for name, tensor in tensors}
+    return container.metadata.get(HASH_FIELD), listing

@@ -137,7 +137,7 @@ def _write(job: SaveJob, parts: Sequence[Part], place: Path) -> Receipt:
     job.check_sources(files)
 
     name = job.output.path.name
-    header = Header(inherited=lambda: metadata, recipe=lambda hash_of, draft: _recipe(parts, sources, hash_of))
+    header = Header(inherited=lambda: metadata, recipe=lambda hash_of: _recipe(parts, sources, hash_of))
     size = sum(tensor.nbytes for tensor in tensors.values())
     job.expect(2 * size)  # it is written, and then compared
     with job.staging(size) as path:

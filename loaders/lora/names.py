@@ -211,7 +211,9 @@ class Target:
     text: bool
     """Whether it is a text encoder."""
     other_names: Mapping[str, Slot] = field(default_factory=dict)
-    """More spellings, such as the host's for a model of no family that we know."""
+    """The host's spellings, for a model of no family that we know."""
+    aliases: Mapping[str, Slot] = field(default_factory=dict)
+    """The LoRAs' own spellings, for a model that was inferred from them."""
     only_a_part: bool = False
     """The family's separable part exists, but somewhere else."""
     taken: Callable[[str], bool] = lambda module: False
@@ -242,23 +244,40 @@ class Target:
         return 1 + max(blocks, default=0)
 
     @cached_property
-    def _slots(self) -> dict[str, Slot]:
-        """Every slot by its flattened name. Where names clash, the native layout wins, and `other_names` lose."""
-        slots = {flatten(name): slot for name, slot in self.other_names.items()}
+    def _own_slots(self) -> dict[str, Slot]:
+        """Every slot by the flattened names that we know without the host. Where names clash, native ones win."""
+        slots = {flatten(name): slot for name, slot in self.aliases.items()}
         for layout in reversed((NATIVE, *self.family.naming.layouts)):
             for name, lora_name in self.family.lora_names(self.shapes).items():
                 if not name.endswith(".bias"):
                     slots |= _slots_in_layout(name, self.shapes[name], lora_name, layout)
         return slots
 
+    @cached_property
+    def _slots(self) -> dict[str, Slot]:
+        return {flatten(name): slot for name, slot in self.other_names.items()} | self._own_slots
+
     def find(self, name: str) -> Placement | None:
         """Where a module lands, or None if the model has no such layer."""
+        return self._find_among(self._slots, name)
+
+    def needs_the_host(self, name: str) -> bool:
+        """Whether a module would land elsewhere, or nowhere, without the host's spellings."""
+        if not self.other_names:
+            return False
+        with_host = self.find(name)
+        without_host = self._find_among(self._own_slots, name)
+        if with_host is None:
+            return False
+        return without_host is None or without_host.slot != with_host.slot
+
+    def _find_among(self, slots: Mapping[str, Slot], name: str) -> Placement | None:
         # control_layers.0 must not land on layers.0, nor a ninth adapter block on the ninth main one.
         shortest = 0 if self.family.is_generic else len(recognise(name).ending)
         control = self.family.kind == "control"
         for wrapper, ending in endings(flatten(name)):
-            if len(ending) >= shortest and ending in self._slots and _is_wrapper(wrapper, name, control=control):
-                return Placement(wrapper, self._slots[ending])
+            if len(ending) >= shortest and ending in slots and _is_wrapper(wrapper, name, control=control):
+                return Placement(wrapper, slots[ending])
         return None
 
     def find_block_part(self, name: str) -> str | None:

@@ -36,8 +36,10 @@ class LoraPlan:
     """Everything that one LoRA does to one model."""
 
     effect: LoraEffect
-    modules: Collection[str]
-    """The names of the modules that have a place in this model, even with a block weight of 0."""
+    modules: Mapping[str, Placement]
+    """Where each module lands that has a place in this model, even with a block weight of 0."""
+    tensor_names: Collection[str]
+    """All that its file has."""
     updates: list[Update]
     asked: Lora
     """The LoRA as the user gave it."""
@@ -49,6 +51,8 @@ class LoraPlan:
     """Its header, with the trigger words that count."""
     attention_configs: Mapping[str, Plain]
     """Under the names that they get in the model."""
+    order: int = 0
+    """In a graph, a LoRA that was applied later has a higher one."""
 
 
 @dataclass
@@ -140,11 +144,12 @@ def plan_lora(
 
     return LoraPlan(
         effect=LoraEffect(source, target.family, zeroed=planned.zeroed),
-        modules=list(places),
+        modules=places,
+        tensor_names=list(tensors.weights),
         updates=planned.updates,
         asked=lora,
         lora=replace(lora, strength=strength, text_strength=None, trigger_words=words_for_recipe),
-        read=_provenance_of(tensors, config),
+        read=replace(_provenance_of(tensors, config), host_names=any(map(target.needs_the_host, places))),
         metadata=metadata,
         attention_configs=_place_attention_configs(source, file, target, report),
     )

@@ -1,4 +1,4 @@
-"""What a new LoRA has to hold: one change for each layer, under the name that every reader knows."""
+"""What a new LoRA has to hold: one change for each layer, and the name that it gets."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ..core.weights import Computed, Fill, Reading, Shape, Weight
 from ..families.base import Family
 from ..families.blocks import by_block
 from ..families.generic import is_table
+from .dialects import Dialect, Suffixes, is_matrix
 from .svd import Pair
 
 
@@ -20,6 +21,7 @@ class Place:
 
     module: str
     """What the new LoRA calls it."""
+    suffixes: Suffixes
     block: str
     """The block or group that the report counts it under."""
     weight: str
@@ -36,8 +38,7 @@ class Place:
 
     @property
     def is_matrix(self) -> bool:
-        """Whether a change to it can be stored as two factors. Any other is stored whole, as a diff."""
-        return self.weight.endswith(".weight") and len(self.shape) > 1
+        return is_matrix(self.weight, self.shape)
 
     @property
     def is_layer(self) -> bool:
@@ -87,29 +88,10 @@ class Difference(Computed):
         return fill
 
 
-def places_in(shapes: Mapping[str, Shape], family: Family, prefix: str, *, text: bool) -> Iterator[Place]:
-    """The places that a LoRA can change in these weights, block by block.
-
-    A fused q, k and v is three places, since diffusers takes nothing else and ComfyUI takes both.
-    """
-    lora_names = family.lora_names(shapes)
-    for block, weights in by_block(lora_names, family).items():
+def places_in(shapes: Mapping[str, Shape], family: Family, dialect: Dialect, *, text: bool) -> Iterator[Place]:
+    """The places that a LoRA can change in these weights, block by block."""
+    for block, weights in by_block(family.lora_names(shapes), family).items():
         label = "text_encoder" if text else block
         for weight in weights:
-            lora_name = lora_names[weight]
-            module = prefix + lora_name.removesuffix(".weight").removesuffix(".bias")
-            whole = Place(module, label, weight, start=0, shape=shapes[weight])
-            spellings = family.lora.layout.names(lora_name) if whole.is_matrix else []
-            if spellings:
-                yield from _split(whole, spellings, prefix)
-            else:
-                yield whole
-
-
-def _split(whole: Place, spellings: Sequence[str], prefix: str) -> Iterator[Place]:
-    """Share a matrix's rows equally among the names that a LoRA has for it."""
-    rows = whole.rows // len(spellings)
-    shape = (rows, *whole.shape[1:])
-    for position, spelling in enumerate(spellings):
-        module = prefix + spelling.removesuffix(".weight")
-        yield Place(module, whole.block, whole.weight, start=position * rows, shape=shape)
+            for module, start, shape in dialect.pieces(weight, shapes[weight]):
+                yield Place(module, dialect.suffixes, label, weight, start, shape)

@@ -17,6 +17,7 @@ from ..files.stored import extents_of
 from ..merge.align import aligned, refuse_other_family
 from ..quant.quantised import Quantised
 from .changes import Change, Difference, Place, places_in
+from .dialects import Dialect
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +47,7 @@ class _Tuning(Difference):
         return fill
 
 
-def differences(tuned: Checkpoint, base: Checkpoint, report: Report, *, text: bool) -> list[Change]:
+def differences(tuned: Checkpoint, base: Checkpoint, dialect: Dialect, report: Report, *, text: bool) -> list[Change]:
     """The changes from a base to a tuned model, under the base's names, since the LoRA will be applied to that."""
     refuse_other_family(tuned, base, "compared")
     family = base.family_or_generic
@@ -65,7 +66,7 @@ def differences(tuned: Checkpoint, base: Checkpoint, report: Report, *, text: bo
     _warn_of_the_rest(tuned, base, not_compared, report)
 
     changes = []
-    for place in places_in(shapes, family, family.lora.prefix(shapes), text=text):
+    for place in places_in(shapes, family, dialect, text=text):
         after = tuned_weights[place.weight]
         before = base.weights[place.weight]
         if after is not before:

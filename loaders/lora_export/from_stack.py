@@ -18,17 +18,18 @@ from ..lora.names import Target
 from ..lora.plan import LoraPlan
 from ..lora.update import Update
 from .changes import Change, Difference, Place, places_in
+from .dialects import Dialect
 from .svd import Pair
 
 
 def changes_of(
-    plans: Sequence[LoraPlan], target: Target, base: Mapping[str, Weight] | None, prefix: str
+    plans: Sequence[LoraPlan], target: Target, base: Mapping[str, Weight] | None, dialect: Dialect
 ) -> list[Change]:
     """The change that the plans make together to each place. `base` is needed if any update needs the weight."""
     by_weight = _updates_by_weight(plans, target)
     shapes = {name: target.shapes[name] for name in by_weight}
     changes = []
-    for place in places_in(shapes, target.family, prefix, text=target.text):
+    for place in places_in(shapes, target.family, dialect, text=target.text):
         updates = by_weight[place.weight]
         updates_here = [update for update in updates if _touches(update, place)]
         if not updates_here:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.errors import WeightloomError
 from ..core.numbers import MAX_BLOCKS
 from ..core.weights import Shape
+from ..core.wording import first_few
 from ..families import FAMILIES
 from ..families.base import Depths, Family, template
 from ..families.generic import generic_family
@@ -16,10 +18,11 @@ from ..lora.depth import depth_of
 from ..lora.file import Module, read_lora
 from ..lora.guess import family_of, made_for
 from ..lora.kinds import CHANGE_SIZES
-from ..lora.names import Target, is_text_module, recognise
+from ..lora.names import Slot, Target, flatten, is_text_module, recognise
 from ..lora.placement import all_fit
 from ..lora.plan import open_lora
 from ..recipe.lora import Lora
+from .other_models import UNETS, cut_up, layer_names_of
 
 NAME = "the new LoRA"
 
@@ -44,10 +47,11 @@ def infer_target(loras: Sequence[Lora], *, text: bool, taken: frozenset[str] = f
     files = _open_all(loras, text=text, taken=taken)
     if not files:
         return None
-    family = _encoder_family(files) if text else _model_family(files[0])
+    family = _encoder_family(files) if text else _whole_model(family_of(files[0].module_names))
     if family is None:
-        # An encoder that we do not know, such as CLIP, keeps the names that its modules came with.
-        return Target(NAME, _shapes_under_own_names(files), generic_family({}), text=True, taken=taken.__contains__)
+        if not text:
+            _refuse_what_needs_the_model(files)
+        return _under_own_names(files, text=text, taken=taken)
     return Target(NAME, _shapes_in_family(family, files, text=text), family, text=text, taken=taken.__contains__)
 
 
@@ -90,16 +94,42 @@ def _encoder_family(files: Sequence[_Opened]) -> Family | None:
     return None
 
 
-def _model_family(file: _Opened) -> Family:
-    """The family that a file's modules are for. A model of no known family cannot be inferred, and is refused."""
-    family = _whole_model(family_of(file.module_names))
-    if family is None:
-        model = made_for(file.tensors.weights, file.tensors.metadata) or "a model"
-        raise WeightloomError(
-            f"{file.tensors.name} is for {model}, whose layers Weightloom cannot name from a LoRA alone. "
-            "Give that model as base_model (--model)."
-        )
-    return family
+def _refuse_what_needs_the_model(files: Sequence[_Opened]) -> None:
+    """For a model of no known family, refuse whatever cannot be worked out from the LoRAs alone."""
+    for file in files:
+        if file.lora.block_weights.strip():
+            raise _needs_the_model(f"{file.tensors.name} has block weights, and a LoRA does not show every block")
+        is_unet = layer_names_of(file.module_names) in UNETS
+        for module in file.modules:
+            if module.grows:
+                raise _needs_the_model(f"{file.tensors.name} may widen {first_few([module.name])}")
+            if is_unet and module.kind not in ("LoRA", "diff"):
+                raise _needs_the_model(f"{file.tensors.name} is {module.label}, which does not show a layer's shape")
+    first, *others = files
+    for other in others:
+        _refuse_unless_named_alike(first, other)
+
+
+def _refuse_unless_named_alike(first: _Opened, other: _Opened) -> None:
+    """Refuse two LoRAs that may call one layer by two names, or that are for two models."""
+    both = f"{first.tensors.name} and {other.tensors.name}"
+    models = [made_for(file.tensors.weights, {}) for file in (first, other)]
+    if all(models) and models[0] != models[1]:
+        raise WeightloomError(f"{both} are for different models, {models[0]} and {models[1]}. Leave one out.")
+    if _kinds_of_layer(first) & _kinds_of_layer(other):
+        return
+    layer_names = layer_names_of(first.module_names)
+    if layer_names is None or layer_names is not layer_names_of(other.module_names):
+        raise _needs_the_model(f"{both} name their layers differently, so they cannot be matched")
+
+
+def _kinds_of_layer(file: _Opened) -> set[str]:
+    """Its layers' flattened names, without their numbers."""
+    return {re.sub("[0-9]+", "", flatten(cut_up(name).layer)) for name in file.module_names}
+
+
+def _needs_the_model(cause: str) -> WeightloomError:
+    return WeightloomError(f"{cause}. Give the model as base_model (--model).")
 
 
 def _whole_model(family: Family | None) -> Family | None:
@@ -123,17 +153,27 @@ def _own_shape(module: Module) -> Shape:
     return (rows, columns)
 
 
-def _shapes_under_own_names(files: Sequence[_Opened]) -> dict[str, Shape]:
-    """A weight for each module, and a bias for each that changes one."""
+def _under_own_names(files: Sequence[_Opened], *, text: bool, taken: frozenset[str]) -> Target:
+    """A model that has a weight for each of the LoRAs' layers, however they spell it, and a bias where one is changed.
+
+    Its weights are called PART.LAYER.weight, with the first spelling of the layer.
+    """
     modules = []
     for file in files:
         modules += file.modules
-    # Reversed, so that the first file to have a module gives its shape.
-    shapes = {f"{module.name}.weight": _own_shape(module) for module in reversed(modules)}
+    modules.sort(key=lambda module: not module.factors)  # one that changes only the bias does not show the weight
+
+    shapes: dict[str, Shape] = {}
+    slots: dict[tuple[str, str], Slot] = {}
+    aliases = {}
     for module in modules:
+        part, _, layer = cut_up(module.name)
+        slot = slots.setdefault((part, flatten(layer)), Slot(f"{part}.{layer}.weight", 0, _own_shape(module)))
+        aliases[module.name] = slot
+        shapes[slot.weight] = slot.shape
         if module.changes_bias:
-            shapes[f"{module.name}.bias"] = _own_shape(module)[:1]
-    return shapes
+            shapes[slot.bias] = slot.shape[:1]
+    return Target(NAME, shapes, generic_family({}), text=text, aliases=aliases, taken=taken.__contains__)
 
 
 def _shapes_in_family(family: Family, files: Sequence[_Opened], *, text: bool) -> dict[str, Shape]:

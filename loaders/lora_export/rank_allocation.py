@@ -14,7 +14,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Progress, Report
 from ..core.weights import Weight, fill_for
 from ..core.wording import first_few, size_text
-from ..recipe.lora_export import LoraSize
+from ..recipe.lora_export import LoraFormat
 from .changes import Change
 from .svd import Components, energy, energy_of_product, joined, of_matrix, of_product
 
@@ -22,7 +22,7 @@ _PROBED_RANK = 128  # at rank 0, a change that has this many components is store
 _LOWEST_FIRST_RANK = 8  # under a size limit, every layer is first fitted at no less than this
 _NO_RANK_LIMIT = 1 << 30
 _SAMPLED_ROWS = 64
-_ENTRY_BYTES = 110  # of a tensor's entry in the header, less its module's name
+_ENTRY_BYTES = 96  # of a tensor's entry in the header, less its name
 
 
 @dataclass
@@ -82,7 +82,7 @@ def _in_16_bits_if_exact(factor: torch.Tensor) -> torch.Tensor:
 class Fitter:
     """Factorises changes within the rank and size that were asked for. Rank 0 sets no limit on the rank."""
 
-    size: LoraSize
+    format: LoraFormat
     device: torch.device
     report: Report
     progress: Progress
@@ -90,9 +90,9 @@ class Fitter:
 
     def fit(self, changes: Sequence[Change], header_bytes: int) -> list[Fitted]:
         """Fit every change, and return those that are not zero."""
-        if self.size.max_bytes:
-            return self._fit_into(changes, room=self.size.max_bytes - header_bytes)
-        return self._fit_each(changes, self.size.rank)
+        if self.format.max_bytes:
+            return self._fit_into(changes, room=self.format.max_bytes - header_bytes)
+        return self._fit_each(changes, self.format.rank)
 
     def _fit_each(self, changes: Sequence[Change], rank: int) -> list[Fitted]:
         """Fit every change at one rank, and return those that are not zero."""
@@ -107,15 +107,15 @@ class Fitter:
 
     def _fit_into(self, changes: Sequence[Change], room: int) -> list[Fitted]:
         """Share `room` bytes among the changes. Each is fitted at twice the average rank that fits, and then cut."""
-        highest_rank = self.size.rank or _NO_RANK_LIMIT
+        highest_rank = self.format.rank or _NO_RANK_LIMIT
         bytes_per_rank = sum(_component_bytes(change) for change in changes if change.place.is_matrix)
         twice_average_rank = 2 * room // max(bytes_per_rank, 1)
         rank = min(highest_rank, max(_LOWEST_FIRST_RANK, twice_average_rank))
         results = self._fit_each(changes, rank)
         total = sum(change.values.numel for change in changes)
         while results:
-            _spend(results, room, self.size.max_bytes)
-            if rank == self.size.rank or not any(fitted.may_have_more for fitted in results):
+            _spend(results, room, self.format.max_bytes)
+            if rank == self.format.rank or not any(fitted.may_have_more for fitted in results):
                 break
             # A layer that kept all it was given may deserve more.
             rank = min(highest_rank, 2 * rank)
@@ -137,12 +137,12 @@ class Fitter:
         """Fit one change into at most `rank` components, or hold all of it if that is 0."""
         factorise = self._from_pairs if _prefers_pairs(change, rank) else self._from_matrix
         fitted = factorise(change, rank)
-        if not (change.place.is_layer or self.size.diffs):
+        if not (change.place.is_layer or self.format.diffs):
             return Fitted(change, fitted.total, fitted.noise)  # measured for the report, but not held
 
         components = fitted.components
         if components and rank:
-            if self.size.max_bytes and not change.is_quantised:
+            if self.format.max_bytes and not change.is_quantised:
                 above_noise = int((components.energies > _noise_edge(fitted)).sum())
                 components = components.first(max(1, above_noise))
             fitted.components = replace(components, up=in_16_bits(components.up), down=in_16_bits(components.down))
@@ -271,14 +271,16 @@ class _Offer(NamedTuple):
 
 def _offers_of(fitted: Fitted, layer: int) -> list[_Offer]:
     """What can be kept of one change, best first."""
-    entry_bytes = _ENTRY_BYTES + len(ascii(fitted.change.place.module))
+    place = fitted.change.place
+    entry_bytes = _ENTRY_BYTES + len(ascii(place.module + place.suffixes.down))
+    entries = 3 if place.suffixes.alpha else 2
     offers = []
     if fitted.components:
         component_bytes = _component_bytes(fitted.change)
         for position, gain in enumerate(fitted.components.energies.tolist()):
             cost = component_bytes
-            if position == 0:  # the first also pays for the header's entries for up and down
-                cost += 2 * entry_bytes
+            if position == 0:  # the first also pays for the header's entries
+                cost += entries * entry_bytes
             offers.append(_Offer(gain / component_bytes, layer, cost))
     elif fitted.whole:
         whole_bytes = fitted.change.values.nbytes

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..core.report import Chart, Report
 from ..core.wording import counted, first_few
-from ..recipe.lora_export import LoraSize
+from ..recipe.lora_export import LoraFormat
 from .rank_allocation import Fitted
 
 _MUCH_LOST_BELOW = 0.8
@@ -30,7 +30,7 @@ def ranks_of(results: Sequence[Fitted]) -> str:
     return f"{lowest}-{highest}"
 
 
-def give_account(results: Sequence[Fitted], compared: int, size: LoraSize, report: Report) -> None:
+def give_account(results: Sequence[Fitted], compared: int, lora_format: LoraFormat, report: Report) -> None:
     """Report what a new LoRA kept and what it left out. `compared` counts the changes that were zero too."""
     by_block: dict[str, list[Fitted]] = {}
     for fitted in results:
@@ -48,10 +48,10 @@ def give_account(results: Sequence[Fitted], compared: int, size: LoraSize, repor
     unchanged = compared - len(results)
     if unchanged:
         report.note(f"Left out {counted(unchanged, 'weight')} that did not change.")
-    _report_non_layers(results, size, report)
-    _report_no_room(results, size, report)
+    _report_non_layers(results, lora_format, report)
+    _report_no_room(results, lora_format, report)
     _report_stored_whole(results, report)
-    _warn_of_a_poor_fit(results, size, report)
+    _warn_of_a_poor_fit(results, lora_format, report)
 
 
 def _listed(results: Sequence[Fitted]) -> str:
@@ -60,7 +60,7 @@ def _listed(results: Sequence[Fitted]) -> str:
     return f"{counted(len(names), 'weight')} ({first_few(names, 2)})"
 
 
-def _report_non_layers(results: Sequence[Fitted], size: LoraSize, report: Report) -> None:
+def _report_non_layers(results: Sequence[Fitted], lora_format: LoraFormat, report: Report) -> None:
     """Report the changes to norms, biases and tables, which not every reader takes."""
     non_layers = [fitted for fitted in results if not fitted.change.place.is_layer]
     saved = [fitted for fitted in non_layers if fitted.kept]
@@ -72,12 +72,12 @@ def _report_non_layers(results: Sequence[Fitted], size: LoraSize, report: Report
     bare_parameters = [fitted for fitted in saved if not fitted.change.place.weight.endswith((".weight", ".bias"))]
     if bare_parameters:
         report.note(f"The stock LoRA node may pass over {_listed(bare_parameters)}, as it does Z-Image's pad tokens.")
-    if non_layers and not size.diffs:
+    if non_layers and not lora_format.diffs:
         report.warn(f"With diffs off, it could not hold the changes to {_listed(non_layers)}.")
 
 
-def _report_no_room(results: Sequence[Fitted], size: LoraSize, report: Report) -> None:
-    wanted = [fitted for fitted in results if size.diffs or fitted.change.place.is_layer]
+def _report_no_room(results: Sequence[Fitted], lora_format: LoraFormat, report: Report) -> None:
+    wanted = [fitted for fitted in results if lora_format.diffs or fitted.change.place.is_layer]
     dropped = [fitted for fitted in wanted if not fitted.kept]
     if dropped:
         report.note(f"The size limit left no room for {_listed(dropped)}.")
@@ -89,7 +89,7 @@ def _report_stored_whole(results: Sequence[Fitted], report: Report) -> None:
         report.warn(f"The changes to {_listed(whole)} have no low rank, so rank 0 stored them whole. Choose a rank.")
 
 
-def _warn_of_a_poor_fit(results: Sequence[Fitted], size: LoraSize, report: Report) -> None:
+def _warn_of_a_poor_fit(results: Sequence[Fitted], lora_format: LoraFormat, report: Report) -> None:
     """Warn if the change is mostly noise, or else if much of it was lost."""
     noise = sum(min(fitted.noise, fitted.total) for fitted in results if fitted.change.is_quantised)
     total = sum(fitted.total for fitted in results)
@@ -100,5 +100,5 @@ def _warn_of_a_poor_fit(results: Sequence[Fitted], size: LoraSize, report: Repor
             "Use the bf16 files of both models."
         )
     elif share < _MUCH_LOST_BELOW:
-        setting = "size limit" if size.max_bytes else "rank"
+        setting = "size limit" if lora_format.max_bytes else "rank"
         report.warn(f"It keeps only {share:.0%} of the change. Raise the {setting}.")

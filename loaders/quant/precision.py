@@ -75,14 +75,20 @@ class Precision:
             fast_fp8=self.fast_fp8 or loaded_as.uses_fp8_units,
         )
 
-    def warn_of_idle_options(self, report: Report) -> None:
-        """Warn of each option that is set but does nothing with this precision."""
+    def idle_options(self) -> dict[str, str]:
+        """Return each option that is set but does nothing with this precision, and what to do about it."""
+        idle = {}
         if self.keep_layers.strip() and not self.quantises:
-            report.warn(f"keep_layers does nothing with precision {self.name}. Choose fp8_scaled or int8, or clear it.")
+            idle["keep_layers"] = "Choose fp8_scaled or int8, or clear it."
         if self.convrot and not self.rotates:
-            report.warn(f"convrot does nothing with precision {self.name}. Choose int8, or turn it off.")
+            idle["convrot"] = "Choose int8, or turn it off."
         if self.fast_fp8 and not self.uses_fp8_units:
-            report.warn(f"fast_fp8 does nothing with precision {self.name}. Choose fp8_scaled, or turn it off.")
+            idle["fast_fp8"] = "Choose fp8_scaled, or turn it off."
+        return idle
+
+    def warn_of_idle_options(self, report: Report) -> None:
+        for option, remedy in self.idle_options().items():
+            report.warn(f"{option} does nothing with precision {self.name}. {remedy}")
 
     def as_recipe(self) -> dict[str, object]:
         """Return its fields for a recipe, without the options that do nothing."""

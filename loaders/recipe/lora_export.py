@@ -15,24 +15,29 @@ from .tree import Provenance, Recipe, files_in
 MAX_RANK = 16384
 DEFAULT_RANK = 32
 """For an extraction with no size limit."""
+NAMES = ("comfyui", "kohya", "diffusers", "source")
+"""The ways to name a new LoRA's tensors. The first is the default."""
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _SIZE = re.compile(r"(?P<number>.{1,100}?) *(?P<unit>[kmg]i?)?b?")
 _TOO_MANY_BYTES = 1e15
 
 
 @dataclass(frozen=True)
-class LoraSize:
-    """The limits on a new LoRA."""
+class LoraFormat:
+    """The limits on a new LoRA, and how its tensors are named."""
 
     rank: int = 0
     """The most that any layer gets. 0 is no limit."""
     max_bytes: int = 0
     diffs: bool = True
     """Whether changes to norms, biases and embedding tables go in."""
+    names: str = NAMES[0]
 
     def __post_init__(self) -> None:
         if not isinstance(self.rank, int) or not 0 <= self.rank <= MAX_RANK:
             raise WeightloomError(f"The rank is not a whole number from 0 to {MAX_RANK:,}. Use one such as 32.")
+        if self.names not in NAMES:
+            raise WeightloomError(f"{str(self.names)[:40]!r} is not a choice of names. Choose {', '.join(NAMES)}.")
 
 
 def read_size(size: int | float | str | None) -> int:
@@ -59,7 +64,7 @@ def _bytes_in(text: str) -> float | None:
 class Stacked:
     """The recipe of a LoRA that combines a stack of others."""
 
-    size: LoraSize
+    format: LoraFormat
     loras: tuple[Lora, ...]
     read: tuple[Provenance, ...] = ()
     model: Recipe | None = None
@@ -83,7 +88,7 @@ class Stacked:
 class Extracted:
     """The recipe of a LoRA that is the difference between tuned models and their bases."""
 
-    size: LoraSize
+    format: LoraFormat
     pairs: tuple[tuple[Recipe, Recipe], ...]
     """Each tuned model, and its base."""
 

@@ -16,6 +16,7 @@ from .lora import Lora
 MAX_MERGE_DEPTH = 64
 MAX_MODELS = 100
 DEFAULT_DENSITY = 0.5
+_LEAST_DENSITY = 1e-9  # DARE's draws have 32 bits, and it divides by the density
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Provenance:
     """Its own recipe as JSON, if Weightloom saved it; or a few words on why that was left out."""
     credit: Mapping[str, str] = field(default_factory=dict)
     """Its title and author."""
+    host_names: bool = False
+    """For a LoRA: whether it took ComfyUI's table of names to place it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +78,8 @@ class Merged:
             check_factor(share, "A weight of the merge")
         if not 0 < self.density <= 1:
             raise WeightloomError("The density is not above 0 and at most 1. Use one such as 0.5.")
+        if self.density < _LEAST_DENSITY:
+            raise WeightloomError(f"A density of {self.density:g} would keep nothing. Use one such as 0.5.")
         if len(self.inputs) > MAX_MODELS:
             raise WeightloomError(f"A merge takes {MAX_MODELS} models at most. Merge them in groups.")
 

@@ -1,9 +1,10 @@
-"""Write a new LoRA, under names that ComfyUI, Forge and diffusers all read, with its scale folded in."""
+"""Write a new LoRA, with its scale folded in."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 import torch
 
@@ -12,11 +13,13 @@ from ..core.errors import WeightloomError
 from ..core.report import Progress
 from ..core.weights import InMemory, Shape, Stored
 from ..core.wording import size_text
+from ..lora_export.header import with_ranks
 from ..lora_export.plan import NewLoraPlan
 from ..lora_export.rank_allocation import Fitted, Fitter
 from ..lora_export.report import give_account, kept_share, ranks_of
 from ..quant.rounding import Rounder
 from ..recipe.as_json import lora_to_json
+from .readers import report_lora_readers
 from .save_job import Header, SaveJob
 
 _FITTING_SHARE = 0.9  # of the progress bar
@@ -38,11 +41,7 @@ def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
     """Fit a plan's changes into its rank or size, and write them."""
     recipe = plan.recipe
     job.check_sources(recipe.files())
-    header = Header(
-        inherited=lambda: plan.metadata,
-        recipe=lambda hash_of, draft: lora_to_json(recipe, plan.family.name, hash_of, draft=draft),
-    )
-    results, device = _fit(job, plan, header)
+    results, device = _fit(job, plan)
     if not results:
         raise WeightloomError(plan.if_empty)
 
@@ -53,6 +52,8 @@ def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
     if not tensors:
         raise WeightloomError("Only norms, biases or tables have changed, and diffs are off. Turn them on.")
 
+    ranks = [fitted.rank for fitted in results if fitted.rank]
+    header = _header(plan, with_ranks(plan.metadata, ranks))
     data_size = sum(tensor.nbytes for tensor in tensors.values())
     job.expect(data_size, _part_of_the_bar(job, plan, _FITTING_SHARE, 1))
     with job.staging(data_size) as path:
@@ -63,17 +64,24 @@ def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
     facts = [kind, f"rank {ranks_of(results)}", size_text(file_size), f"keeps {kept_share(results):.1%}"]
     job.report.summary = " · ".join([f"Saved {job.path.name}", *facts, "verified"])
     job.report.note("Read back from the disk and compared: every tensor.")
-    give_account(results, len(plan.changes), recipe.size, job.report)
+    give_account(results, len(plan.changes), recipe.format, job.report)
+    places = [fitted.change.place for fitted in results if fitted.kept]
+    report_lora_readers(plan.names, plan.family, places, job.report)
 
 
-def _fit(job: SaveJob, plan: NewLoraPlan, header: Header) -> tuple[list[Fitted], torch.device]:
+def _header(plan: NewLoraPlan, metadata: Mapping[str, str]) -> Header:
+    return Header(inherited=lambda: metadata, recipe=partial(lora_to_json, plan.recipe, plan.family.name))
+
+
+def _fit(job: SaveJob, plan: NewLoraPlan) -> tuple[list[Fitted], torch.device]:
     """Return the fitted changes, and the device that the work ended on."""
     largest = max((change.values.numel for change in plan.changes), default=0)
     job.options.free_memory(working_bytes(largest, whole=True))
     device = usable_device(job.options.device, job.report)
-    fitter = Fitter(plan.recipe.size, device, job.report, _part_of_the_bar(job, plan, 0, _FITTING_SHARE))
-    header_bytes = len(json.dumps(job.metadata(header, final=False))) + _PROOF_BYTES
-    results = fitter.fit(plan.changes, header_bytes)
+    fitter = Fitter(plan.recipe.format, device, job.report, _part_of_the_bar(job, plan, 0, _FITTING_SHARE))
+    draft = job.metadata(_header(plan, plan.metadata), final=False)
+    draft = with_ranks(draft, [])  # they are not known yet, and a rebuild must find the same room
+    results = fitter.fit(plan.changes, header_bytes=len(json.dumps(draft)) + _PROOF_BYTES)
     return results, fitter.device
 
 
@@ -97,7 +105,10 @@ def _tensors_of(fitted: Fitted, rounder: Rounder) -> dict[str, Stored]:
         role = "diff_b" if place.weight.endswith(".bias") else "diff"
         return {f"{place.module}.{role}": rounder.cast(place.weight, fitted.change.values, "F32")}
     up, down = _factors_of(fitted, rounder)
-    return {f"{place.module}.lora_A.weight": down, f"{place.module}.lora_B.weight": up}
+    tensors = {place.module + place.suffixes.down: down, place.module + place.suffixes.up: up}
+    if place.suffixes.alpha:  # readers multiply by alpha / rank, and the scale is in the factors already
+        tensors[place.module + place.suffixes.alpha] = InMemory(torch.tensor(fitted.rank, dtype=torch.float32))
+    return tensors
 
 
 def _factors_of(fitted: Fitted, rounder: Rounder) -> tuple[Stored, Stored]:

@@ -12,7 +12,7 @@ from ..core.weights import Stored
 from ..core.wording import first_few, size_text
 from ..families.all_in_one import prefixes_for
 from ..families.attention_config import without_attention_configs
-from ..families.checkpoint import Checkpoint
+from ..families.checkpoint import Checkpoint, main_precision
 from ..families.settings import listed, own_settings
 from ..files.container import GGUF_SUFFIX
 from ..files.formats import SAFETENSORS, Format
@@ -27,6 +27,7 @@ from ..recipe.tree import files_in, is_unchanged
 from .folder import FolderPlan
 from .gguf_file import store_as_gguf
 from .options import ModelFormat, key_prefix
+from .readers import FOLDER, readers_of_model, report_model_readers
 from .save_job import Header, SaveJob
 from .stored_model import StoredModel, store
 
@@ -134,6 +135,7 @@ def _save_folder(job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat
 
     job.report.summary = f"Saved {job.path.name} · {model.summary()} · verified"
     job.report.note("Read back from the disk and compared: every shard.")
+    report_model_readers(FOLDER, checkpoint.family_or_generic, job.report)
     _report_on(model, job.report, has_config=True)
 
 
@@ -152,6 +154,10 @@ def _write_file(
         facts.append(f"with its text encoder and VAE, {size_text(contents.size)}")
     report.summary = " · ".join([*facts, "verified"])
     report.note(f"Read back from the disk and compared: every tensor. The SHA-256 of its data is {written.sha256}.")
+
+    precision = main_precision(contents.models[0].weights.values())
+    readers = readers_of_model(precision, is_gguf=_is_named_gguf(job), is_all_in_one=is_all_in_one)
+    report_model_readers(readers, checkpoints[0].family_or_generic, report)
 
     trouble = checkpoints[0].family_or_generic.stock_trouble(checkpoints[0].sizes)
     if trouble and is_all_in_one:  # which is made for the stock loader alone
@@ -178,7 +184,7 @@ def _prepare(job: SaveJob, checkpoints: Sequence[Checkpoint], model_format: Mode
     )
     return Header(
         inherited=partial(_inherited_from, checkpoints),
-        recipe=lambda hash_of, draft: to_json(recipe, hash_of, draft=draft),
+        recipe=partial(to_json, recipe),
     )
 
 

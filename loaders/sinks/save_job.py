@@ -16,7 +16,7 @@ from ..files.output import Component, Output
 from ..files.staging import staged
 from ..files.stored import SourceFile
 from ..files.writer import UNKNOWN_HASH, Written, write_file
-from ..recipe.as_json import HashOf, Json, header_text
+from ..recipe.as_json import HashOf, Json, header_text, with_room_to_grow
 from ..recipe.metadata import RECIPE_FIELD
 from ..recipe.model_card import THUMBNAIL_FIELD, with_card
 from .options import SaveOptions
@@ -28,8 +28,8 @@ class Header:
 
     inherited: Callable[[], Mapping[str, str]]
     """Gives the fields that are carried over from the sources."""
-    recipe: Callable[[HashOf, bool], Json]
-    """Gives the recipe's JSON. With True it gives a draft, which reserves the room for it."""
+    recipe: Callable[[HashOf], Json]
+    """Gives the recipe's JSON."""
 
 
 @dataclass(frozen=True)
@@ -97,13 +97,15 @@ class SaveJob:
         else:
             fields = {**header.inherited(), **self.options.workflow}
         recipe = header_text(self._recipe(header, final))
+        if not final:
+            recipe = with_room_to_grow(recipe)
         return {**with_card(fields, self.options.card), "format": "pt", RECIPE_FIELD: recipe}
 
     def _recipe(self, header: Header, final: bool) -> Json:
         def hash_of(file: SourceFile) -> str:
             return self.hashes.result(file, self.advance) if final else UNKNOWN_HASH
 
-        recipe = self.original.recipe if self.original else header.recipe(hash_of, not final)
+        recipe = self.original.recipe if self.original else header.recipe(hash_of)
         card = {key: value for key, value in self.options.card.items() if key != THUMBNAIL_FIELD}
         return {**recipe, "card": card} if card else recipe
 

@@ -38,6 +38,7 @@ def refusal(arguments, capsys):
     [
         ([*CONVERT, "--lora", "l.safetensors:1e39"], "limit of ±1,000,000"),
         ([*CONVERT, "--lora", "l.safetensors", "--block-weights", "0=1e39"], "limit of ±1,000,000"),
+        ([*MERGE, "--method", "dare", "--base", "a.safetensors", "--density", "1e-40"], "would keep nothing"),
         ([*MERGE, "--ratio", "1e39"], "limit of ±1,000,000"),
         ([*MERGE, "--block-ratios", "0=-1e39"], "limit of ±1,000,000"),
         ([*MERGE, "--block-ratios", "9" * 5000 + "=1"], "names nothing"),

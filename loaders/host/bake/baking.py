@@ -18,7 +18,7 @@ from ...core.wording import counted
 from ...families.checkpoint import Checkpoint
 from ...lora.apply import Adapted, record
 from ...lora.plan import LoraPlan
-from ...recipe.tree import EDITED, PATCHED, Opaque
+from ...recipe.tree import PATCHED, Opaque
 from ..api import host
 from ..loading.deferred import is_waiting
 from ..loading.origin import ORIGIN
@@ -58,8 +58,7 @@ def bake(patcher: Any, kind: str, report: Report) -> Checkpoint:
     """Return a live MODEL, CLIP or VAE as a lazy checkpoint that has all its patches in its weights."""
     if is_waiting(patcher):  # a merge that nothing has touched, or it would have been computed
         waiting: Checkpoint = patcher.attachments[ORIGIN].checkpoint(report)
-        # The same recipe as after sampling, so that both saves reserve the same header and give the same bytes.
-        return replace(waiting, recipe=Opaque(EDITED, waiting.recipe, ()))
+        return waiting
     live = read_live(patcher, kind)
     base = unpatched_checkpoint(patcher, live, report)
     _refuse_other_weights(patcher, live)
@@ -83,7 +82,8 @@ def bake(patcher: Any, kind: str, report: Report) -> Checkpoint:
                 )
         weights[name] = weight
 
-    baked = record(replace(base, weights=weights), list(plans.values()))
+    in_order = sorted(plans.values(), key=lambda plan: plan.order)
+    baked = record(replace(base, weights=weights), in_order)
     if foreign_keys:
         report.note(f"Baked in other nodes' changes to {counted(len(foreign_keys), 'weight')}.")
         baked = replace(baked, recipe=Opaque(PATCHED, baked.recipe, foreign_keys))

@@ -19,7 +19,7 @@ from ...sinks.fidelity import report_fidelity
 from ..patcher.live import Live, read_live_shapes
 from ..patcher.patches import OURS, LoraChange, LoraChanges, add_patches, layer_of
 from .lora_cache import prepare_for
-from .runtime_lora import add_runtime_loras, can_take_runtime_lora
+from .runtime_lora import add_runtime_loras, can_take_runtime_lora, runtime_changes
 from .spellings import host_spellings
 
 ON_QUANTISED = ("keep_beside", "merge")
@@ -100,6 +100,7 @@ def _add_changes(
         key = live.prefix + name
         # ComfyUI-GGUF patches at each step, and never rounds again.
         patch_would_round = weight.is_low_precision and not is_ggml(weight)
+        is_after_runtime_lora = runtime_changes(patcher, key) is not None  # a patch would act before that one
         shape = weight.shape
         for change in changes:
             shape = grown_shape(shape, change.update)
@@ -107,7 +108,7 @@ def _add_changes(
             patches[key] = LoraChanges(changes, grown_to=shape)
         elif not patch_would_round:
             patches[key] = LoraChanges(changes)
-        elif allows_runtime_loras and can_take_runtime_lora(patcher, key, weight.shape):
+        elif is_after_runtime_lora or (allows_runtime_loras and can_take_runtime_lora(patcher, key, weight.shape)):
             runtime_loras[key] = LoraChanges(changes)
         else:
             patches[key] = LoraChanges(changes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,7 @@ from ..patcher.live import Live
 from ..patcher.patches import LoraChange
 
 _MEASURED_ROWS = 64
+_ORDER = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def prepare_for(
         stack[key] = prepared
         report.take_over(prepared.report)
         if prepared.plan:
-            plan = replace(prepared.plan)  # a copy, since a save counts each plan once, however often it was applied
+            plan = replace(prepared.plan, order=next(_ORDER))
             plans.append(plan)
             changes += [replace(change, plan=plan) for change in prepared.changes]
     _last_stack[model] = stack

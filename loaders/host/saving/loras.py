@@ -12,7 +12,7 @@ from ...families.checkpoint import Checkpoint
 from ...files.output import SUFFIX
 from ...lora_export.plan import NewLoraPlan, from_models, from_stack
 from ...recipe.lora import Lora
-from ...recipe.lora_export import LoraSize
+from ...recipe.lora_export import LoraFormat
 from ...sinks.lora_file import save_new_lora
 from ..bake.baking import bake
 from ..bake.settings import settings_of
@@ -27,7 +27,7 @@ class TunedAndBase(NamedTuple):
     base: Any
 
 
-def save_stack(request: SaveRequest, loras: Sequence[Lora], model: Any, clip: Any, size: LoraSize) -> Path:
+def save_stack(request: SaveRequest, loras: Sequence[Lora], model: Any, clip: Any, lora_format: LoraFormat) -> Path:
     """Save LoRAs as one, and return where it went. `model` and `clip` are their bases, and may be None."""
     report = request.report
     base = None if model is None else _baked(model, "model", "base_model", report)
@@ -36,10 +36,12 @@ def save_stack(request: SaveRequest, loras: Sequence[Lora], model: Any, clip: An
         spellings = host_spellings(model.model, base.shapes, "", "diffusion_model.", text=False)
     else:
         spellings = {}
-    return _save(request, from_stack(loras, base, encoder, size, report, spellings))
+    return _save(request, from_stack(loras, base, encoder, lora_format, report, spellings))
 
 
-def save_difference(request: SaveRequest, models: TunedAndBase, clips: TunedAndBase | None, size: LoraSize) -> Path:
+def save_difference(
+    request: SaveRequest, models: TunedAndBase, clips: TunedAndBase | None, lora_format: LoraFormat
+) -> Path:
     """Save the LoRA that turns each base into its fine-tune, and return where it went."""
     report = request.report
     tuned = _baked(models.tuned, "model", "model", report)
@@ -53,7 +55,7 @@ def save_difference(request: SaveRequest, models: TunedAndBase, clips: TunedAndB
     settings = settings_of(models.tuned)
     if settings and settings != settings_of(models.base):
         report.warn(f"These are not weights, so the LoRA does not keep them: {settings}.")
-    return _save(request, from_models(pairs, size, report))
+    return _save(request, from_models(pairs, lora_format, report))
 
 
 def _baked(patcher: Any, kind: str, input_name: str, report: Report) -> Checkpoint:

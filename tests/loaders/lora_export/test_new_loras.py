@@ -67,18 +67,20 @@ def stack_for(family, file):
     return model, [Lora(paths[0], 0.7, block_weights="0=0.3"), Lora(paths[1], -1.3)]
 
 
+@pytest.mark.parametrize("names", ["comfyui", "diffusers"])
 @pytest.mark.parametrize("family", ["anima", "z_image"])
-def test_the_stock_node_and_diffusers_apply_it_as_we_would_the_stack(family, host, file, out, tmp_path):
+def test_the_stock_node_and_diffusers_apply_it_as_we_would_the_stack(family, names, host, file, out, tmp_path):
     model, stack = stack_for(family, file)
     expected, _ = merged(tmp_path, model, *stack)
-    report = weightloom.save_lora(stack, out)
-    assert ("keeps 100.0%" in report.summary, report.warnings) == (True, [])
+    report = weightloom.save_lora(stack, out, names=names)
+    assert ("keeps 100.0%" in report.summary, len(report.warnings)) == (True, 1)  # that the first had kohya's names
     assert "intact" in weightloom.verify(out).summary
 
     base, lora = host.model(host.put("diffusion_models", family, model), "fp32"), host.put("loras", "new", read(out))
-    assert_same(
-        host.weights(host.stock("LoraLoaderModelOnly", model=base, lora_name=lora, strength_model=1)), expected, 1e-6
-    )
+    in_stock = host.weights(host.stock("LoraLoaderModelOnly", model=base, lora_name=lora, strength_model=1))
+    stock_applies_none = "ComfyUI's own LoRA nodes and sd-scripts apply none of it" in str(report)
+    assert stock_applies_none == ((family, names) == ("anima", "diffusers"))
+    assert_same(in_stock, model if stock_applies_none else expected, 1e-6)
 
     with torch.inference_mode(False):
         if family == "anima":
@@ -135,7 +137,7 @@ def test_resizing_forms_no_dense_matrix(file, out, monkeypatch):
     assert (products(out)[MLP] - change).norm() < 1.001 * best_error(change, 2)
     kept = 1 - (best_error(change, 2) / change.norm()) ** 2
     assert report.charts[0].change == [pytest.approx(float(kept), rel=1e-3)]
-    assert f"keeps only {kept:.0%}" in report.warnings[0]
+    assert f"keeps only {kept:.0%}" in report.warnings[-1]
 
 
 def test_a_size_limit_is_spent_where_it_removes_the_most_error(file, out):
@@ -196,12 +198,10 @@ def test_depths_text_encoders_licences_and_trigger_words_come_along(host, file, 
     assert relative_error(ours, theirs) < 0.1 * relative_error(host.encode(clip)[0], theirs)
 
 
-def test_another_family_needs_its_model_and_keeps_an_unknown_encoders_names(host):
+def test_another_family_takes_its_models_names_and_keeps_an_unknown_encoders_names(host):
     name = host.put("diffusion_models", "unet", tensors := foreign_tensors("unet", dtype=torch.float32))
     clip = random_lora({"text_model.encoder.layers.0.mlp.fc1": (8, 8)}, "lora_te")
     lora = host.put("loras", "lora", random_lora(block_weights(tensors)) | clip)
-    with pytest.raises(WeightloomError, match=r"is for Stable Diffusion.* base_model"):
-        host.save("SaveLora", lora_stack=host.stack(lora), rank=0)
     base = host.stock_model(name)
     path, saved = host.save("SaveLora", lora_stack=host.stack(lora, 0.6), rank=0, base_model=base)
     assert "lora_te_text_model_encoder_layers_0_mlp_fc1" in products(path)

@@ -21,7 +21,6 @@ from weightloom.loaders.jobs import api
 from weightloom.loaders.quant.codecs import WRITABLE
 from weightloom.loaders.quant.precision import Precision
 from weightloom.loaders.quant.rounding import Rounder
-from weightloom.loaders.recipe.as_json import from_json
 from weightloom.loaders.recipe.tree import FromFile, Merged
 from weightloom.loaders.sinks.options import ModelFormat, SaveOptions
 
@@ -77,6 +76,7 @@ JOBS = {
         metadata={"title": "Mine", "license": "A; B"},
     ),
     "a stack": lambda out: weightloom.save_lora([LORA], out, rank=2, model="a.safetensors"),
+    "kohya's names": lambda out: weightloom.save_lora([LORA], out, max_size="20kB", names="kohya"),
     "an extraction": lambda out: weightloom.extract_lora("b.safetensors", "a.safetensors", out, max_size="200kB"),
 }
 
@@ -204,19 +204,85 @@ def test_reading_a_freshly_quantised_weight_makes_one_pass_over_its_source(codec
     assert 8 * size / source.numel == pytest.approx(codec.bits, abs=0.15)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"weights_patched_by_other_nodes": 3}, "other nodes' patches, which cannot be repeated"),
-        ({"weights_edited_in_place": 1}, "edits in place, which cannot be repeated"),
-        ({"files": 5}, "recipe is damaged"),
-        ({"same_as": 9}, "recipe is damaged"),
-        ({"loras": [{}]}, "recipe is damaged"),
-    ],
-)
-def test_a_recipe_that_cannot_be_built_says_why(change, message, tmp_path):
-    weightloom.convert("a.safetensors", "out.safetensors")
+def rebuild_edited(job, edit, tmp_path):
+    JOBS[job]("out.safetensors")
     recipe = recipe_of("out.safetensors")
-    recipe["model"] |= change
-    with pytest.raises(WeightloomError, match=message):
-        build(from_json(recipe, lambda name, files: tmp_path / name).model, Report())
+    edit(recipe)
+    (tmp_path / "edited.json").write_text(json.dumps(recipe))
+    weightloom.rebuild("edited.json", "again.safetensors")
+
+
+def model_with(**fields):
+    return lambda recipe: recipe["model"].update(fields)
+
+
+REFUSED_EDITS = {
+    "other nodes' patches, which cannot be repeated": ("prefix", model_with(weights_patched_by_other_nodes=3)),
+    "edits in place, which cannot be repeated": ("prefix", model_with(weights_edited_in_place=1)),
+    "model.files is 5. Use a list": ("prefix", model_with(files=5)),
+    "model.same_as is 9, but no earlier": ("prefix", lambda recipe: recipe.update(model={"same_as": 9})),
+    "model.loras[0].files is missing": ("prefix", model_with(loras=[{}])),
+    "model.loras[0] is a.safetensors. Use fields": ("prefix", model_with(loras=["a.safetensors"])),
+    "model.strength is not a field of a model's file": ("prefix", model_with(strength=0.5)),
+    "model.weights is not a field of a merge by blend": ("dare", model_with(merge="blend", ratio=0.3)),
+    "model.ratio is not a field of a merge by dare": ("dare", model_with(ratio=0.3)),
+    "model.density is not a field of a merge by average": ("dare", model_with(merge="average")),
+    "model.c is not a field of a merge by blend": ("merge", model_with(merge="blend")),
+    "ratoi is not a field of a merge by add_difference. Did you mean ratio?": ("merge", model_with(ratoi=0.3)),
+    "model.ratio has True. Use a number": ("merge", model_with(ratio=True)),
+    "model.ratio is missing": ("merge", lambda recipe: recipe["model"].pop("ratio")),
+    "model.merge is missing": ("merge", lambda recipe: recipe["model"].pop("merge")),
+    "model.merge is mix, which is no method": ("merge", model_with(merge="mix")),
+    "model.loras[1].strenght is not": ("LoRAs", lambda recipe: recipe["model"]["loras"][1].update(strenght=1)),
+    "ratio is not a field of a model's recipe": ("merge", lambda recipe: recipe.update(ratio=0.3)),
+    "convrot does nothing with precision bf16": (
+        "prefix",
+        lambda recipe: recipe.update(precision="bf16", convrot=True),
+    ),
+    "family is z_image, but its sources are anima": ("prefix", lambda recipe: recipe.update(family="z_image")),
+    "precision is not a field of this LoRA's recipe": ("a stack", lambda recipe: recipe.update(precision="fp16")),
+    "extract[0].base is missing": ("an extraction", lambda recipe: recipe["extract"][0].pop("base")),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED_EDITS)
+def test_a_recipe_that_cannot_be_obeyed_is_refused_by_the_field(message, tmp_path):
+    with pytest.raises(WeightloomError, match=re.escape(message)):
+        rebuild_edited(*REFUSED_EDITS[message], tmp_path)
+    assert not (tmp_path / "again.safetensors").exists()
+
+
+def nudged(tensors, name):
+    """With one value a rounding step away."""
+    changed = tensors[name].clone()
+    changed.view(torch.int16)[0, 0] += 1
+    return tensors | {name: changed}
+
+
+def with_signs_turned(tensors):
+    """The same products, as another device's SVD may give them."""
+    return {name: -tensor if tensor.ndim == 2 else tensor for name, tensor in tensors.items()}
+
+
+DIFFERENCES = {
+    "one last bit": ("prefix", lambda tensors: nudged(tensors, MLP), "no more than rounding"),
+    "a LoRA's signs": ("a stack", with_signs_turned, "no more than rounding"),
+    "one weight": ("prefix", lambda tensors: tensors | {MLP: tensors[MLP] / 1.06}, f"{MLP} differs by 6.0"),
+    "a LoRA's size": (
+        "a stack",
+        lambda tensors: {name: t * 0.9 for name, t in tensors.items()},
+        "more than rounding ex",
+    ),
+    "a name": ("prefix", lambda tensors: tensors | {"extra": torch.ones(1)}, "only one of the two has extra"),
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_rounding_is_blamed_only_for_a_difference_that_it_can_explain(difference, tmp_path):
+    job, change, message = DIFFERENCES[difference]
+    JOBS[job](out := tmp_path / "out.safetensors")
+    header = metadata_of(out) | {"weightloom.sha256": "1" * 64}
+    write(original := tmp_path / "original.safetensors", change(read(out)), metadata=header)
+    warning = weightloom.rebuild(original, "again.safetensors").warnings[-1]
+    assert message in warning
+    assert ("--device" in warning) == (message == "no more than rounding")
