@@ -182,8 +182,11 @@ def _shapes_in_family(family: Family, files: Sequence[_Opened], *, text: bool) -
     if family.blocks.depths:
         depth = _deepest(files, family.blocks.depths)
     published = Target(NAME, family.shapes({**family.published[0], "depth": depth}), family, text=text)
-    resized = _resized_templates(files, published)
-    return {name: resized.get(template(name), shape) for name, shape in published.shapes.items()}
+    resized = _resized_weights(files, published)
+    # A block that no LoRA shows is like one that they do, which a remapped LoRA may land on.
+    by_template = {template(name): shape for name, shape in reversed(resized.items())}
+    alike = {name: by_template.get(template(name), shape) for name, shape in published.shapes.items()}
+    return {name: resized.get(name, shape) for name, shape in alike.items()}
 
 
 def _deepest(files: Sequence[_Opened], depths: Depths) -> int:
@@ -196,8 +199,8 @@ def _deepest(files: Sequence[_Opened], depths: Depths) -> int:
     return min(MAX_BLOCKS, max(lora_depths, default=depths.known[0]))
 
 
-def _resized_templates(files: Sequence[_Opened], published: Target) -> dict[str, Shape]:
-    """The shapes shown by the LoRAs that do not fit the published model, by name with its numbers blanked."""
+def _resized_weights(files: Sequence[_Opened], published: Target) -> dict[str, Shape]:
+    """The shapes shown by the LoRAs that do not fit the published model."""
     shapes: dict[str, Shape] = {}
     for file in files:
         if _fits(file.modules, published):
@@ -213,9 +216,9 @@ def _resized_templates(files: Sequence[_Opened], published: Target) -> dict[str,
             if own_shape and published_shape:
                 pieces = published_shape[0] // slot.rows  # 3 for a module that is the q of a fused qkv
                 bias_shape = (own_shape[0] * pieces,)
-            shapes.setdefault(template(slot.bias), bias_shape)
+            shapes.setdefault(slot.bias, bias_shape)
             if module.factors:
-                shapes.setdefault(template(slot.weight), (*bias_shape, *own_shape[1:]))
+                shapes.setdefault(slot.weight, (*bias_shape, *own_shape[1:]))
     return shapes
 
 

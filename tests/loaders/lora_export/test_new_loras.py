@@ -129,6 +129,12 @@ def test_every_type_is_factorised(kind, file, out, tmp_path):
     assert (products(out)[MLP] - change).norm() < 1.001 * best_error(change, 3)
 
 
+def test_numbered_layers_of_one_block_keep_their_own_shapes_at_an_unpublished_size(file, out):
+    layers = {"blocks.0.adaln_modulation_mlp.1": (8, 64), "blocks.0.adaln_modulation_mlp.2": (192, 8)}
+    weightloom.save_lora([file("lora", random_lora(layers))], out)
+    assert {name: change.shape for name, change in products(out).items()} == layers
+
+
 def test_resizing_forms_no_dense_matrix(file, out, monkeypatch):
     monkeypatch.delattr(rank_allocation.Fitter, "_dense")
     lora = random_lora({MLP: (256, 64)}, rank=16)
