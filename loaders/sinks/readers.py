@@ -117,6 +117,7 @@ _TRAINED_MODULES = {
     "z_image": r"lora_unet_(layers|noise_refiner|context_refiner)_",
 }
 _USUALLY_TRAINED = r"lora_unet_\w*(block|layers_)|lora_te[0-9]?_\w*(block|layers)_"
+_TRAINED_IN_FLUX = rf"{_USUALLY_TRAINED}|lora_unet_(img|txt|time|vector|guidance)_in"
 
 
 def readers_of_model(precision: str, *, is_gguf: bool, is_all_in_one: bool) -> Readers:
@@ -144,7 +145,8 @@ def report_lora_readers(names: str, family: Family, places: Sequence[Place], rep
     for note in readers.as_notes():
         report.note(note)
     if names == "kohya":
-        trained = _TRAINED_MODULES.get(family.name, _USUALLY_TRAINED)
+        is_flux = any("double_blocks" in place.module for place in places)
+        trained = _TRAINED_MODULES.get(family.name, _TRAINED_IN_FLUX if is_flux else _USUALLY_TRAINED)
         passed_over = [place for place in places if not (place.is_layer and re.match(trained, place.module))]
         _warn_of_passed_over("The trainers", passed_over, report)
     if names == "diffusers" and family.name in _TRIED_FAMILIES:
