@@ -34,6 +34,15 @@ def gpu_with(**settings):
     return patch.multiple(state, **settings)
 
 
+@contextmanager
+def chunks_of(values):
+    with (
+        patch("weightloom.loaders.core.weights.GPU_CHUNK_ELEMENTS", values),
+        patch("weightloom.loaders.core.devices.GPU_CHUNK_ELEMENTS", values),
+    ):
+        yield
+
+
 def new_path(precision="keep"):
     return WORK / f"{next(_NUMBERS)}{'.gguf' if Precision(precision).is_gguf else '.safetensors'}"
 
@@ -99,7 +108,7 @@ def merge_job(method, base, a, b):
 
 
 def merge(method):
-    with patch("weightloom.loaders.core.weights.GPU_CHUNK_ELEMENTS", 100 * 256):
+    with chunks_of(100 * 256):
         assert_as_on_the_cpu(partial(merge_job(method, *inputs()[:3]), precision="fp32"))
 
 
@@ -169,11 +178,7 @@ def peak_is_within_the_estimate(kind):
         "q4_k": partial(weightloom.convert, base, precision="q4_k"),
         "extract": partial(weightloom.extract_lora, a, base, rank=8),
     }[kind]
-    chunk = 256 * 512
-    with (
-        patch("weightloom.loaders.core.weights.GPU_CHUNK_ELEMENTS", chunk),
-        patch("weightloom.loaders.core.devices.GPU_CHUNK_ELEMENTS", chunk),
-    ):
+    with chunks_of(256 * 512):
         state.reset()
         used = state.used
         job(out=new_path("q4_k" if kind == "q4_k" else "keep"), device="gpu")
@@ -279,7 +284,8 @@ def the_host_makes_room(job):
             "extract": partial(host.save, "ExtractLora", model=other, base_model=model, rank=4),
             "copy": partial(host.save, "Convert", file_name="diffusion_models/z_image.safetensors"),
         }[job]
-        with host_on_the_gpu(size), gpu_with(limit=size):
+        # With small chunks a job needs less room than the model takes, as it does at a real size.
+        with host_on_the_gpu(size), gpu_with(limit=size), chunks_of(128 * 256):
             run()
             assert "ran out of memory" not in host.report["text"]
             assert (model.loaded_size() == loaded_bytes) == (job == "copy")
