@@ -68,7 +68,7 @@ def _miniature(base: Path) -> Setup:
         loras=[miniature.LORA],
         prompts=["a red circle on white", "a yellow triangle on black", "a blue square on white"],
         side=SIDE,
-        sampler=miniature.SAMPLER,
+        sampler=miniature.SAMPLER | {"seed": 1},
     )
 
 
