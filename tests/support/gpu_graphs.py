@@ -22,6 +22,7 @@ _SIZES = {
     "qwen3": {"vocabulary": 64, "depth": 1},
     "umt5": {"width": 160, "mlp_width": 160, "head": 80},
 }
+_PICTURE_SIDE = 32
 
 
 @dataclass
@@ -126,8 +127,9 @@ def model_rows(host, family, precision):
 
     def row(name, model, control="loader", base="loader", *, saved=False):
         save = partial(_save, host, model=model) if saved else None
-        return Row(name, partial(host.sample, model), control, base, save)
+        return Row(name, partial(sample, model), control, base, save)
 
+    sample = partial(host.sample, size=_PICTURE_SIDE)
     apply, a, b = partial(_apply, host), load(family), load(f"{family}_b")
     applied, merged = apply(a, family, f"{family}_b"), merge(a, b)
     # On quantised layers Apply LoRAs must be as steady as the bare model. On others it is a patch like the stock one.
@@ -140,7 +142,7 @@ def model_rows(host, family, precision):
     yield row("Apply, every adapter", apply(a, f"{family}_mixed"), steady)
     if precision != "keep" and a.model.get_dtype_inference() == torch.float32:  # 16 bits would drown it
         faint = apply(a, f"{family}_faint")
-        yield Row("effect of a faint LoRA", lambda: host.sample(faint) - host.sample(a), "loader", tolerance=0.1)
+        yield Row("effect of a faint LoRA", lambda: sample(faint) - sample(a), "loader", tolerance=0.1)
     yield row("Apply with merge", apply(a, family, on_quantised="merge"), "stock LoRA")
     yield row("Apply, stock LoRA, Apply", apply(stock_lora(applied), f"{family}_mixed"), "stock LoRA", "Apply LoRAs")
     yield row("Merge", merged, saved=True)
@@ -149,16 +151,14 @@ def model_rows(host, family, precision):
     if precision == "keep":
         many = host.ours("MergeMany", models={"model0": applied, "model1": b}, base_model=a, method="ties", weights="")
         card = host.ours("ModelCard", title="Merged")
-        yield Row(
-            "Merge Many", partial(host.sample, many), "loader", "loader", partial(_save, host, model=many, card=card)
-        )
+        yield Row("Merge Many", partial(sample, many), "loader", "loader", partial(_save, host, model=many, card=card))
         stack = host.stack(f"{family}_mixed.safetensors")
         extract = partial(_save, host, "ExtractLora", model=applied, base_model=a, rank=8)
         combine = partial(_save, host, "SaveLora", lora_stack=stack, base_model=merged, rank=8)
         for name, save in (("Extract LoRA", extract), ("Save LoRA", combine)):
             made = host.stack(f"scratch/{save().name}")
             model = host.ours("ApplyLoras", model=a, lora_stack=made)[0]
-            yield Row(f"{name}, Apply", partial(host.sample, model), steady, "loader", save)
+            yield Row(f"{name}, Apply", partial(sample, model), steady, "loader", save)
     if precision != CAST:  # the stock merges fail on that under dynamic VRAM, and on a second model with scales
         unquantised = host.model(f"{family}_b.safetensors")
         stock_merge = host.stock("ModelMergeSimple", model1=a, model2=unquantised, ratio=0.3)
@@ -168,7 +168,7 @@ def model_rows(host, family, precision):
         inputs = {
             "model_patch": host.ours("ZImageControlLoader", patch_name="control.safetensors"),
             "vae": host.ours("VAELoader", vae_name="flux.safetensors"),
-            "image": torch.linspace(0, 1, 64 * 64 * 3).reshape(1, 64, 64, 3),
+            "image": torch.linspace(0, 1, 3 * _PICTURE_SIDE**2).reshape(1, _PICTURE_SIDE, _PICTURE_SIDE, 3),
         }
         controlled = host.stock("ZImageFunControlnet", model=applied, strength=1.0, **inputs)
         yield row("Apply, ControlNet", controlled, "stock LoRA", "Apply LoRAs")
