@@ -253,10 +253,15 @@ def test_an_encoder_or_a_vae_for_another_model_is_named_before_any_run(page, sch
 
 
 def test_a_warning_from_inside_a_sampler_is_shown_once_and_as_text(page):
-    toast = page.get_by_role("alert").filter(has_text=MARKUP)
-    for _ in range(2):
+    def warn():
         page.evaluate("(text) => app.api.dispatchCustomEvent('weightloom.warning', { text })", MARKUP)
+
+    toast = page.locator(".p-toast-message, [data-testid=toast]").filter(has_text=MARKUP)  # older and newer frontends
+    for _ in range(2):  # once closed, it must show again
+        warn()
         expect(toast).to_have_count(1)
-    page.wait_for_timeout(300)
-    assert (toast.count(), page.evaluate("window.injected")) == (1, None)
-    toast.get_by_role("button").click()
+        warn()
+        page.wait_for_timeout(300)
+        assert (toast.count(), page.evaluate("window.injected")) == (1, None)
+        toast.get_by_role("button").click()
+        expect(toast).to_have_count(0)
