@@ -70,7 +70,7 @@ def lora_on_fp8(host: Host, painter: Painter) -> None:
         return host.stock("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=1.0)
 
     base, fp8 = host.model(MODELS["base"]), host.model(MODELS["base"], "fp8_scaled")
-    _, renamed = host.save("SaveLora", lora_stack=host.stack(LORA), base_model=base)
+    _, renamed = host.save("SaveLora", lora_stack=host.stack(LORA), base_model=base, rank=0)
     comparison = Comparison(painter, "The base model with the LoRA", apply(base), is_outline=True)
     comparison.show("the stock LoRA node, given PEFT's file", stock_lora(base, LORA))
     comparison.show("the stock LoRA node, given Save LoRA's file", stock_lora(base, renamed))

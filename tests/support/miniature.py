@@ -69,6 +69,9 @@ class Painter:
     """Draws with the miniature's text encoder and VAE, in a ComfyUI that runs in this process."""
 
     def __init__(self, host: Any) -> None:
+        import comfy.utils
+
+        comfy.utils.set_progress_bar_enabled(False)  # one bar a picture would bury the results
         self._host = host
         self._vae = host.ours("VAELoader", vae_name=VAE)
         clip = host.ours("Qwen3Loader", encoder_name=ENCODER, precision="keep")
