@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import subprocess
 import sys
 
 from environment import ROOT, copy_pack, enter, run
@@ -12,19 +13,13 @@ def main() -> None:
     run(sys.executable, "-m", "ruff", "check", cwd=ROOT)
     run(sys.executable, "-m", "ruff", "format", "--check", cwd=ROOT)
     copy_pack(ROOT / ".typecheck" / "weightloom")  # mypy needs the package under its own name
-    run(
-        sys.executable,
-        "-m",
-        "mypy",
-        "--config-file",
-        ROOT / "pyproject.toml",
-        "-p",
-        "weightloom",
-        cwd=ROOT / ".typecheck",
-    )
+    mypy = [sys.executable, "-m", "mypy", "--config-file", str(ROOT / "pyproject.toml"), "-p", "weightloom"]
     # Two processes, each taking whole files, since the tests of one file share their servers and models.
     in_parallel = ("-n", "2", "--dist", "loadfile", "--no-loadscope-reorder")
-    run(sys.executable, "-m", "pytest", *in_parallel, *sys.argv[1:], cwd=ROOT)
+    with subprocess.Popen(mypy, cwd=ROOT / ".typecheck") as type_check:  # it uses one core, so the tests need not wait
+        run(sys.executable, "-m", "pytest", *in_parallel, *sys.argv[1:], cwd=ROOT)
+    if type_check.returncode:
+        raise SystemExit("The tests passed, but mypy did not. Its errors are above.")
 
 
 if __name__ == "__main__":
