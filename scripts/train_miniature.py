@@ -235,6 +235,7 @@ def train_fine_tune(style: str, steps: int, encode: PatchEncoder, generator: tor
     """Train and save a full fine-tune of the base model."""
     transformer = _base_model()
     _teach_style(transformer, style, 4e-4, steps, encode, generator)
+    transformer.register_to_config(_name_or_path="base")  # or the config would hold the full path
     transformer.to(torch.bfloat16).save_pretrained(WEIGHTS / style)
 
 
