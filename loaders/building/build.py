@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.checkpoint import Checkpoint
+from ..families.generic import is_all_in_one
 from ..lora.names import Slot
 from ..merge.merging import merge_checkpoints
 from ..recipe.lora import OtherModel
@@ -38,12 +39,14 @@ def build(
         if isinstance(step, FromFile):
             return open_model(step, report)
         if isinstance(step, WithLoras):
-            from ..lora.apply import apply_loras  # which imports torch
+            from ..lora.apply import apply_loras, apply_to_all_in_one  # which imports torch
 
             model = build_once(step.model)
             other_names: Mapping[str, Slot] = {}
             if spellings and model.family is None:
                 other_names = spellings(model)
+            if step.into_encoders and is_all_in_one(model.family_or_generic):
+                return apply_to_all_in_one(model, step.loras, report, other=other, other_names=other_names)
             return apply_loras(model, step.loras, report, other=other, other_names=other_names)
         if isinstance(step, Merged):
             inputs = [build_once(model) for model in step.inputs]

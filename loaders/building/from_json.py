@@ -14,17 +14,28 @@ from ..core.errors import WeightloomError
 from ..core.numbers import read_number
 from ..merge.methods import METHODS
 from ..quant.precision import Precision
-from ..recipe.as_json import COMPANIONS, HOST_NAMES, INPUT_LETTERS, SaveRecipe
+from ..recipe.as_json import COMPANIONS, HOST_NAMES, INPUT_LETTERS, INTO_ENCODERS, SaveRecipe
 from ..recipe.lora import Lora, check_count
 from ..recipe.lora_export import NAMES, Extracted, LoraFormat, Stacked
-from ..recipe.tree import DEFAULT_DENSITY, EDITED, IN_MEMORY, PATCHED, FromFile, Merged, Opaque, Recipe, WithLoras
+from ..recipe.tree import (
+    DEFAULT_DENSITY,
+    EDITED,
+    IN_MEMORY,
+    PATCHED,
+    RENAMED,
+    FromFile,
+    Merged,
+    Opaque,
+    Recipe,
+    WithLoras,
+)
 
 Locate = Callable[[str, Sequence[Mapping[str, Any]]], Path]
 """Finds a source, given its name and the name, SHA-256 and perhaps size of each of its files."""
 
 _AT_THE_TOP = ("format_version", "family", "card")
 _IN_A_SOURCE = ("source", "files", "credit", "licence", "made_from")
-_ON_ANY_MODEL = ("loras", EDITED, PATCHED)
+_ON_ANY_MODEL = ("loras", INTO_ENCODERS, EDITED, PATCHED, RENAMED)
 _SIDECARS = ("tokenizer", "config")
 _LORA_OPTIONS = ("strength", "text_strength", "block_weights", "depth", "allow_unmatched", "trigger_words", HOST_NAMES)
 _PRECISION_OPTIONS = ("keep_layers", "convrot", "fast_fp8")
@@ -184,8 +195,9 @@ class _Reader:
     def model(self, step: _Fields) -> Recipe:
         recipe = self._base(step)
         if "loras" in step:
-            recipe = WithLoras(recipe, self.loras(step.each("loras", may_be_empty=True)))
-        for what in (EDITED, PATCHED):
+            loras = self.loras(step.each("loras", may_be_empty=True))
+            recipe = WithLoras(recipe, loras, into_encoders=step.get(INTO_ENCODERS, bool, False))
+        for what in (EDITED, PATCHED, RENAMED):
             if step.whole_number(what, 0):
                 recipe = Opaque(what, recipe, ["some"])  # the JSON counts the weights, but does not name them
         return recipe

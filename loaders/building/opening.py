@@ -15,7 +15,7 @@ from ..core.wording import counted, first_few
 from ..families import FAMILIES
 from ..families.base import Family, Part, Sizes, Tokenizer
 from ..families.checkpoint import Checkpoint
-from ..families.generic import GENERIC
+from ..families.generic import GENERIC, GENERIC_ENCODERS
 from ..families.gguf_tokenizer import tokenizer_in
 from ..families.identify import check, is_stray
 from ..families.settings import SETTINGS_FIELD, config_in_gguf, in_header, listed, sidecar_config, unusual
@@ -23,10 +23,10 @@ from ..families.survey import Contents, Found, survey
 from ..files.sources import Source, find_sidecar
 from ..files.stored import FileWeight, SourceFile
 from ..quant.unreadable import refuse_unreadable
-from ..recipe.metadata import inherited, provenance
+from ..recipe.metadata import inherited, provenance, provenance_of
 from ..recipe.tree import FromFile, Provenance
 from .mismatch import what_is, wrong_kind
-from .unknown import open_unknown, unknown_model
+from .unknown import open_encoders, open_unknown, unknown_model
 
 MAX_TOKENIZER_BYTES = 64 * 10**6
 # A sentencepiece model is a protobuf that opens with the tag of a piece, its length, and the tag of its text.
@@ -70,9 +70,13 @@ def open_model(recipe: FromFile, report: Report, contents: Contents | None = Non
 
     families = [family for family in FAMILIES if takes_anything or family.name in recipe.take]
     model = contents.of(families)
-    if model is None:
-        raise wrong_kind(contents, families)
-    return _open_known(contents, model, recipe.llm_adapter, report, whole=whole)
+    if model is not None:
+        return _open_known(contents, model, recipe.llm_adapter, report, whole=whole)
+    if GENERIC_ENCODERS in recipe.take:
+        encoders = open_encoders(contents, report)
+        if encoders is not None:
+            return encoders
+    raise wrong_kind(contents, families)
 
 
 def _open_known(
@@ -100,7 +104,7 @@ def _open_known(
     _add_settings(assembly, contents.name, model, sizes, report)
 
     take = () if _is_main_model(contents, family) else (family.name,)
-    read = provenance(contents.path.name, tensors.files, tensors.metadata)
+    read = provenance_of(contents.path.name, tensors)
     recipe = FromFile(contents.path, take=take, llm_adapter=chosen_part, read=read, companions=assembly.companions)
     return Checkpoint(contents.name, weights, assembly.metadata, recipe, family=family, sizes=sizes)
 
@@ -132,7 +136,7 @@ def _add_part(assembly: _Assembly, contents: Contents, model: Found, chosen: Sou
     assembly.used.append(supplier)
     if tensors is not model.tensors:
         report.note(f"The {part.label} comes from {tensors.name}.")
-        assembly.companions["llm_adapter"] = provenance(tensors.files[-1].path.name, tensors.files, tensors.metadata)
+        assembly.companions["llm_adapter"] = provenance_of(tensors.files[-1].path.name, tensors)
         assembly.metadata = inherited([assembly.metadata], licences_from=[tensors.metadata])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
@@ -10,15 +11,16 @@ from ..core.weights import Weight
 from ..core.wording import first_few, with_article
 from ..families import FAMILIES
 from ..families.base import Family, template
+from ..families.bundled_encoders import encoders_in
 from ..families.checkpoint import Checkpoint
-from ..families.generic import GENERIC, block_numbering, diffusion_prefix, generic_family, is_marker
+from ..families.generic import GENERIC, GENERIC_ENCODERS, block_numbering, diffusion_prefix, generic_family, is_marker
 from ..families.relatives import relative_in
 from ..families.survey import Contents, Opened
 from ..files.shards import Tensors
 from ..files.stored import SourceFile
 from ..quant.markers import HEADER_FIELD, cuts
 from ..quant.unreadable import refuse_unreadable
-from ..recipe.metadata import is_licence, is_made_anew, provenance
+from ..recipe.metadata import is_licence, is_made_anew, provenance, provenance_of
 from ..recipe.tree import FromFile
 
 _DIFFUSION_FOLDERS = ("transformer", "unet")
@@ -82,7 +84,7 @@ def open_unknown(contents: Contents, opened: Opened, report: Report, *, diffusio
 
     tensors = opened.tensors
     metadata = _carried_metadata(tensors)
-    read = provenance(contents.path.name, tensors.files, tensors.metadata)
+    read = provenance_of(contents.path.name, tensors)
     recipe = FromFile(contents.path, take=take, read=read)
     checkpoint = Checkpoint(contents.name, weights, metadata, recipe, prefix=prefix)
 
@@ -93,6 +95,18 @@ def open_unknown(contents: Contents, opened: Opened, report: Report, *, diffusio
     if numbering:
         report.note(f"In block weights and charts, blocks {numbering}.")
     return checkpoint
+
+
+def open_encoders(contents: Contents, report: Report) -> Checkpoint | None:
+    """Return the text encoders in an all-in-one file of no known family, or a lone CLIP. None if it is neither."""
+    opened = unknown_model(contents)
+    if opened is None:
+        return None
+    encoders = encoders_in(open_unknown(contents, opened, report, diffusion_only=False))
+    if encoders is None:
+        return None
+    assert isinstance(encoders.recipe, FromFile)
+    return replace(encoders, recipe=replace(encoders.recipe, take=(GENERIC_ENCODERS,)))
 
 
 def _carried_metadata(tensors: Tensors) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from .wording import one_line
@@ -34,6 +35,10 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
+    thumbnail: str = ""
+    """A picture of the file that it is about, as a data URL."""
+    written: list[Path] = field(default_factory=list)
+    """The files and folders that the job saved."""
 
     def note(self, text: str) -> None:
         line = one_line(text)
@@ -53,6 +58,7 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         """Return the report as JSON data, with the summary, each warning and each note on one line."""
         fields = asdict(self)
+        fields["written"] = [path.name for path in self.written]
         fields["summary"] = one_line(self.summary)
         fields["warnings"] = [one_line(text) for text in self.warnings]
         fields["notes"] = [one_line(text) for text in self.notes]

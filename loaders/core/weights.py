@@ -66,6 +66,8 @@ class Described:
     """How it is quantised, or how `keep` would quantise it."""
     sources: Sequence[Described] = ()
     """The tensors that are read directly when this one is read: its inputs in the graph."""
+    also_reads: Sequence[Described] = ()
+    """Tensors that go into it without being inputs in the graph, such as a LoRA's factors."""
     needs_whole = False
     """True if a few of its rows cost as much to compute as all of them."""
 
@@ -143,7 +145,11 @@ class Stored(Described, ABC):
         """Return a new CPU tensor of `dtype`. Chunks are converted in turn, so it is never whole in the stored type."""
         import torch
 
-        out = torch.empty((self.rows, self.columns), dtype=dtype, device="cpu")
+        return self.read_into(torch.empty(self.numel, dtype=dtype, device="cpu"))
+
+    def read_into(self, memory: torch.Tensor) -> torch.Tensor:
+        """Fill a vector of as many values with the whole tensor, and return that in the tensor's shape."""
+        out = memory.view(self.rows, self.columns)
         start = 0
         for chunk in self.chunks():
             out[start : start + len(chunk)] = chunk

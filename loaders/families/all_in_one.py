@@ -19,8 +19,8 @@ def prefixes_for(model: Checkpoint, encoder: Checkpoint, vae: Checkpoint) -> tup
     all_in_one = family.companions.all_in_one
     if all_in_one is None:
         raise WeightloomError(
-            f"{model.name} is not Anima or Z-Image, and only those can be saved as one checkpoint here. "
-            "Save the model alone, or use the stock Save Checkpoint."
+            f"{model.name} is not Anima or Z-Image, so only ComfyUI knows the names in its checkpoints. "
+            "Use Weightloom's Save Checkpoint there."
         )
     for kind, part in (("text_encoder", encoder), ("vae", vae)):
         problem = mismatch(model, part, kind)

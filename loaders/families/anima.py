@@ -294,7 +294,7 @@ ANIMA = Family(
             label="LLM adapter",
             if_missing=(
                 "Anima makes nonsense without one. Choose a file that has it (any complete Anima will do) as "
-                "llm_adapter_name, or with --llm-adapter. If it is Cosmos-Predict2, which needs none, use the stock "
+                "llm_adapter_name (--llm-adapter). If it is Cosmos-Predict2, which needs none, use the stock "
                 "Load Diffusion Model."
             ),
         ),

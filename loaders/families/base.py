@@ -297,6 +297,10 @@ class Family:
         """Return the weights that LoRAs can land on, and what a LoRA calls each."""
         return {name: name for name in names}
 
+    def lora_aliases(self, name: str) -> list[str]:
+        """Return what else trainers call a weight, apart from its names in the layouts."""
+        return []
+
     @property
     def diffusers(self) -> Layout:
         """Its diffusers layout, or the native one if diffusers has the same names."""

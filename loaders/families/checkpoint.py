@@ -15,7 +15,7 @@ from ..core.weights import Described, Shape, Weight
 from ..core.wording import counted, first_few, size_text
 from ..quant.precision import Precision
 from ..recipe.tree import IN_MEMORY, Opaque, Recipe
-from .base import Family, Sizes
+from .base import Family, Kind, Sizes
 from .generic import generic_family
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     """What `keep` means, when a loader was asked for another precision than the file's."""
     prefix: str = ""
     """What a model of no known family had before every name, and is saved with again."""
+    generic_kind: Kind = "model"
+    """What a model of no known family is for. Such a text encoder's weights have ComfyUI's keys."""
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.weights[name].read()
@@ -82,7 +84,7 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     @cached_property
     def family_or_generic(self) -> Family:
         """Its family, or else what can be told from its names."""
-        return self.family or generic_family(self.shapes)
+        return self.family or generic_family(self.shapes, self.generic_kind)
 
     @cached_property
     def extra_parts(self) -> list[str]:

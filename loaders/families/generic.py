@@ -9,13 +9,18 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+from ..core.errors import WeightloomError
 from ..core.numbers import MAX_BLOCKS
 from ..core.report import Report
-from ..core.weights import Shape
+from ..core.weights import Described, Shape
 from ..core.wording import counted, first_few
-from .base import Blocks, Config, Detection, Family, GgufNaming, Sizes
+from .base import Blocks, Config, Detection, Family, GgufNaming, Kind, LoraNaming, Sizes
+from .encoder_names import trainers_numbers, trainers_spellings
 
 GENERIC = "generic"
+GENERIC_ENCODERS = "generic_text_encoders"
+"""In a recipe's `take`, the text encoders that a file of no known family holds."""
+_LABELS = {"text_encoder": "Text encoder", "vae": "VAE"}
 # What ComfyUI finds a diffusion model under, and what else an all-in-one file has.
 DIFFUSION_PREFIXES = ("model.diffusion_model.", "model.model.", "diffusion_model.", "net.")
 _OTHER_COMPONENTS = ("first_stage_model.", "vae.", "cond_stage_model.", "conditioner.", "text_encoders.", "embedder.")
@@ -54,6 +59,8 @@ _MIN_SIDE = 32
 _MIN_ELEMENTS = 4096
 # diffusers layouts whose weights ComfyUI renames and fuses on loading, leaving their scales behind.
 _CONVERTED_BY_HOST = ("single_transformer_blocks.", "down_blocks.", "pos_embed.proj.")
+_SCALES_IGNORED = ("text_model.final_layer_norm.weight", "ln_final.weight", "decoder.conv_in.weight")
+_IN_LLAMA_CPP = re.compile(r"((enc|dec|v)\.)?blk\.0\.(attn|ffn)_")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +69,8 @@ class _Generic(Family):
 
     diffusion_prefix: str = ""
     """Where the diffusion model is in an all-in-one file."""
+    is_all_in_one: bool = False
+    encoder_numbers: dict[str, list[str]] = field(default_factory=dict)
     block_count: int = 0
     left_alone: Mapping[str, str] = field(default_factory=dict)
     """Why each matrix or convolution is not quantised."""
@@ -100,8 +109,13 @@ class _Generic(Family):
             if _is_diffusion(name, self.diffusion_prefix)
         }
 
+    def lora_aliases(self, name: str) -> list[str]:
+        if self.kind != "text_encoder":
+            return []
+        return trainers_spellings(name, self.encoder_numbers)
+
     def describe(self, sizes: Sizes) -> list[str]:
-        facts = ["All-in-one checkpoint" if self.diffusion_prefix else self.label]
+        facts = ["All-in-one checkpoint" if self.is_all_in_one else self.label]
         if self.block_count:
             facts.append(counted(self.block_count, "block"))
         return facts
@@ -125,8 +139,8 @@ def block_numbering(family: Family) -> str:
 
 
 def is_all_in_one(family: Family) -> bool:
-    """True for an unknown model whose diffusion model is under a prefix, as in an all-in-one file."""
-    return isinstance(family, _Generic) and bool(family.diffusion_prefix)
+    """True for an unknown model that has other models next to its diffusion model."""
+    return isinstance(family, _Generic) and family.is_all_in_one
 
 
 def diffusion_prefix(names: Collection[str]) -> str:
@@ -138,8 +152,43 @@ def diffusion_prefix(names: Collection[str]) -> str:
 
 
 def is_marker(name: str) -> bool:
-    """True for a tensor outside the diffusion model that tells ComfyUI how to sample it."""
+    """True for a tensor that is no weight, and tells ComfyUI how to sample the model."""
+    name = name.removeprefix(diffusion_prefix([name]))
     return name in ("v_pred", "ztsnr") or name.startswith(("edm_vpred.", "edm_mean", "edm_std"))
+
+
+def is_trainable(name: str, weight: Described) -> bool:
+    """False for a marker, and for a table of indices, even one that a tool has saved as floats."""
+    return weight.is_float and not is_marker(name) and not name.endswith("position_ids")
+
+
+def shared_names(names: Collection[str]) -> dict[str, str]:
+    """Return for each name one that is the same in any save of the model.
+
+    That has no diffusion prefix, and calls Flux's norms .weight, as ComfyUI does. They are published as .scale.
+    """
+    prefix = diffusion_prefix(names)
+    has_flux_norms = any(name.endswith("query_norm.scale") for name in names)
+    shared = {}
+    for name in names:
+        shared[name] = name.removeprefix(prefix)
+        if has_flux_norms and name.endswith(".scale") and _is_diffusion(name, prefix):
+            shared[name] = shared[name].removesuffix("scale") + "weight"
+    return shared
+
+
+def has_its_scales_ignored(names: Collection[str]) -> bool:
+    """True for a lone CLIP or VAE. ComfyUI loads a quantised one without its scales."""
+    return any(name in names for name in _SCALES_IGNORED)
+
+
+def refuse_llama_cpp(source: str, names: Collection[str]) -> None:
+    """Refuse an unknown model with llama.cpp's names, since nothing would load a file that we made of it."""
+    if any(_IN_LLAMA_CPP.match(name) for name in names):
+        raise WeightloomError(
+            f"{source} has llama.cpp's names, which Weightloom translates only for Qwen3, T5 and UMT5, so nothing "
+            "would load the result. Use it as it is with ComfyUI-GGUF, or download this model's .safetensors file."
+        )
 
 
 def is_table(name: str) -> bool:
@@ -272,9 +321,10 @@ def _gguf_architecture(names: Collection[str]) -> str:
     return ""
 
 
-def generic_family(shapes: Mapping[str, Shape]) -> Family:
+def generic_family(shapes: Mapping[str, Shape], kind: Kind = "model") -> Family:
     """Work out a family for a model from its tensors: its blocks, and which of its layers may be quantised."""
     prefix = diffusion_prefix(shapes)
+    is_text = kind == "text_encoder"
     stacks = _find_stacks(shapes, prefix)
     left_alone = {}
     quantised = set()
@@ -288,13 +338,16 @@ def generic_family(shapes: Mapping[str, Shape]) -> Family:
             left_alone[name] = reason
     return _Generic(
         name=GENERIC,
-        label="Unknown model",
-        kind="model",
+        label=_LABELS.get(kind, "Unknown model"),
+        kind=kind,
         measure=lambda probe: {},
         shapes=lambda sizes: dict(shapes),
         published=(),
         remedy="use the stock loader",
         diffusion_prefix=prefix,
+        is_all_in_one=any(not name.startswith(prefix) and not is_marker(name) for name in shapes),
+        encoder_numbers=trainers_numbers(shapes) if is_text else {},
+        lora=LoraNaming(prefix=lambda shapes: "text_encoders.") if is_text else LoraNaming(),
         block_count=sum(stacks.main.values()),
         left_alone=left_alone,
         quantised=frozenset(quantised),

@@ -23,6 +23,7 @@ class Relative:
 _RELATIVES = (
     Relative("a pixel-space Z-Image", r"dec_net\.cond_embed\.weight", _STOCK_MODEL),
     Relative("a Z-Image with an image encoder (Omni)", r"siglip_embedder\.0\.weight", _STOCK_MODEL),
+    Relative("a Lumina 2 model", r"noise_refiner\.0\.adaLN_modulation\.1\.weight", _STOCK_MODEL),
     Relative(
         "an Anima ControlNet-LLLite",
         r"lllite_(conditioning1|dit_\w+)\..+",

@@ -80,7 +80,7 @@ def open_container(path: Path, *, any_type: bool = False) -> Container:
     if head.startswith(GGUF_MAGIC):
         container = _open_gguf(file)
     elif _looks_like_safetensors(head):
-        container = _open_safetensors(file, _header_length(head))
+        container = _open_safetensors(file)
     elif head.startswith(_ZIP_MAGIC):
         return _open_pickle(file, zipped=True)
     elif head.startswith(_PICKLE_MAGICS):
@@ -203,12 +203,9 @@ def _open_pickle(file: SourceFile, *, zipped: bool) -> Container:
     )
 
 
-def _open_safetensors(file: SourceFile, header_length: int) -> Container:
-    data_start = SAFETENSORS_LENGTH_BYTES + header_length
-    _check_header_length(file, header_length, data_start)
+def _open_safetensors(file: SourceFile) -> Container:
+    header, metadata, data_start = unchecked_header(file)
     try:
-        header = parse_json(file.read_bytes(SAFETENSORS_LENGTH_BYTES, header_length))
-        metadata = _text_fields(header.pop("__metadata__", None) or {})
         check_names(file.name, header)
         weights = [_weight_from_entry(file, key, entry, data_start) for key, entry in header.items()]
         weights.sort(key=lambda weight: (weight.offset, weight.nbytes))
@@ -222,6 +219,18 @@ def _open_safetensors(file: SourceFile, header_length: int) -> Container:
             "Download it again."
         )
     return Container(file, {weight.key: weight for weight in weights}, metadata, data_start)
+
+
+def unchecked_header(file: SourceFile) -> tuple[dict[str, Any], dict[str, str], int]:
+    """Return a safetensors file's table of tensors, its metadata and where its data starts."""
+    length = _header_length(file.read_bytes(0, min(file.size, SAFETENSORS_LENGTH_BYTES)))
+    data_start = SAFETENSORS_LENGTH_BYTES + length
+    _check_header_length(file, length, data_start)
+    try:
+        table = parse_json(file.read_bytes(SAFETENSORS_LENGTH_BYTES, length))
+        return table, _text_fields(table.pop("__metadata__", None) or {}), data_start
+    except ValueError as error:
+        raise damaged_header(file, error) from None
 
 
 def _check_header_length(file: SourceFile, header_length: int, data_start: int) -> None:

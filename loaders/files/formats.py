@@ -43,6 +43,12 @@ class Format(Protocol):
         """Return why the library will not open this file, or None if it will."""
 
 
+def framed(text: bytes) -> bytes:
+    """Return a safetensors header's JSON with its length before it, and the spaces after it that align the data."""
+    text += b" " * padding_after(SAFETENSORS_LENGTH_BYTES + len(text), _SAFETENSORS_DATA_ALIGNMENT)
+    return len(text).to_bytes(SAFETENSORS_LENGTH_BYTES, "little") + text
+
+
 class Safetensors:
     library = "safetensors"
     alignment = 1
@@ -56,9 +62,7 @@ class Safetensors:
             entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, end)}
             offset = end
         text = json.dumps(entries, separators=(",", ":")).encode("ascii")
-        text = text.ljust(length - SAFETENSORS_LENGTH_BYTES)
-        text += b" " * padding_after(SAFETENSORS_LENGTH_BYTES + len(text), _SAFETENSORS_DATA_ALIGNMENT)
-        return len(text).to_bytes(SAFETENSORS_LENGTH_BYTES, "little") + text
+        return framed(text.ljust(length - SAFETENSORS_LENGTH_BYTES))
 
     def objection(self, path: Path) -> str | None:
         from safetensors import SafetensorError, safe_open
@@ -97,7 +101,7 @@ def _pack_text(value: str) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
-def _pack_field(key: str, value: str | bytes | bool | int | Sequence[Any]) -> bytes:
+def pack_field(key: str, value: str | bytes | bool | int | Sequence[Any]) -> bytes:
     """Return a GGUF field: its key, the type of its value, and the value."""
     if isinstance(value, str):
         return _pack_text(key) + struct.pack("<I", STRING) + _pack_text(value)
@@ -150,11 +154,11 @@ class Gguf:
             fields.setdefault(key, metadata[key])
         field_count = len(fields) + 1  # with the padding field
         before_padding = MAGIC + struct.pack("<IQQ", _GGUF_VERSION, len(tensors), field_count)
-        before_padding += b"".join(_pack_field(key, value) for key, value in fields.items())
+        before_padding += b"".join(pack_field(key, value) for key, value in fields.items())
         tensor_list = _pack_tensor_list(tensors)
-        unpadded_length = len(before_padding) + len(_pack_field(PADDING_FIELD, "")) + len(tensor_list)
+        unpadded_length = len(before_padding) + len(pack_field(PADDING_FIELD, "")) + len(tensor_list)
         spaces = max(length - unpadded_length, padding_after(unpadded_length, ALIGNMENT))
-        return before_padding + _pack_field(PADDING_FIELD, " " * spaces) + tensor_list
+        return before_padding + pack_field(PADDING_FIELD, " " * spaces) + tensor_list
 
     def objection(self, path: Path) -> str | None:
         import gguf

@@ -118,6 +118,9 @@ class _Cursor:
         end = min(self.file.size, max(self.position, _FIRST_READ_BYTES, _READ_GROWTH * len(self._data)))
         self._data += self.file.read_bytes(len(self._data), end - len(self._data))
 
+    def bytes_from(self, start: int) -> bytes:
+        return self._data[start : self.position]
+
     def numbers(self, letter: str, count: int) -> tuple[Any, ...]:
         start = self.skip(struct.calcsize(letter) * count)
         return struct.unpack_from(f"<{count}{letter}", self._data, start)
@@ -161,6 +164,39 @@ def read_header(file: SourceFile) -> Header:
     if entries:
         refuse_if_short(file, end)
     return header
+
+
+class RawHeader(NamedTuple):
+    """A header's parts, as the bytes that they are."""
+
+    version: int
+    fields: dict[str, bytes]
+    text_fields: set[str]
+    tensor_list: bytes
+    alignment: int
+
+
+def raw_header(file: SourceFile) -> RawHeader:
+    """Take apart a header that `read_header` has accepted."""
+    cursor = _Cursor(file, len(MAGIC))
+    version = cursor.number("I")
+    tensor_count, field_count = cursor.numbers("Q", 2)
+    header = Header()
+    fields = {}
+    text_fields = set()
+    for _ in range(field_count):
+        start = cursor.position
+        key = cursor.text()
+        if cursor.number("I") == STRING:
+            text_fields.add(key)
+        cursor.position = start
+        _read_fields(cursor, 1, header)
+        fields[key] = cursor.bytes_from(start)
+    start = cursor.position
+    for _ in range(tensor_count):
+        _read_entry(cursor)
+    alignment = int(header.metadata.get("general.alignment", ALIGNMENT))
+    return RawHeader(version, fields, text_fields, cursor.bytes_from(start), alignment)
 
 
 def _check_version(file: SourceFile, version: int) -> None:

@@ -46,6 +46,11 @@ def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] 
     return digest.hexdigest()
 
 
+def civitai_hash(sha256: str) -> str:
+    """Return the short hash that Civitai calls AutoV2, from the SHA-256 of a whole file."""
+    return sha256[:10]
+
+
 def _cache_entry(file: SourceFile) -> Path:
     """Return the path where this file's hash is remembered. Any change to the file gives another path."""
     with file.opened() as stream:

@@ -127,7 +127,13 @@ def _is_one_model(folder: Path, files: list[Path], subfolders: list[Path]) -> bo
     if files:
         return _is_component(folder)
     with_weights = [subfolder for subfolder in subfolders if _holds_weights(subfolder)]
+    if any(_is_peft_lora(subfolder) for subfolder in with_weights):  # a library of them
+        return False
     return bool(with_weights) and all(_is_component(subfolder) for subfolder in with_weights)
+
+
+def _is_peft_lora(folder: Path) -> bool:
+    return any(file.name.startswith("adapter_model.") for file in entries(folder))
 
 
 def _first_file_of_each_set(folder: Path, files: list[Path]) -> list[Path]:

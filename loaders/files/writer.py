@@ -30,6 +30,7 @@ from .stored import Extent, bytes_of, extents_of, padding_after
 UNKNOWN_HASH = "0" * 64
 """Holds the place of a SHA-256 in a draft of the header."""
 _QUEUE_BYTES = 48 << 20
+_COPY_BYTES = 8 << 20
 _FLUSH_BYTES = 64 << 20
 _READ_AHEAD_BYTES = 128 << 20
 _MIN_TENSORS_AHEAD = 2  # the current one and the next
@@ -96,18 +97,34 @@ def write_file(
         written = Written(sha256, proof_of(tensors, tensor_digests, {**final_metadata, **kind.fields}))
         header = kind.header(tensors, _with_proofs(final_metadata, written), header_length)
         assert len(header) == header_length, "the header must fit the room that was left for it"
-        if not stream.finish(header):
-            raise WeightloomError(
-                f"{label} was not saved: what was read back differs from what was written. "
-                "The drive may be failing; check it, or save to another."
-            )
+        stream.finish(header, label)
+    _ask_library(kind, path, label)
+    return written
+
+
+def copy_file(
+    path: Path, label: str, header: bytes, data: Extent, advance: Callable[[int], None], kind: Format
+) -> None:
+    """Write, flush and check a new file that has this header, and then another file's data."""
+    _refuse_long_header(label, len(header), "Shorten its fields.")
+    with ExitStack() as stack:
+        stream = _VerifiedStream(stack, path, len(header), [data.length])
+        for start in range(0, data.length, _COPY_BYTES):
+            block = data.file.read_bytes(data.offset + start, min(_COPY_BYTES, data.length - start))
+            stream.append(memoryview(block))
+            advance(len(block))
+        stream.end_data()
+        stream.finish(header, label)
+    _ask_library(kind, path, label)
+
+
+def _ask_library(kind: Format, path: Path, label: str) -> None:
     objection = kind.objection(path)
     if objection:
         raise WeightloomError(
             f"{label} was not saved, because the {kind.library} library would not open it ({objection}). "
             "Update that library, or leave out the source that has such a tensor."
         )
-    return written
 
 
 def _in_aligned_order(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
@@ -119,12 +136,16 @@ def _in_aligned_order(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 def _room_for_header(kind: Format, label: str, tensors: Mapping[str, Stored], draft_metadata: Mapping[str, str]) -> int:
     """Return the length of a draft of the header, or refuse a header that we would not read."""
     length = len(kind.header(tensors, _with_proofs(draft_metadata, Written()), length=0))
-    if length > MAX_HEADER_BYTES:
-        raise WeightloomError(
-            f"{label} would have a header of {size_text(length)}, over the limit of {size_text(MAX_HEADER_BYTES)}. "
-            "Save it without the workflow."
-        )
+    _refuse_long_header(label, length, "Save it without the workflow.")
     return length
+
+
+def _refuse_long_header(label: str, length: int, remedy: str) -> None:
+    if length > MAX_HEADER_BYTES:
+        limit = size_text(MAX_HEADER_BYTES)
+        raise WeightloomError(
+            f"{label} would have a header of {size_text(length)}, over the limit of {limit}. {remedy}"
+        )
 
 
 class _SegmentDigests:
@@ -214,17 +235,19 @@ class _VerifiedStream:
         self._queue_check()
         return self._sha256.hexdigest(), self._intended.result()
 
-    def finish(self, header: bytes) -> bool:
-        """Write the header, and return True if the whole file reads back as it was written."""
+    def finish(self, header: bytes, label: str) -> None:
+        """Write the header, and raise unless the whole file reads back as it was written."""
         for check in self._checks:
             check.result()
         self._write_handle.seek(0)
         _write_all(self._write_handle, memoryview(header))
         self._flush(0, len(header))
         self._check_handle.seek(0)
-        if self._check_handle.read(len(header)) != header:
-            return False
-        return self._on_disk.result() == self._intended.result()
+        if self._check_handle.read(len(header)) != header or self._on_disk.result() != self._intended.result():
+            raise WeightloomError(
+                f"{label} was not saved: what was read back differs from what was written. "
+                "The drive may be failing; check it, or save to another."
+            )
 
     def _write(self, data: memoryview) -> None:
         self._sha256.update(data)

@@ -40,10 +40,10 @@ class Receipt:
             draft.replace(place)
 
 
-def receipt_place(job: Iterable[str]) -> Path:
+def receipt_place(kind: str, job: Iterable[str]) -> Path:
     """The path in the cache for the receipt of the job that these strings identify."""
     job_hash = hashlib.sha256(ascii(list(job)).encode()).hexdigest()
-    return cache_folder() / "repacks" / job_hash
+    return cache_folder() / kind / job_hash
 
 
 def read_receipt(place: Path) -> Receipt | None:

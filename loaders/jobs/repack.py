@@ -93,7 +93,7 @@ def _receipt_place(parts: Sequence[Part], output: Output, options: SaveOptions) 
     for part in parts:
         description.append(f"{part.prefix}={os.path.abspath(os.path.expanduser(part.source))}:{part.precision}")
     description += [ascii(field) for field in options.card.items()]
-    return receipt_place(description)
+    return receipt_place("repacks", description)
 
 
 def _open_part(part: Part) -> tuple[list[ShardSet], Provenance]:

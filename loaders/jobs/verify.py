@@ -138,7 +138,7 @@ def _check_file(container: Container, report: Report, advance: Advance) -> None:
         raise WeightloomError(f"{file.name} was saved by a newer Weightloom. Update Weightloom to verify it.")
 
     if PROOF_FIELD in metadata:
-        _check_proof(container, report, advance)
+        _check_proof(container, report, _digests(container, advance))
     elif version == 1 and HASH_FIELD in metadata:
         _check_data_hash(container, advance)
         report.note(f"{file.name} is in format version 1, whose hash covers the data but not names, types or shapes.")
@@ -153,12 +153,22 @@ def _check_file(container: Container, report: Report, advance: Advance) -> None:
         )
 
 
-def _check_proof(container: Container, report: Report, advance: Advance) -> None:
+def proof_with(container: Container, edited: Container) -> str:
+    """Return the proof of an intact file once its fields are edited. A damaged one raises, and so gets no new proof."""
+    digests = _digests(container, lambda size: None)
+    _check_proof(container, Report(), digests)
+    return proof_of(container.weights, digests, _all_fields(edited))
+
+
+def _all_fields(container: Container) -> dict[str, object]:
+    return {**container.metadata, **{key: read() for key, read in container.arrays.items()}}
+
+
+def _check_proof(container: Container, report: Report, digests: Mapping[str, str]) -> None:
     """Check a proof of either version. Each version's hash is of another text, so a proof cannot pass for the other."""
     name = container.file.name
     stated = container.metadata[PROOF_FIELD]
-    digests = _digests(container, advance)
-    fields: dict[str, object] = {**container.metadata, **{key: read() for key, read in container.arrays.items()}}
+    fields = _all_fields(container)
     if stated == proof_of(container.weights, digests, fields):
         return
     if stated != version_2_proof_of(container.weights, digests, container.metadata):

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Shape, Weight
-from ..core.wording import counted, first_few
+from ..core.wording import counted, first_few, grouped
 from ..families.checkpoint import Checkpoint
-from ..families.generic import is_marker
+from ..families.generic import is_marker, is_trainable, shared_names
 
 
 def aligned(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mapping[str, Weight]:
@@ -19,11 +19,13 @@ def aligned(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> Mappin
     """
     refuse_other_family(checkpoint, frame, "merged")
     if frame.family_or_generic.is_generic:
-        _check_same_tensors(checkpoint, frame, report)
-        return checkpoint.weights
-    weights = _at_depth(checkpoint, frame, report)
+        weights = under_names_of(frame, checkpoint)
+        _refuse_unrelated(checkpoint, frame, weights)
+        _report_differences(checkpoint, frame, weights, report)
+        return weights
+    renumbered = _at_depth(checkpoint, frame, report)
     _check_same_sizes(checkpoint, frame)
-    return weights
+    return renumbered
 
 
 def weight_of_shape(weights: Mapping[str, Weight], name: str, shape: Shape) -> Weight | None:
@@ -88,18 +90,52 @@ def _check_same_sizes(checkpoint: Checkpoint, frame: Checkpoint) -> None:
         )
 
 
-def _check_same_tensors(checkpoint: Checkpoint, frame: Checkpoint, report: Report) -> None:
-    """Refuse unknown models whose tensors differ, since nothing else can say that they are of one kind."""
-    frame_shapes = _mergeable_shapes(frame)
-    shapes = _mergeable_shapes(checkpoint)
-    different = [name for name in frame_shapes | shapes if frame_shapes.get(name) != shapes.get(name)]
-    if different:
+def under_names_of(frame: Checkpoint, checkpoint: Checkpoint) -> dict[str, Weight]:
+    """Return an unknown model's weights, named as another save of that model has them. The rest keep their names."""
+    in_frame = {shared: name for name, shared in shared_names(frame).items()}
+    weights = {}
+    for name, shared in shared_names(checkpoint).items():
+        weights[in_frame.get(shared, name)] = checkpoint.weights[name]
+    return weights
+
+
+def main_parameters(model: Checkpoint, shared_with: Mapping[str, Weight] | None = None) -> int:
+    """Count an unknown model's values, less its text encoders' and VAE's, or just those that another model has too."""
+    names = list(model.family_or_generic.lora_names(model) or model)
+    if shared_with is not None:
+        names = [name for name in names if weight_of_shape(shared_with, name, model.shapes[name])]
+    return sum(model.weights[name].numel for name in names)
+
+
+def _refuse_unrelated(checkpoint: Checkpoint, frame: Checkpoint, weights: Mapping[str, Weight]) -> None:
+    """Refuse unknown models that share no more than half of the larger. `weights` have the frame's names."""
+    if 2 * main_parameters(frame, shared_with=weights) <= max(main_parameters(frame), main_parameters(checkpoint)):
         raise WeightloomError(
-            f"{checkpoint.name} and {frame.name} differ in the names or shapes of {counted(len(different), 'tensor')} "
-            f"({first_few(different, 2)}). Choose models of one kind and size, in one layout."
+            f"{checkpoint.name} and {frame.name} differ in the names or shapes of most of their tensors. "
+            "Choose models of one kind and size, in one layout."
         )
-    in_only_one = checkpoint.weights.keys() ^ frame.weights.keys()
-    markers = sorted(filter(is_marker, in_only_one))
+
+
+def _report_differences(
+    checkpoint: Checkpoint, frame: Checkpoint, weights: Mapping[str, Weight], report: Report
+) -> None:
+    """Name the tensors that two unknown models do not share, and warn if they are sampled in different ways."""
+    lacking = []
+    for name, weight in frame.weights.items():
+        if is_trainable(name, weight) and not weight_of_shape(weights, name, weight.shape):
+            lacking.append(name)
+    if lacking:
+        report.warn(
+            f"{checkpoint.name} lacks {counted(len(lacking), 'tensor')} of {frame.name}, or has them in another shape, "
+            f"so it has no part in those: {grouped(lacking, frame)}."
+        )
+    added = [name for name, weight in weights.items() if is_trainable(name, weight) and name not in frame]
+    if added:
+        report.warn(
+            f"{frame.name} has no place for {counted(len(added), 'tensor')} of {checkpoint.name}, so the merge lacks "
+            f"them: {grouped(added, weights)}."
+        )
+    markers = sorted(_markers_of(checkpoint) ^ _markers_of(frame))
     if markers:
         report.warn(
             f"Only one of {frame.name} and {checkpoint.name} is marked {first_few(markers)}, so they are sampled in "
@@ -107,6 +143,5 @@ def _check_same_tensors(checkpoint: Checkpoint, frame: Checkpoint, report: Repor
         )
 
 
-def _mergeable_shapes(model: Checkpoint) -> dict[str, Shape]:
-    """The shape of each weight that is merged. Index tables and markers are not, so they may differ."""
-    return {name: weight.shape for name, weight in model.weights.items() if weight.is_float and not is_marker(name)}
+def _markers_of(model: Checkpoint) -> set[str]:
+    return set(filter(is_marker, shared_names(model).values()))

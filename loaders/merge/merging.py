@@ -13,7 +13,7 @@ from ..core.weights import Computed, Fill, Reading, Weight
 from ..core.wording import counted, first_few
 from ..families.blocks import weights_by_name
 from ..families.checkpoint import Checkpoint
-from ..families.generic import is_marker
+from ..families.generic import is_trainable
 from ..families.settings import own_settings
 from ..recipe.metadata import inherited, joined_triggers
 from ..recipe.tree import MAX_MERGE_DEPTH, Merged
@@ -175,7 +175,7 @@ def _merge_weights(
     ratios = weights_by_name(step.block_ratios, "block ratios", frame.weights, family)
     weights = {}
     for name, pattern in {**frame.weights, **extra_weights}.items():
-        is_copied = not pattern.is_float or name in family.naming.extras or is_marker(name)
+        is_copied = not is_trainable(name, pattern) or name in family.naming.extras
         if is_copied:
             weights[name] = aligned_inputs[0].get(name, pattern)
             continue

@@ -23,7 +23,7 @@ from .unreadable import Unreadable, foreign_layers
 HEADER_FIELD = "_quantization_metadata"
 INPUT_SCALE = "input_scale"
 _ZERO_POINTS = "weight_correction"
-_LEGACY_FLAG = "scaled_fp8"
+LEGACY_FLAG = "scaled_fp8"
 
 
 def _side_tensor_spellings() -> dict[str, str]:
@@ -86,7 +86,7 @@ def attach_scales(name: str, tensors: Mapping[str, Plain], metadata: Mapping[str
     legacy_full_precision = False
     for key, tensor in tensors.items():
         module, _, suffix = key.rpartition(".")
-        if suffix == _LEGACY_FLAG:
+        if suffix == LEGACY_FLAG:
             legacy_full_precision = tensor.numel == 2  # its length is what it says
         elif suffix in SIDE_TENSORS:
             sides_by_module.setdefault(module, []).append(_SideTensor(SIDE_TENSORS[suffix], tensor))

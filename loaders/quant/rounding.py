@@ -11,7 +11,7 @@ from ..core import dtypes
 from ..core.devices import working_bytes
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.weights import Plain, Quant, Stored, Weight
+from ..core.weights import Computed, Plain, Quant, Stored, Weight
 from .quantised import Encoded, ScaleLayout, WritableCodec
 from .workspace import Rounding, Workspace
 
@@ -42,13 +42,13 @@ class Rounder(Workspace):
         self.working_bytes = max(self.working_bytes, working_bytes(weight.numel, whole=whole))
 
     def checked(self, name: str, stored: Stored) -> Stored:
-        """Return the same bytes, refusing NaN and infinity as they pass. Whatever we rounded does that already."""
+        """Return the same bytes, searched for NaN and infinity as they pass. Whatever we rounded is already."""
         if isinstance(stored, Plain) and stored.dtype in dtypes.FLOATS:
-            return _Finite(self, name, stored)
+            return _Searched(self, name, stored)
         return stored
 
 
-class _Finite(Stored):
+class _Searched(Stored):
     """A tensor that is copied unchanged, and searched for NaN and infinity as it is read."""
 
     def __init__(self, workspace: Workspace, name: str, plain: Plain) -> None:
@@ -61,7 +61,7 @@ class _Finite(Stored):
 
     def chunks(self) -> Iterator[torch.Tensor]:
         for chunk in self._plain.chunks():
-            self._workspace.peak(self._name, chunk, may_be_mask=True)
+            self._workspace.peak(self._name, chunk, is_copy=True)
             yield chunk
 
 
@@ -79,7 +79,8 @@ class _Cast(Stored):
 
     def _round(self) -> Iterator[torch.Tensor]:
         dtype = dtypes.to_torch(self.dtype)
-        for values, peak in self._job.chunks(may_be_mask=isinstance(self._job.weight, Plain)):
+        is_copy = not isinstance(self._job.weight, Computed)
+        for values, peak in self._job.chunks(is_copy=is_copy):
             # A value just over the type's largest still rounds down to it.
             if peak > torch.finfo(dtype).max and not torch.tensor(peak).to(dtype).isfinite():
                 wider = "fp32" if self.dtype == "BF16" else "bf16 or fp32"

@@ -16,6 +16,8 @@ from ..core.meter import Meter
 from ..core.report import Report
 from ..core.weights import Weight, fill_for
 
+_DAMAGED_NAMED = 3
+
 
 class Workspace:
     """What the weights of one job share: a device, a reused buffer and the measured error."""
@@ -28,18 +30,36 @@ class Workspace:
         """Whether a tensor may be an attention mask, in which minus infinity is no damage."""
         self.noise = Meter()
         self._buffer: torch.Tensor | None = None
+        self._damaged: set[str] = set()
 
-    def peak(self, name: str, values: torch.Tensor, *, may_be_mask: bool) -> float:
-        """Return the largest magnitude, and refuse one that is not finite."""
+    def peak(self, name: str, values: torch.Tensor, *, is_copy: bool) -> float:
+        """Return the largest finite magnitude. NaN and infinity are refused, or in a copy only warned of."""
         peak = largest(values)
-        if peak == math.inf and self.masks and may_be_mask:
-            peak = largest(values.float().masked_fill(values == -math.inf, 0))
-        if not math.isfinite(peak):
+        if math.isfinite(peak):
+            return peak
+        if not is_copy:
             raise WeightloomError(
                 f"{self.source} gives NaN or infinity in {name}. An input holds those, or a strength is far too high. "
-                "Lower the strength, or use another save of that input."
+                "Lower the strength, use another save of that input, or leave that layer alone: give it 0 in the block "
+                "weights or ratios, and name it in keep_layers."
             )
-        return peak
+        values = values.float()
+        is_mask = self.masks and math.isfinite(largest(values.masked_fill(values == -math.inf, 0)))
+        if not is_mask:
+            self._warn_of_damage(name)
+        return largest(values.nan_to_num(nan=0, posinf=0, neginf=0))
+
+    def _warn_of_damage(self, name: str) -> None:
+        if name in self._damaged:
+            return
+        self._damaged.add(name)
+        if len(self._damaged) <= _DAMAGED_NAMED:
+            self.report.warn(
+                f"{self.source} already has NaN or infinity in {name}, which was carried over as it is. "
+                "If its pictures come out black, use another save of it."
+            )
+        else:
+            self.report.warn(f"More tensors of {self.source} have NaN or infinity, and were carried over too.")
 
     def buffer(self, rows: int, columns: int) -> torch.Tensor:
         """Return a float32 matrix to work in, which the next call may reuse.
@@ -99,14 +119,14 @@ class Rounding:
     weight: Weight
     rotation: int = 0
 
-    def chunks(self, into: torch.Tensor | None = None, *, may_be_mask: bool = False) -> Iterator[Chunk]:
+    def chunks(self, into: torch.Tensor | None = None, *, is_copy: bool = False) -> Iterator[Chunk]:
         """Yield the weight's chunks, each in the workspace's buffer, or in its own rows of `into`."""
         device = self.workspace.device
         fill = fill_for(self.weight, device)
         for start, stop in self.weight.spans(device):
             values = self.workspace.buffer(stop - start, self.weight.columns) if into is None else into[start:stop]
             fill(values, start)
-            peak = self.workspace.peak(self.name, values, may_be_mask=may_be_mask)
+            peak = self.workspace.peak(self.name, values, is_copy=is_copy)
             if self.rotation:
                 rotate(values, self.rotation)
             yield Chunk(values, peak)

@@ -34,6 +34,7 @@ INPUT_LETTERS = "abc"
 """The keys of the inputs of a merge by ratio."""
 COMPANIONS = ("text_encoder", "vae")
 HOST_NAMES = "placed_by_comfyui"
+INTO_ENCODERS = "loras_in_text_encoders"
 _STEP = re.compile(r'"(source|merge|same_as)":')
 _LONGEST_COUNT_OF_EDITS = len(f',"{EDITED}":{MAX_TENSORS}')
 
@@ -141,6 +142,8 @@ class _Writer:
                 fields[step.what] = count
         else:
             fields["loras"] = [*fields.get("loras", []), *_loras_json(step, self._hash_of)]
+            if step.into_encoders:
+                fields[INTO_ENCODERS] = True
         return fields
 
     def _file(self, step: FromFile) -> Json:

@@ -10,7 +10,7 @@ from ..core.errors import WeightloomError
 from ..core.numbers import read_number
 from ..files.stored import SourceFile
 from .lora import Lora
-from .tree import Provenance, Recipe, files_in
+from .tree import Provenance, Recipe, files_in, sources_in
 
 MAX_RANK = 16384
 DEFAULT_RANK = 32
@@ -79,6 +79,10 @@ class Stacked:
             files += files_in(base)
         return files
 
+    def inputs(self) -> list[Provenance]:
+        """The sources that the new LoRA stands in for."""
+        return list(self.read)
+
     def models(self) -> list[Recipe]:
         """The base models that were given."""
         return [base for base in (self.model, self.text_encoder) if base]
@@ -98,6 +102,10 @@ class Extracted:
         for model in self.models():
             files += files_in(model)
         return files
+
+    def inputs(self) -> list[Provenance]:
+        """The sources that the new LoRA stands in for: the tuned models'."""
+        return [source for tuned, _ in self.pairs for source in sources_in(tuned)]
 
     def models(self) -> list[Recipe]:
         """Each tuned model, followed by its base."""

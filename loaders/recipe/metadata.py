@@ -7,18 +7,21 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ..core.report import Report
 from ..files.container import parse_json
 from ..files.limits import as_text
 from ..files.proof import HASH_FIELD, PROOF_FIELD
+from ..files.shards import Tensors
 from ..files.stored import SourceFile
 from .tree import Provenance
 
 FORMAT_VERSION = 3
 RECIPE_FIELD = "weightloom.recipe"
 TRIGGER_FIELD = "modelspec.trigger_phrase"
+WORKFLOW_FIELDS = ("workflow", "prompt")
 TAGS_FIELD = "ss_tag_frequency"
 _TRIGGER_KEY = re.compile("trigger|activation.?text|trained.?words")
 GENERATIONS = 4
@@ -55,10 +58,14 @@ def _joined_licences(sources: Iterable[Mapping[str, str]]) -> dict[str, str]:
     return {key: "; ".join(dict.fromkeys(values)) for key, values in licences.items()}
 
 
+def is_trigger_field(key: str) -> bool:
+    return bool(_TRIGGER_KEY.search(key.lower()))
+
+
 def stated_triggers(metadata: Mapping[str, str]) -> str:
     """The text of the first field that gives trigger words, or an empty string."""
     for key, value in metadata.items():
-        if _TRIGGER_KEY.search(key.lower()) and value:
+        if is_trigger_field(key) and value:
             return value
     return ""
 
@@ -67,7 +74,7 @@ def with_triggers(metadata: Mapping[str, str], words: str) -> dict[str, str]:
     """The metadata with these trigger words in place of any others that it states."""
     if words == stated_triggers(metadata):
         return dict(metadata)
-    fields = {key: value for key, value in metadata.items() if not _TRIGGER_KEY.search(key.lower())}
+    fields = {key: value for key, value in metadata.items() if not is_trigger_field(key)}
     if words:
         fields[TRIGGER_FIELD] = as_text(words)
     return fields
@@ -118,10 +125,15 @@ def provenance(name: str, files: Iterable[SourceFile], metadata: Mapping[str, st
     """What a recipe records about a source: its files, its licences, its own recipe and its credit."""
     licences = {key: value for key, value in sorted(metadata.items()) if is_licence(key)}
     made_from = _earlier_recipe(metadata)
-    return Provenance(name, tuple(files), licence=licences, made_from=made_from, credit=_credit(metadata))
+    return Provenance(name, tuple(files), licence=licences, made_from=made_from, credit=credit_of(metadata))
 
 
-def _credit(metadata: Mapping[str, str]) -> dict[str, str]:
+def provenance_of(name: str, tensors: Tensors) -> Provenance:
+    """The same for a set of shards, with its contents."""
+    return replace(provenance(name, tensors.files, tensors.metadata), contents=tensors.containers)
+
+
+def credit_of(metadata: Mapping[str, str]) -> dict[str, str]:
     """The title and the author, where they are stated."""
     credit = {}
     for key in ("title", "author"):

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core.errors import WeightloomError
 from ..core.numbers import check_factor
+from ..files.container import Container
 from ..files.sources import Source
 from ..files.stored import SourceFile
 from .lora import Lora
@@ -32,6 +33,8 @@ class Provenance:
     """Its title and author."""
     host_names: bool = False
     """For a LoRA: whether it took ComfyUI's table of names to place it."""
+    contents: tuple[Container, ...] = field(default=(), compare=False, repr=False)
+    """All that its files hold, which a save has to account for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,8 @@ class WithLoras:
     loras: tuple[Lora, ...]
     read: tuple[Provenance, ...] = ()
     """One for each LoRA, filled in by building."""
+    into_encoders: bool = True
+    """Whether they also go into the text encoders of an all-in-one file. Once built, whether any did."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +120,13 @@ class Opaque:
 IN_MEMORY = "a model in memory"
 PATCHED = "weights_patched_by_other_nodes"
 EDITED = "weights_edited_in_place"
-OPAQUE_STEPS = {IN_MEMORY: IN_MEMORY, PATCHED: "other nodes' patches", EDITED: "another node's edits in place"}
+RENAMED = "weights_named_by_comfyui"
+OPAQUE_STEPS = {
+    IN_MEMORY: IN_MEMORY,
+    PATCHED: "other nodes' patches",
+    EDITED: "another node's edits in place",
+    RENAMED: "names that ComfyUI chose",
+}
 
 Recipe = FromFile | WithLoras | Merged | Opaque
 
@@ -137,7 +148,7 @@ def is_unchanged(recipe: Recipe) -> bool:
     for step in steps_in(recipe):
         if isinstance(step, WithLoras | Merged):
             return False
-        if isinstance(step, Opaque) and step.weights:
+        if isinstance(step, Opaque) and step.weights and step.what != RENAMED:
             return False
     return True
 
@@ -161,15 +172,20 @@ def steps_in(recipe: Recipe) -> Iterator[Recipe]:
             waiting.append(step.model)
 
 
-def files_in(recipe: Recipe) -> list[SourceFile]:
-    """Every file that a built recipe reads, once each."""
-    provenances: list[Provenance] = []
+def sources_in(recipe: Recipe) -> list[Provenance]:
+    """Every source that a built recipe reads."""
+    sources: list[Provenance] = []
     for step in steps_in(recipe):
         if isinstance(step, FromFile) and step.read:
-            provenances += [step.read, *step.companions.values()]
+            sources += [step.read, *step.companions.values()]
         elif isinstance(step, WithLoras):
-            provenances += step.read
+            sources += step.read
+    return sources
+
+
+def files_in(recipe: Recipe) -> list[SourceFile]:
+    """Every file that a built recipe reads, once each."""
     files: list[SourceFile] = []
-    for provenance in provenances:
-        files += provenance.files
+    for source in sources_in(recipe):
+        files += source.files
     return list(dict.fromkeys(files))

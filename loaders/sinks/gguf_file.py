@@ -97,7 +97,10 @@ def store_as_gguf(
 def _refuse_unsupported_family(checkpoint: Checkpoint) -> None:
     family = checkpoint.family_or_generic
     if is_all_in_one(family):
-        raise WeightloomError(f"{checkpoint.name} holds several models, and a GGUF file one. Add --component model.")
+        raise WeightloomError(
+            f"{checkpoint.name} holds several models, and a GGUF file one. "
+            "Open it with Load Checkpoint and use Save Model (or add --component model)."
+        )
     if not (family.gguf.architecture or family.is_generic):
         raise WeightloomError(
             f"{checkpoint.name} is {with_article(family.label)}, which ComfyUI-GGUF cannot load. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -12,17 +12,18 @@ from ..core.devices import usable_device, working_bytes
 from ..core.errors import WeightloomError
 from ..core.report import Progress
 from ..core.weights import InMemory, Shape, Stored
-from ..core.wording import size_text
+from ..core.wording import first_few, size_text
 from ..lora_export.header import with_ranks
 from ..lora_export.plan import NewLoraPlan
 from ..lora_export.rank_allocation import Fitted, Fitter
-from ..lora_export.report import give_account, kept_share, ranks_of
+from ..lora_export.report import kept_share, ranks_of, report_kept
 from ..quant.rounding import Rounder
 from ..recipe.as_json import lora_to_json
 from .readers import report_lora_readers
 from .save_job import Header, SaveJob
 
 _FITTING_SHARE = 0.9  # of the progress bar
+_MOST_SHORT_OF_ALL = 0.999  # so that a share does not round up to 100.0%
 _PROOF_BYTES = 500  # room for the proof and the hash, which the writer adds to the header
 
 
@@ -44,6 +45,9 @@ def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
     results, device = _fit(job, plan)
     if not results:
         raise WeightloomError(plan.if_empty)
+    if all(fitted.change.is_out_of_reach for fitted in results):
+        changed = first_few([fitted.change.place.weight for fitted in results], 2)
+        raise WeightloomError(f"All that has changed is {changed}, which no LoRA can hold. Use the model itself.")
 
     rounder = Rounder("The new LoRA", device, job.report)
     tensors: dict[str, Stored] = {}
@@ -59,14 +63,33 @@ def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
     with job.staging(data_size) as path:
         job.write_file(header, path, job.output.path.name, tensors)
         file_size = path.stat().st_size
+        verdict = job.verdict(path, _unchecked(plan))
 
     kind = "LoRA" if plan.family.is_generic else f"{plan.family.label} LoRA"
-    facts = [kind, f"rank {ranks_of(results)}", size_text(file_size), f"keeps {kept_share(results):.1%}"]
-    job.report.summary = " · ".join([f"Saved {job.path.name}", *facts, "verified"])
+    facts = [kind, f"rank {ranks_of(results)}", size_text(file_size), _keeps(plan, results)]
+    job.report.summary = " · ".join([f"Saved {job.path.name}", *facts, verdict])
     job.report.note("Read back from the disk and compared: every tensor.")
-    give_account(results, len(plan.changes), recipe.format, job.report)
+    report_kept(results, len(plan.changes), recipe.format, job.report)
+    lost = {fitted.change.values for fitted in results if not fitted.kept}
+    job.account.add_used(change.values for change in plan.changes if change.values not in lost)
+    job.report_left_out(recipe.inputs())
     places = [fitted.change.place for fitted in results if fitted.kept]
     report_lora_readers(plan.names, plan.family, places, job.report)
+
+
+def _unchecked(plan: NewLoraPlan) -> str:
+    if any(target.family.is_generic for target in plan.targets):
+        return "whether it finds a place for every layer"
+    return ""
+
+
+def _keeps(plan: NewLoraPlan, results: Sequence[Fitted]) -> str:
+    share = kept_share(results)
+    if not plan.is_all_measured:
+        return f"keeps under {share:.0%}"
+    if any(fitted.change.is_out_of_reach for fitted in results):
+        share = min(share, _MOST_SHORT_OF_ALL)
+    return f"keeps {share:.1%}"
 
 
 def _header(plan: NewLoraPlan, metadata: Mapping[str, str]) -> Header:
@@ -75,7 +98,7 @@ def _header(plan: NewLoraPlan, metadata: Mapping[str, str]) -> Header:
 
 def _fit(job: SaveJob, plan: NewLoraPlan) -> tuple[list[Fitted], torch.device]:
     """Return the fitted changes, and the device that the work ended on."""
-    largest = max((change.values.numel for change in plan.changes), default=0)
+    largest = max((change.values.numel for change in plan.changes if not change.is_out_of_reach), default=0)
     job.options.free_memory(working_bytes(largest, whole=True))
     device = usable_device(job.options.device, job.report)
     fitter = Fitter(plan.recipe.format, device, job.report, _part_of_the_bar(job, plan, 0, _FITTING_SHARE))

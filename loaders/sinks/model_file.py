@@ -13,6 +13,7 @@ from ..core.wording import first_few, size_text
 from ..families.all_in_one import prefixes_for
 from ..families.attention_config import without_attention_configs
 from ..families.checkpoint import Checkpoint, main_precision
+from ..families.generic import diffusion_prefix, has_its_scales_ignored, is_all_in_one, is_marker, refuse_llama_cpp
 from ..families.settings import listed, own_settings
 from ..files.container import GGUF_SUFFIX
 from ..files.formats import SAFETENSORS, Format
@@ -23,7 +24,7 @@ from ..quant.quantised import Runner
 from ..recipe.as_json import SaveRecipe, to_json
 from ..recipe.metadata import inherited
 from ..recipe.model_card import without_identity
-from ..recipe.tree import files_in, is_unchanged
+from ..recipe.tree import files_in, is_unchanged, sources_in
 from .folder import FolderPlan
 from .gguf_file import store_as_gguf
 from .options import ModelFormat, key_prefix
@@ -58,16 +59,32 @@ def save_model(
         model_format = replace(model_format, prefix=key_prefix(model_format.prefix))
     if checkpoint.family_or_generic.config.folders is None:
         label = checkpoint.family_or_generic.label
-        raise WeightloomError(f"{checkpoint.name} is {label}, which is not converted. Use `weightloom repack`.")
+        raise WeightloomError(
+            f"{checkpoint.name} is {label}, which is not converted. Use it as it is (weightloom repack joins shards)."
+        )
+
+    refuse_llama_cpp(checkpoint.name, checkpoint)
+    if checkpoint.family is None and has_its_scales_ignored(checkpoint):
+        checkpoint, model_format = _unquantised(checkpoint, model_format, job.report)
 
     if companions:
-        _save_all_in_one(job, checkpoint, model_format, companions)
+        checkpoints = [checkpoint, *companions]
+        _check_all_in_one(job, model_format)
+        save_all_in_one(job, checkpoints, prefixes_for(*checkpoints), model_format)
     elif model_format.is_folder:
         _save_folder(job, checkpoint, model_format)
     elif _is_named_gguf(job):
         _save_gguf(job, checkpoint, model_format)
     else:
         _save_safetensors(job, checkpoint, model_format)
+
+
+def _unquantised(checkpoint: Checkpoint, model_format: ModelFormat, report: Report) -> tuple[Checkpoint, ModelFormat]:
+    """Return a CLIP or a VAE and its format, with `keep` in place of any precision that needs scales."""
+    if not model_format.precision.after(checkpoint.loaded_as).quantises:
+        return checkpoint, model_format
+    report.warn(f"ComfyUI would load {checkpoint.name} without its scales, so it stays in high precision.")
+    return replace(checkpoint, loaded_as=None), replace(model_format, precision=KEEP)
 
 
 def _is_named_gguf(job: SaveJob) -> bool:
@@ -85,37 +102,42 @@ def _save_safetensors(job: SaveJob, checkpoint: Checkpoint, model_format: ModelF
     job.check_sources(_source_files([checkpoint]))
 
     model = store(renamed, precision, _FILE, job.report, job.options.device)
-    _write_file(job, [checkpoint], model_format, _Contents([model], _with_prefix(prefix, model.tensors())))
+    _write_file(job, [checkpoint], model_format, _Contents([model], _under_prefix(prefix, model, model.tensors())))
 
 
 def _save_gguf(job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat) -> None:
     job.check_sources(_source_files([checkpoint]))
     model, tensors, kind = store_as_gguf(checkpoint, model_format.precision, job.report, job.options.device)
-    contents = _Contents([model], _with_prefix(model_format.prefix or "", tensors), kind)
+    contents = _Contents([model], _under_prefix(model_format.prefix or "", model, tensors), kind)
     _write_file(job, [checkpoint], model_format, contents)
 
 
-def _save_all_in_one(
-    job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat, companions: Sequence[Checkpoint]
-) -> None:
+def _check_all_in_one(job: SaveJob, model_format: ModelFormat) -> None:
     precision = model_format.precision
     if _is_named_gguf(job) or precision.is_gguf or model_format.is_folder or model_format.prefix is not None:
         raise WeightloomError(
             "An all-in-one checkpoint is a .safetensors file with the stock loader's names. "
             "Leave out the layout and the prefix, and choose a precision that is not for GGUF."
         )
-    checkpoints = [checkpoint, *companions]
-    prefixes = prefixes_for(*checkpoints)
+
+
+def save_all_in_one(
+    job: SaveJob, checkpoints: Sequence[Checkpoint], prefixes: Sequence[str], model_format: ModelFormat
+) -> None:
+    """Write a model, its text encoder and its VAE as one file, each under its prefix."""
+    checkpoint, *companions = checkpoints
+    precision = model_format.precision
     renamed = _in_saved_layout(checkpoint)
     job.check_sources(_source_files(checkpoints))
 
     device = job.options.device
     models = [store(renamed, precision, _FILE, job.report, device)]
     for companion in companions:
-        models.append(store(companion, _for_companion(precision, companion), _FILE, job.report, device))
+        models.append(store(companion, _for_companion(precision, companion, job.report), _FILE, job.report, device))
     tensors: dict[str, Stored] = {}
     for prefix, model in zip(prefixes, models, strict=True):
-        tensors |= _with_prefix(prefix, model.tensors())
+        for name, tensor in model.tensors().items():
+            tensors[name if is_marker(name) else prefix + name] = tensor
     _write_file(job, checkpoints, model_format, _Contents(models, tensors))
 
 
@@ -135,6 +157,7 @@ def _save_folder(job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat
 
     job.report.summary = f"Saved {job.path.name} · {model.summary()} · verified"
     job.report.note("Read back from the disk and compared: every shard.")
+    job.report_left_out(sources_in(checkpoint.recipe))
     report_model_readers(FOLDER, checkpoint.family_or_generic, job.report)
     _report_on(model, job.report, has_config=True)
 
@@ -146,26 +169,34 @@ def _write_file(
     header = _prepare(job, checkpoints, model_format, contents)
     with job.staging(contents.size) as path:
         written = job.write_file(header, path, job.output.path.name, contents.tensors, contents.kind)
+        verdict = job.verdict(path, _unchecked(checkpoints[0], model_format))
 
     report = job.report
-    is_all_in_one = len(checkpoints) > 1
+    has_companions = len(checkpoints) > 1
     facts = [f"Saved {job.path.name}", contents.models[0].summary()]
-    if is_all_in_one:
+    if has_companions:
         facts.append(f"with its text encoder and VAE, {size_text(contents.size)}")
-    report.summary = " · ".join([*facts, "verified"])
+    report.summary = " · ".join([*facts, verdict])
     report.note(f"Read back from the disk and compared: every tensor. The SHA-256 of its data is {written.sha256}.")
+    job.report_left_out(source for checkpoint in checkpoints for source in sources_in(checkpoint.recipe))
 
     precision = main_precision(contents.models[0].weights.values())
-    readers = readers_of_model(precision, is_gguf=_is_named_gguf(job), is_all_in_one=is_all_in_one)
+    readers = readers_of_model(precision, is_gguf=_is_named_gguf(job), is_all_in_one=has_companions)
     report_model_readers(readers, checkpoints[0].family_or_generic, report)
 
     trouble = checkpoints[0].family_or_generic.stock_trouble(checkpoints[0].sizes)
-    if trouble and is_all_in_one:  # which is made for the stock loader alone
+    if trouble and has_companions:  # which is made for the stock loader alone
         report.warn(trouble)
     elif trouble:
         report.note(trouble)
     for model in contents.models:
         _report_on(model, report, has_config=False)
+
+
+def _unchecked(checkpoint: Checkpoint, model_format: ModelFormat) -> str:
+    if checkpoint.family is None or model_format.prefix:
+        return "whether it takes the file for the same model, sampled in the same way"
+    return ""
 
 
 def _prepare(job: SaveJob, checkpoints: Sequence[Checkpoint], model_format: ModelFormat, contents: _Contents) -> Header:
@@ -194,8 +225,18 @@ def _in_saved_layout(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, weights=layout.from_native(checkpoint.weights))
 
 
-def _with_prefix(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
+def _under_prefix(prefix: str, model: StoredModel, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Put a prefix before a model's tensors, in place of any that its diffusion model has alone.
+
+    A marker stays outside it too: Load Checkpoint looks for it there, and Load Diffusion Model inside.
+    """
+    if not prefix:
+        return dict(tensors)
+    old_prefix = ""
+    if model.source.family is None and not is_all_in_one(model.source.family_or_generic):
+        old_prefix = diffusion_prefix(model.source)
+    markers = {name.removeprefix(old_prefix): tensor for name, tensor in tensors.items() if is_marker(name)}
+    return {prefix + name.removeprefix(old_prefix): tensor for name, tensor in tensors.items()} | markers
 
 
 def _source_files(checkpoints: Sequence[Checkpoint]) -> list[SourceFile]:
@@ -215,9 +256,12 @@ def _inherited_from(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
     return without_identity(metadata)
 
 
-def _for_companion(precision: Precision, companion: Checkpoint) -> Precision:
+def _for_companion(precision: Precision, companion: Checkpoint, report: Report) -> Precision:
     """Return a companion's precision. The layers to keep are the diffusion model's, and a VAE is never quantised."""
     if companion.family_or_generic.kind == "vae" and precision.quantises:
+        return KEEP
+    if companion.family is None and precision.quantises:
+        report.note("Only the diffusion model was quantised, since ComfyUI loads some encoders without their scales.")
         return KEEP
     return Precision(precision.name, convrot=precision.convrot)
 

@@ -11,15 +11,24 @@ from pathlib import Path
 from ..core.report import Progress, Report
 from ..core.weights import Stored
 from ..files.formats import SAFETENSORS, Format
-from ..files.hashes import SourceHashes
+from ..files.hashes import SourceHashes, civitai_hash, sha256_of
 from ..files.output import Component, Output
 from ..files.staging import staged
 from ..files.stored import SourceFile
 from ..files.writer import UNKNOWN_HASH, Written, write_file
 from ..recipe.as_json import HashOf, Json, header_text, with_room_to_grow
-from ..recipe.metadata import RECIPE_FIELD
+from ..recipe.metadata import RECIPE_FIELD, WORKFLOW_FIELDS
 from ..recipe.model_card import THUMBNAIL_FIELD, with_card
+from ..recipe.tree import Provenance
+from .account import Account
 from .options import SaveOptions
+
+AskHost = Callable[[Path, Report], str]
+"""Has ComfyUI look at a written file, reports whatever is amiss, and returns one of the three verdicts."""
+VERIFIED = "verified"
+READ_BACK = "read back"
+"""The bytes are right, and ComfyUI had no way to judge the rest."""
+MISREAD = "not right for ComfyUI's own nodes"
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,14 @@ class SaveJob:
         """Set by a rebuild."""
         self.path = output.path
         """Where the result is, once it is published. Another save may have taken the first name meanwhile."""
+        self.account = Account()
+        self.is_last = True
+        """False while more jobs are to come that share its account."""
+        self.ask_host: AskHost | None = None
+        """Set inside ComfyUI."""
+        self.sources: list[SourceFile] = []
+        self.holds_workflow = False
+        self._sha256 = ""
         self._progress = options.progress
         self._done = 0
         self._total = 0
@@ -62,6 +79,7 @@ class SaveJob:
     def check_sources(self, files: Sequence[SourceFile], components: Sequence[Component] = ()) -> None:
         """Refuse an output that may not be written, and start hashing the files that will be read."""
         self.output.check(files, components)
+        self.sources += files
         self.hashes.start(files)
         if self.original:
             self.original.check(files)
@@ -81,14 +99,52 @@ class SaveJob:
         """Yield a hidden path for about `size` bytes, which is published if the block ends without an error."""
         with staged(self.output.path, size) as result:
             yield result.path
+            if not components:  # a pass of its own, since the header comes first in the file and is written last
+                self._sha256 = sha256_of(SourceFile.at(result.path), on_block=lambda size: self.advance())
             self.advance()  # the last chance to cancel
             self.path = self.output.publish(result, self.report, components)
+        self.report.written.append(self.path)
 
     def write_file(
         self, header: Header, path: Path, label: str, tensors: Mapping[str, Stored], kind: Format = SAFETENSORS
     ) -> Written:
         """Write one file and read it back. `label` is what messages call it."""
-        return write_file(path, label, tensors, partial(self.metadata, header), self.advance, kind)
+        written = write_file(path, label, tensors, partial(self.metadata, header), self.advance, kind)
+        metadata = self.metadata(header, final=True)
+        self.account.add_file(tensors, metadata)
+        self.holds_workflow = any(metadata.get(key) for key in WORKFLOW_FIELDS)
+        return written
+
+    def report_for_publishing(self) -> None:
+        """Add to the finished report what matters to someone who is going to share the file."""
+        if self.holds_workflow:
+            facts, separator, verdict = self.report.summary.rpartition(" · ")
+            self.report.summary = f"{facts} · holds a workflow and its prompts{separator}{verdict}"
+            self.report.note(
+                "Whoever has the file can read the workflow and the prompts in it. "
+                "Edit File takes them out (weightloom edit --remove workflow)."
+            )
+        if self._sha256:
+            self.report.note(
+                f"Civitai will show the hash of {self.path.name} as {civitai_hash(self._sha256).upper()} (AutoV2). "
+                f"The whole file's SHA-256 is {self._sha256}."
+            )
+
+    def report_left_out(self, inputs: Iterable[Provenance]) -> None:
+        """Name whatever these inputs hold and the output does not."""
+        if self.is_last:
+            self.account.report_left_out(inputs, self.report)
+
+    def verdict(self, path: Path, unchecked: str = "") -> str:
+        """Return the last word of the summary for a file that has been read back.
+
+        `unchecked` is what only ComfyUI can tell about it, for a job that runs outside.
+        """
+        if self.ask_host:
+            return self.ask_host(path, self.report)
+        if unchecked:
+            self.report.note(f"Not checked, since only ComfyUI can tell: {unchecked}.")
+        return VERIFIED
 
     def metadata(self, header: Header, final: bool) -> dict[str, str]:
         """Return a file's header fields. Unless they are `final`, the sources' hashes are placeholders."""
@@ -114,4 +170,6 @@ class SaveJob:
 def start_save(output: Output, options: SaveOptions, report: Report | None = None) -> Iterator[SaveJob]:
     """Yield a job, and stop its background hashing afterwards."""
     with SourceHashes() as hashes:
-        yield SaveJob(output, options, Report() if report is None else report, hashes)
+        job = SaveJob(output, options, Report() if report is None else report, hashes)
+        yield job
+        job.report_for_publishing()

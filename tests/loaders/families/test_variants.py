@@ -183,13 +183,12 @@ def test_an_intact_file_is_never_to_be_downloaded_again(tmp_path):
 
 
 def test_a_sources_rope_theta_is_honoured_and_passed_on(host, tmp_path):
-    tensors = random_model("qwen3", **QWEN3_4B | {"vocabulary": 151936})
+    tensors = random_model("qwen3", **QWEN3_4B | {"vocabulary": 64})
     config = {"model_type": "qwen3", "rope_parameters": {"rope_type": "default", "rope_theta": 5e6}}
     name = host.put("text_encoders", "instruct/model", tensors, "model.")
     (source := host.base / "models/text_encoders" / name).with_name("config.json").write_text(json.dumps(config))
     vision = {"model.visual.merger.linear_fc2.weight": torch.ones(4, 4)}
     vl = host.put("text_encoders", "vl", {f"model.language_model.{n}": t for n, t in tensors.items()} | vision)
-    del tensors
 
     def theta(name):
         clip = host.ours("Qwen3Loader", encoder_name=name, precision="keep")

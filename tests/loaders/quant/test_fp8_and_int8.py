@@ -179,13 +179,22 @@ def test_lora_on_a_quantised_source_says_that_it_rounds_again(convert):
     assert "rounded a second time" in convert.report.warnings[0]
 
 
-@pytest.mark.parametrize("precision", ["keep", "fp32", "fp8_scaled", "int8"])
+@pytest.mark.parametrize("precision", ["keep", "fp16", "fp8_scaled", "int8"])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
-def test_nan_and_infinity_are_refused_by_name(precision, value, convert):
+def test_nan_and_infinity_are_carried_with_a_warning_unless_the_layer_is_changed(precision, value, convert):
     weight = MODEL[MLP].clone()
     weight[-1, -1] = value
-    with pytest.raises(WeightloomError, match=f"NaN or infinity in {MLP}"):
-        convert(MODEL | {MLP: weight}, precision=precision)
+    damaged = MODEL | {MLP: weight}
+    options = {"precision": precision}
+    with pytest.raises(WeightloomError, match=f"gives NaN or infinity in {MLP}"):
+        convert(damaged, lora=random_lora(LAYERS), **options)
+    if precision in ("fp8_scaled", "int8"):
+        with pytest.raises(WeightloomError, match=f"gives NaN or infinity in {MLP}.*keep_layers"):
+            convert(damaged, **options)
+        options["keep_layers"] = MLP
+    saved = convert(damaged, **options)[MLP]
+    torch.testing.assert_close(saved, weight.to(saved.dtype), equal_nan=True, atol=0, rtol=0)
+    assert f"already has NaN or infinity in {MLP}" in convert.report.warnings[0]
 
 
 def test_fp16_overflow_is_refused_by_name(convert):

@@ -57,7 +57,7 @@ def test_a_save_says_when_the_stock_loaders_would_build_another_depth(host, tmp_
     counts_blocks = Version(comfyui_version.__version__) >= Version("0.33")
     assert comfy.model_detection.detect_unet_config(tensors, "")["num_blocks"] == (1 if counts_blocks else 28)
     model, folder = write(tmp_path / "pruned.safetensors", tensors), host.base / "models"
-    parts = {"text_encoder": folder / "text_encoders/qwen3.safetensors", "vae": folder / "vae/wan.safetensors"}
+    parts = {"text_encoder": folder / "text_encoders/qwen3_small.safetensors", "vae": folder / "vae/wan.safetensors"}
     said = "every Anima to have 28 blocks. This one has 1,"
     assert said in str(weightloom.convert(model, "all.safetensors", **parts).warnings)
     assert said in str(weightloom.convert(model, "alone.safetensors").notes)
