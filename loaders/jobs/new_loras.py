@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from ..building.build import build
 from ..core.report import Report
 from ..families.checkpoint import Checkpoint
+from ..families.generic import GENERIC_ENCODERS
+from ..families.survey import survey
 from ..files.output import Output
 from ..files.sources import Source
 from ..lora_export.plan import NewLoraPlan, from_models, from_stack
@@ -46,7 +48,7 @@ def save_lora(
     options = SaveOptions.from_keywords(device, **save_keywords)
     output = Output.at(out, force=options.force, named=[model, text_encoder, *(lora.source for lora in stack)])
     base_model = None if model is None else FromFile(model)
-    base_encoder = None if text_encoder is None else FromFile(text_encoder, families_for("text_encoder"))
+    base_encoder = None if text_encoder is None else FromFile(text_encoder, _families_for("text_encoder"))
     with start_save(output, options) as job:
         save_new_lora(job, plan_recipe(Stacked(lora_format, stack, (), base_model, base_encoder), job.report))
     return job.report
@@ -75,11 +77,32 @@ def extract_lora(
     lora_format = LoraFormat(rank, max_bytes, diffs, names)
     options = SaveOptions.from_keywords(device, **save_keywords)
     output = Output.at(out, force=options.force, named=[tuned, base])
-    families = families_for(component)
-    pair = (FromFile(tuned, families), FromFile(base, families))
+    takes = [_families_for(component)]
+    if component is None:
+        takes += _shared_companions(tuned, base)
+    pairs = tuple((FromFile(tuned, take), FromFile(base, take)) for take in takes)
     with start_save(output, options) as job:
-        save_new_lora(job, plan_recipe(Extracted(lora_format, (pair,)), job.report))
+        save_new_lora(job, plan_recipe(Extracted(lora_format, pairs), job.report))
     return job.report
+
+
+def _families_for(component: str | None) -> tuple[str, ...]:
+    """Return the families that will do for a component, with any text encoders that a LoRA's names can reach."""
+    if component == "text_encoder":
+        return (*families_for(component), GENERIC_ENCODERS)
+    return families_for(component)
+
+
+def _shared_companions(tuned: Source, base: Source) -> list[tuple[str, ...]]:
+    """Return a `take` for each text encoder and VAE that two files both hold next to a model that we know."""
+    held = []
+    for source in (tuned, base):
+        families = [model.component.family for model in survey(source).found]
+        if not any(family.kind == "model" for family in families):
+            return []
+        held.append(families)
+    shared = [family for family in held[0] if held[0].count(family) == held[1].count(family) == 1]
+    return [(family.name,) for family in shared if family.kind in ("text_encoder", "vae")]
 
 
 def plan_recipe(recipe: Stacked | Extracted, report: Report) -> NewLoraPlan:

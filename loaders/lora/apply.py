@@ -10,13 +10,14 @@ import torch
 from ..core.meter import Meter, sample
 from ..core.report import Report
 from ..core.weights import Computed, Fill, InMemory, Reading, Weight
+from ..families.bundled_encoders import encoders_in, with_encoders
 from ..families.checkpoint import Checkpoint
 from ..recipe.lora import Lora, OtherModel
 from ..recipe.metadata import inherited, joined_triggers
 from ..recipe.tree import WithLoras
 from .maths import Apply, Factors, grown, grown_shape, prepare, read_factors, reads_whole_weight, rows_of
 from .names import Slot, Target
-from .plan import LoraPlan, plan_loras
+from .plan import LoraPlan, one_plan_each, plan_loras, refuse_unused
 from .update import Update
 
 
@@ -53,6 +54,7 @@ class Adapted(Computed):
             base = base.sources[0]
         super().__init__(base.shape, [base])
         self._steps = (*earlier, _Step(update, change, factors))
+        self.also_reads = [tensor for step in self._steps for tensor in step.update.tensors.values()]
 
     def filler(self, reading: Reading) -> Fill:
         whole_weight_steps = [step for step in self._steps if reads_whole_weight(step.update)]
@@ -137,7 +139,7 @@ def record(checkpoint: Checkpoint, plans: Sequence[LoraPlan]) -> Checkpoint:
     triggers = joined_triggers([checkpoint.metadata, *lora_metadata])
     loras = tuple(plan.lora for plan in plans)
     provenances = tuple(plan.read for plan in plans)
-    recipe = WithLoras(checkpoint.recipe, loras, provenances)
+    recipe = WithLoras(checkpoint.recipe, loras, provenances, into_encoders=False)
     effects = (*checkpoint.loras, *(plan.effect for plan in plans))
     weights = dict(checkpoint.weights)
     for plan in plans:
@@ -159,3 +161,33 @@ def apply_loras(
     plans = plan_loras(loras, target, report, other=other)
     adapted = replace(checkpoint, weights=adapt(checkpoint.weights, plans))
     return record(adapted, plans)
+
+
+def apply_to_all_in_one(
+    checkpoint: Checkpoint,
+    loras: Sequence[Lora],
+    report: Report,
+    *,
+    other: OtherModel,
+    other_names: Mapping[str, Slot],
+) -> Checkpoint:
+    """Like `apply_loras`, for a file that may hold the text encoders too. Layers that fit none are only warned of."""
+    encoders = encoders_in(checkpoint)
+    if encoders is None:
+        return apply_loras(checkpoint, loras, report, other=other, other_names=other_names)
+
+    target = replace(target_of(checkpoint), other_names=other_names)
+    plans = plan_loras(loras, target, report, other=OtherModel.SAME_REPORT)
+    text_target = replace(target_of(encoders), is_optional=True)
+    text_plans = plan_loras(loras, text_target, report, other=OtherModel.SAME_REPORT)
+    used = one_plan_each(loras, [*plans, *text_plans])
+    refuse_unused(loras, used, target)
+
+    adapted = adapt(encoders.weights, text_plans)
+    changed = {key: weight for key, weight in adapted.items() if weight is not encoders.weights[key]}
+    result = with_encoders(replace(checkpoint, weights=adapt(checkpoint.weights, plans)), changed)
+    if not text_plans:
+        return record(result, plans)
+    result = record(result, [replace(plan, lora=plan.with_both_strengths) for plan in used])
+    assert isinstance(result.recipe, WithLoras)
+    return replace(result, recipe=replace(result.recipe, into_encoders=True))

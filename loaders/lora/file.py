@@ -15,7 +15,7 @@ from ..families.attention_config import is_attention_config
 from ..families.relatives import is_embedding
 from ..files.shards import Tensors
 from .keys import Key, is_flux_control, parse_key
-from .kinds import BIAS_ROLES, KINDS, Roles, is_by_column
+from .kinds import BIAS_ROLES, CHANGE_SIZES, KINDS, Roles, is_by_column
 from .tucker import without_cores
 
 _NOT_PART_OF_THE_KIND = {"alpha", "magnitude", *BIAS_ROLES}
@@ -67,6 +67,17 @@ class Module:
     def factors(self) -> dict[str, Plain]:
         """The tensors of its change to the weight. One that changes only the bias has none."""
         return {role: tensor for role, tensor in self.tensors.items() if role not in ("alpha", *BIAS_ROLES)}
+
+    @property
+    def own_shape(self) -> Shape:
+        """The shape of the weight, or lone bias, that it changes. One that `needs_weight` does not show it."""
+        if self.kind == "diff":
+            role = "diff" if "diff" in self.tensors else "diff_b"
+            return self.tensors[role].shape
+        rows, columns = CHANGE_SIZES[self.kind](self.tensors) or (0, 0)
+        if "down" in self.tensors:  # it has a convolution's kernel dimensions too
+            return (rows, *self.tensors["down"].shape[1:])
+        return (rows, columns)
 
     def shape_on(self, shape: Shape) -> Shape:
         """The shape that a weight has once this module is applied to it."""

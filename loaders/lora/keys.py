@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ..core.weights import Plain
 
@@ -54,6 +55,7 @@ class Key:
     """What the file calls that role."""
 
 
+@lru_cache(maxsize=1 << 14)  # a name is asked about several times, and LoRAs share their names
 def parse_key(key: str) -> Key | None:
     """Cut up a tensor's name, or return None for a tensor of no adapter type that we know."""
     uso = _USO_KEY.fullmatch(key)

@@ -216,6 +216,10 @@ class Target:
     """The LoRAs' own spellings, for a model that was inferred from them."""
     only_a_part: bool = False
     """The family's separable part exists, but somewhere else."""
+    is_optional: bool = False
+    """Whether layers that do not fit here are only warned of, since the job is mainly about another model."""
+    host_node: str = "Convert Model File"
+    """The node that does this job with the host's spellings, for a remedy."""
     taken: Callable[[str], bool] = lambda module: False
     """Whether a module has gone to the other model of this job."""
 
@@ -247,6 +251,9 @@ class Target:
     def _own_slots(self) -> dict[str, Slot]:
         """Every slot by the flattened names that we know without the host. Where names clash, native ones win."""
         slots = {flatten(name): slot for name, slot in self.aliases.items()}
+        for name, shape in self.shapes.items():
+            if name.endswith(".weight"):
+                slots |= {_flat_module(alias): Slot(name, 0, shape) for alias in self.family.lora_aliases(name)}
         for layout in reversed((NATIVE, *self.family.naming.layouts)):
             for name, lora_name in self.family.lora_names(self.shapes).items():
                 if not name.endswith(".bias"):

@@ -16,6 +16,8 @@ from .guess import made_for
 from .names import Placement, Slot, Target, is_doubtful, recognise
 from .update import can_take
 
+_USE_THE_REST = "To use the rest of it anyway, turn on allow_unmatched (--allow-unmatched)."
+
 
 def place_modules(
     tensors: Tensors, modules: Sequence[Module], lora: Lora, target: Target, report: Report
@@ -62,21 +64,39 @@ def all_fit(modules: Sequence[Module], places: Sequence[Placement | None]) -> bo
     return all(place and can_take(place.slot, module) for module, place in zip(modules, places, strict=True))
 
 
-def check_fit(tensors: Tensors, modules: Sequence[Module], places: Mapping[str, Placement], target: Target) -> None:
-    """Refuse a LoRA that matches nothing, or that has a module of the wrong shape for its place."""
-    placed = [module for module in modules if module.name in places]
-    if not placed:
-        if target.only_a_part:
-            return
-        raise for_another_model(tensors, target)
+def without_misfits(
+    tensors: Tensors,
+    modules: Sequence[Module],
+    places: Mapping[str, Placement],
+    lora: Lora,
+    target: Target,
+    report: Report,
+) -> dict[str, Placement]:
+    """The places of the modules that have the right shape. Any other is an error, unless that is allowed.
 
+    A LoRA that fits nowhere is always refused, unless the model can do without it.
+    """
+    placed = [module for module in modules if module.name in places]
+    if not placed and not (target.only_a_part or target.is_optional):
+        raise for_another_model(tensors, target)
     misfits = [module for module in placed if not can_take(places[module.name].slot, module)]
     if not misfits:
-        return
+        return dict(places)
+
     detail = _describe_misfit(misfits[0], places[misfits[0].name].slot)
-    if len(misfits) == len(placed) and len(modules) > 1:
-        raise for_another_model(tensors, target, detail)
-    raise WeightloomError(f"{tensors.name} does not fit {target.label}: {detail}. Choose a LoRA made for this model.")
+    problem = f"{tensors.name} does not fit {target.label}: {detail}."
+    if len(misfits) == len(placed) and not target.is_optional:
+        if len(modules) > 1:
+            raise for_another_model(tensors, target, detail)
+        raise WeightloomError(f"{problem} Choose a LoRA made for this model.")
+    if not (lora.allow_unmatched or target.is_optional):
+        raise WeightloomError(f"{problem} Choose a LoRA made for this model. {_USE_THE_REST}")
+    names = [module.name for module in misfits]
+    report.warn(
+        f"{tensors.name} has {counted(len(names), 'layer')} of the wrong shape for {target.label}: {first_few(names)}. "
+        "They were left out."
+    )
+    return {name: place for name, place in places.items() if name not in names}
 
 
 def _describe_misfit(module: Module, slot: Slot) -> str:
@@ -105,7 +125,7 @@ def for_another_model(tensors: Tensors, target: Target, detail: str = "") -> Wei
 def _spelling_hint(target: Target) -> str:
     if not target.family.is_generic or target.other_names:
         return ""
-    return " If it is for this model under other names, such as diffusers', Convert Model File in ComfyUI knows those."
+    return f" If it is for this model under other names, such as diffusers', {target.host_node} in ComfyUI knows those."
 
 
 def unmatched_layers(
@@ -117,7 +137,7 @@ def unmatched_layers(
     for module in modules:
         if module.name in places:
             continue
-        if is_stray(module.name) or is_stray(f"{module.name}.weight"):
+        if is_junk(module):
             junk.append(module.name)
         elif not _is_in_absent_part(module.name, target):
             unmatched.append(module.name)
@@ -129,6 +149,11 @@ def unmatched_layers(
         if place and module.changes_bias and place.slot.bias not in target.shapes:
             unmatched.append(f"the bias of {module.name}")
     return unmatched
+
+
+def is_junk(module: Module) -> bool:
+    """Whether a module is for a buffer that no model uses."""
+    return is_stray(module.name) or is_stray(f"{module.name}.weight")
 
 
 def _is_in_absent_part(name: str, target: Target) -> bool:
@@ -143,17 +168,16 @@ def report_left_out(
     source: str, file: LoraFile, unmatched: list[str], lora: Lora, target: Target, report: Report
 ) -> None:
     """Warn of whatever in the file is not applied. Unknown and unmatched layers are errors, unless they are allowed."""
-    remedy = "To use the rest of it anyway, turn on allow_unmatched (--allow-unmatched)."
     if file.unknown:
         if not lora.allow_unmatched:
-            raise unknown_type(source, file.unknown, remedy)
+            raise unknown_type(source, file.unknown, _USE_THE_REST)
         report.warn(str(unknown_type(source, file.unknown, "Their layers were left out.")))
     if unmatched:
         message = (
             f"{source} has {counted(len(unmatched), 'layer')} with no place in {target.label}: {first_few(unmatched)}."
         )
-        if not lora.allow_unmatched:
-            raise WeightloomError(f"{message}{_spelling_hint(target)} {remedy}")
+        if not (lora.allow_unmatched or target.is_optional):
+            raise WeightloomError(f"{message}{_spelling_hint(target)} {_USE_THE_REST}")
         report.warn(f"{message} They were left out.")
     if file.embeddings:
         report.warn(

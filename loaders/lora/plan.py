@@ -18,15 +18,15 @@ from ..families.survey import survey
 from ..files.shards import Tensors
 from ..quant.unreadable import refuse_unreadable
 from ..recipe.lora import Lora, OtherModel, telling_apart
-from ..recipe.metadata import provenance, stated_triggers, trigger_words, with_triggers
+from ..recipe.metadata import provenance_of, stated_triggers, trigger_words, with_triggers
 from ..recipe.tree import Provenance
 from .file import LoraFile, Module, describe_modules, read_lora
 from .guess import family_of, made_for
 from .names import Placement, Target
 from .peft import PeftConfig, read_config
-from .placement import check_fit, for_another_model, place_modules, report_left_out, unmatched_layers
+from .placement import for_another_model, is_junk, place_modules, report_left_out, unmatched_layers, without_misfits
 from .repeats import without_repeats
-from .scaling import Scaling
+from .scaling import NO_ALPHA_BY_TYPE, Scaling
 from .sidecars import triggers_of
 from .update import Update, updates_of
 
@@ -41,6 +41,10 @@ class LoraPlan:
     tensor_names: Collection[str]
     """All that its file has."""
     updates: list[Update]
+    unplaced: Sequence[Module]
+    """The modules for this model that have no place in it, or do not fit theirs."""
+    has_unknown_layers: bool
+    scaling: Scaling
     asked: Lora
     """The LoRA as the user gave it."""
     lora: Lora
@@ -53,6 +57,11 @@ class LoraPlan:
     """Under the names that they get in the model."""
     order: int = 0
     """In a graph, a LoRA that was applied later has a higher one."""
+
+    @property
+    def with_both_strengths(self) -> Lora:
+        """The LoRA for the recipe of a job that changes a model and its text encoder."""
+        return replace(self.asked, trigger_words=self.lora.trigger_words)
 
 
 @dataclass
@@ -94,6 +103,20 @@ def plan_loras(
     return plans
 
 
+def one_plan_each(loras: Sequence[Lora], plans: Sequence[LoraPlan]) -> list[LoraPlan]:
+    """The first plan of each LoRA that has any, in the stack's order."""
+    by_lora = {plan.asked: plan for plan in reversed(plans)}
+    return [by_lora[lora] for lora in loras if lora in by_lora]
+
+
+def refuse_unused(loras: Sequence[Lora], plans: Sequence[LoraPlan], target: Target) -> None:
+    """Refuse a LoRA that has both its strengths and still no plan, on the model or on its text encoders."""
+    planned = {plan.asked for plan in plans}
+    for lora in loras:
+        if lora not in planned and lora.strength and lora.strength_for(text=True):
+            raise for_another_model(open_lora(lora), target)
+
+
 def plan_lora(
     lora: Lora, label: str | None, target: Target, report: Report, *, other: OtherModel = OtherModel.ELSEWHERE
 ) -> LoraPlan | None:
@@ -114,9 +137,11 @@ def plan_lora(
         return None
 
     places = place_modules(tensors, modules, lora, target, report)
-    check_fit(tensors, modules, places, target)
     unmatched = unmatched_layers(source, modules, places, target, report)
+    places = without_misfits(tensors, modules, places, lora, target, report)
     report_left_out(source, file, unmatched, lora, target, report)
+    if not places and target.is_optional:
+        return None
 
     multipliers = _block_multipliers(source, lora, target)
     config = read_config(tensors, report)
@@ -147,6 +172,9 @@ def plan_lora(
         modules=places,
         tensor_names=list(tensors.weights),
         updates=planned.updates,
+        unplaced=[module for module in modules if module.name not in places and not is_junk(module)],
+        has_unknown_layers=bool(file.unknown),
+        scaling=scaling,
         asked=lora,
         lora=replace(lora, strength=strength, text_strength=None, trigger_words=words_for_recipe),
         read=replace(_provenance_of(tensors, config), host_names=any(map(target.needs_the_host, places))),
@@ -233,7 +261,8 @@ def _plan_updates(
 def _describe_format(modules: Sequence[Module], places: Mapping[str, Placement], scale_origins: list[str]) -> str:
     """The adapter types, their ranks, how they are named and where their scales came from, as text."""
     kinds, rank = describe_modules(modules)
-    return f"{kinds}, {rank}, {_dialect(places)}, {' and '.join(scale_origins)}"
+    origins = [origin for origin in scale_origins if origin != NO_ALPHA_BY_TYPE] or scale_origins
+    return f"{kinds}, {rank}, {_dialect(places)}, {' and '.join(origins)}"
 
 
 def _dialect(places: Mapping[str, Placement]) -> str:
@@ -274,10 +303,10 @@ def _other_modules_message(source: str, count: int, target: Target) -> str:
 
 
 def _provenance_of(tensors: Tensors, config: PeftConfig | None) -> Provenance:
-    files = list(tensors.files)
+    read = provenance_of(tensors.files[-1].path.name, tensors)
     if config and config.file:
-        files.append(config.file)
-    return provenance(tensors.files[-1].path.name, files, tensors.metadata)
+        return replace(read, files=(*read.files, config.file))
+    return read
 
 
 def _place_attention_configs(source: str, file: LoraFile, target: Target, report: Report) -> dict[str, Plain]:

@@ -23,6 +23,7 @@ from .kinds import ROTATIONS
 from .peft import MAX_ALPHA, PeftConfig, scale_in
 
 _FROM_TENSORS = "alpha from its .alpha tensors"
+NO_ALPHA_BY_TYPE = "a type that has no alpha, so scale 1"
 _FROM_HEADER = "alpha and rank from its header"
 _BF16_STEP = 2**-7
 _FP16_MAX = 65504
@@ -96,7 +97,7 @@ class Scaling:
     def of(self, module: Module) -> Scale:
         """The scale that a module was trained at."""
         if module.kind in ("diff", "set_weight"):
-            return Scale(1.0, "a type that has no alpha, so scale 1")
+            return Scale(1.0, NO_ALPHA_BY_TYPE)
         alpha = _alpha_of(module)
         rank = module.rank
         if module.kind == "LoKr" and rank is None and alpha is not None:

@@ -38,7 +38,12 @@ def triggers_of(lora: Tensors, report: Report) -> str:
 
     The commonest training tags are only a guess, and do not belong in a prompt.
     """
-    for ending, file in sidecar_notes(lora.shards[0].path).items():
+    return sidecar_triggers(lora.shards[0].path, report) or stated_triggers(lora.metadata)
+
+
+def sidecar_triggers(lora: Path, report: Report) -> str:
+    """The trigger words that the first sidecar to have any states."""
+    for ending, file in sidecar_notes(lora).items():
         try:
             notes = read_json(file)
         except WeightloomError as error:
@@ -47,7 +52,7 @@ def triggers_of(lora: Tensors, report: Report) -> str:
         words = _joined_phrases(_value_at(notes, _TRIGGER_FIELDS[ending]))
         if words:
             return words
-    return stated_triggers(lora.metadata)
+    return ""
 
 
 def _value_at(value: object, keys: tuple[str, ...]) -> object:

@@ -11,7 +11,7 @@ from ..core.weights import Computed, Fill, Reading, Shape, Weight
 from ..families.base import Family
 from ..families.blocks import by_block
 from ..families.generic import is_table
-from .dialects import Dialect, Suffixes, is_matrix
+from .dialects import PEFT, Dialect, Suffixes, is_matrix
 from .svd import Pair
 
 
@@ -66,6 +66,13 @@ class Change:
     """Their rounding error, as a share of that weight."""
     is_quantised: bool = False
     """Whether that rounding is a quantised input's."""
+    is_out_of_reach: bool = False
+    """Whether no LoRA can hold it. It is only measured, so that the share which was kept counts it too."""
+
+
+def out_of_reach(name: str, values: Weight) -> Change:
+    """A change that no LoRA can hold, to the weight or module of this name."""
+    return Change(Place("", PEFT, "", name, 0, values.shape), values, is_out_of_reach=True)
 
 
 class Difference(Computed):

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.weights import Described, Fill, Plain, Reading, Weight, uses
-from ..core.wording import counted, first_few
+from ..core.wording import counted, grouped
 from ..families.attention_config import is_attention_config, report_left_out
+from ..families.bundled_encoders import encoder_arrangement, encoders_in
 from ..families.checkpoint import Checkpoint
-from ..families.generic import is_marker
+from ..families.generic import diffusion_prefix, is_trainable, shared_names
 from ..files.stored import extents_of
-from ..merge.align import aligned, refuse_other_family
+from ..merge.align import aligned, main_parameters, refuse_other_family, under_names_of
 from ..quant.quantised import Quantised
-from .changes import Change, Difference, Place, places_in
+from .changes import Change, Difference, Place, out_of_reach, places_in
 from .dialects import Dialect
 
 if TYPE_CHECKING:
@@ -24,60 +26,112 @@ if TYPE_CHECKING:
 
 
 class _Tuning(Difference):
-    """The difference of a tuned weight and its base, but zero in chunks where one is only the other, rounded."""
+    """The difference of a tuned weight and its base.
+
+    It is zero in chunks where one is only the other, rounded, and wherever both have the same NaN or infinity.
+    """
 
     def filler(self, reading: Reading) -> Fill:
-        after, before = self.sources
-        coarser = max(self.sources, key=lambda weight: dtypes.ROUNDING.get(weight.dtype, 0))
-        if not isinstance(coarser, Plain) or coarser.is_low_precision or after.dtype == before.dtype:
-            return super().filler(reading)
-        fill_after = reading.of(after)
-        fill_before = reading.of(before)
-        dtype = dtypes.to_torch(coarser.dtype)
+        fill_after, fill_before = map(reading.of, self.sources)
+        coarser_dtype = self._coarser_dtype()
 
         def fill(out: torch.Tensor, start: int) -> None:
             fill_after(out, start)
             base_rows = out.new_empty(out.shape)
             fill_before(base_rows, start)
-            if out.to(dtype).equal(base_rows.to(dtype)):
+            if not base_rows.sum().isfinite():
+                same = (out == base_rows) | (out.isnan() & base_rows.isnan())
+                out.masked_fill_(same, 0)
+                base_rows.masked_fill_(same, 0)
+            if coarser_dtype and out.to(coarser_dtype).equal(base_rows.to(coarser_dtype)):
                 out.zero_()
             else:
                 out.sub_(base_rows)
 
         return fill
 
+    def _coarser_dtype(self) -> torch.dtype | None:
+        """The type that one of the two may have been rounded to from the other."""
+        after, before = self.sources
+        coarser = max(self.sources, key=lambda weight: dtypes.ROUNDING.get(weight.dtype, 0))
+        if not isinstance(coarser, Plain) or coarser.is_low_precision or after.dtype == before.dtype:
+            return None
+        return dtypes.to_torch(coarser.dtype)
 
-def differences(tuned: Checkpoint, base: Checkpoint, dialect: Dialect, report: Report, *, text: bool) -> list[Change]:
-    """The changes from a base to a tuned model, under the base's names, since the LoRA will be applied to that."""
+
+class TunedAndBase(NamedTuple):
+    """A tuned model, and the base that its LoRA will be applied to."""
+
+    tuned: Checkpoint
+    base: Checkpoint
+
+
+def by_model(pair: TunedAndBase) -> list[TunedAndBase]:
+    """Take two files of no known family apart: their text encoders, if both have them, and before those the rest."""
+    tuned_encoders = encoders_in(pair.tuned)
+    base_encoders = encoders_in(pair.base)
+    if tuned_encoders is None or base_encoders is None:
+        return [pair]
+    encoders = TunedAndBase(tuned_encoders, base_encoders)
+    rest = TunedAndBase(*map(_without_encoders, pair))
+    if not rest.base:
+        return [encoders]
+    return [rest, encoders]
+
+
+def _without_encoders(checkpoint: Checkpoint) -> Checkpoint:
+    arrangement = encoder_arrangement(checkpoint)
+    return replace(
+        checkpoint, weights={name: checkpoint.weights[name] for name in checkpoint if name not in arrangement}
+    )
+
+
+def as_comfyui_holds_it(base: Checkpoint) -> Checkpoint:
+    """An unknown model with its diffusion model's weights under the names that ComfyUI applies a LoRA by."""
+    if base.family:
+        return base
+    prefix = diffusion_prefix(base)
+    weights = {}
+    for name, shared in shared_names(base).items():
+        weights[prefix + shared if name.startswith(prefix) else name] = base.weights[name]
+    return replace(base, weights=weights)
+
+
+def differences(pair: TunedAndBase, dialect: Dialect | None, report: Report, *, text: bool) -> list[Change]:
+    """The changes from a base to a tuned model, under the base's names. With no `dialect`, a LoRA can hold none."""
+    tuned, base = pair
     refuse_other_family(tuned, base, "compared")
     family = base.family_or_generic
     tuned_weights: Mapping[str, Weight]
     if family.is_generic:
-        _refuse_unrelated(tuned, base)
-        tuned_weights = tuned.weights
+        tuned_weights = under_names_of(base, tuned)
     else:
         tuned_weights = aligned(tuned, base, report)
 
-    shapes = {}
+    compared = {}
     for name, weight in base.weights.items():
-        if name in tuned_weights and _can_subtract(tuned_weights[name], weight) and not is_marker(name):
-            shapes[name] = weight.shape
-    not_compared = [name for name in tuned_weights if name not in shapes]
-    _warn_of_the_rest(tuned, base, not_compared, report)
+        if name in tuned_weights and _can_subtract(tuned_weights[name], weight) and is_trainable(name, weight):
+            compared[name] = weight.shape
+    within_reach = {name: compared[name] for name in family.lora_names(base) if dialect and name in compared}
 
     changes = []
-    for place in places_in(shapes, family, dialect, text=text):
-        after = tuned_weights[place.weight]
-        before = base.weights[place.weight]
-        if after is not before:
-            changes.append(_change_between(after, before, place))
-    return changes
+    if dialect:
+        for place in places_in(within_reach, family, dialect, text=text):
+            changes.append(_change_between(tuned_weights[place.weight], base.weights[place.weight], place))
+    for name in compared:
+        if name not in within_reach:
+            changes.append(out_of_reach(name, _Tuning(tuned_weights[name], base.weights[name])))
+    subtracted = {tuned_weights[name] for name in compared}
+    return changes + _without_a_counterpart(pair, subtracted, report)
 
 
-def _refuse_unrelated(tuned: Checkpoint, base: Checkpoint) -> None:
-    """Refuse two models that share no more than half of the smaller. A fine-tune may still have another head."""
-    shared = sum(weight.numel for name, weight in base.weights.items() if tuned.shapes.get(name) == weight.shape)
-    if 2 * shared <= min(tuned.parameters, base.parameters):
+def refuse_unrelated(pair: TunedAndBase) -> None:
+    """Refuse unknown models that share no more than half of the smaller. A fine-tune may still have another head."""
+    tuned, base = pair
+    if tuned.family or base.family:
+        return
+    shared = main_parameters(base, shared_with=under_names_of(base, tuned))
+    if 2 * shared <= min(main_parameters(tuned), main_parameters(base)):
         raise WeightloomError(
             f"{tuned.name} and {base.name} have few tensors of the same name and shape, so they cannot be compared. "
             "Choose a model and the base that it was trained from, in one layout."
@@ -88,29 +142,25 @@ def _can_subtract(after: Weight, before: Weight) -> bool:
     return after.shape == before.shape and before.is_float and after.is_float and before.numel > 0
 
 
-def _warn_of_the_rest(tuned: Checkpoint, base: Checkpoint, not_compared: list[str], report: Report) -> None:
-    """Warn of whatever the tuned model has that a LoRA on the base cannot hold."""
-    lost = [name for name in not_compared if _may_be_trained(name, tuned)]
-    if lost:
-        report.warn(
-            f"A LoRA cannot hold {counted(len(lost), 'tensor')} of {tuned.name} that {base.name} lacks or has in "
-            f"another shape: {first_few(lost, 3)}."
-        )
-    added_configs = [name for name in tuned if is_attention_config(name) and name not in base]
-    if added_configs:
-        report_left_out(tuned.name, len(added_configs), "a plain LoRA", report)
+def _without_a_counterpart(pair: TunedAndBase, subtracted: Collection[Weight], report: Report) -> list[Change]:
+    """Warn of the tuned model's weights that the base lacks, and return each as a change from nothing."""
+    tuned, base = pair
+    lost = [name for name, weight in tuned.weights.items() if weight not in subtracted and is_trainable(name, weight)]
+    lost = [name for name in lost if tuned.weights[name].numel]
     added_blocks = tuned.sizes.get("depth", 0) - base.sizes.get("depth", 0)
     if added_blocks > 0:
         report.warn(
             f"A LoRA cannot hold the {counted(added_blocks, 'block')} that {tuned.name} has and {base.name} does not."
         )
-
-
-def _may_be_trained(name: str, tuned: Checkpoint) -> bool:
-    """False for a tensor that the tuned model has as integers, or only as a marker."""
-    if name not in tuned:
-        return True
-    return tuned.weights[name].is_float and not is_marker(name)
+    elif lost:
+        report.warn(
+            f"A LoRA cannot hold {counted(len(lost), 'tensor')} of {tuned.name} that {base.name} lacks or has in "
+            f"another shape: {grouped(lost, tuned)}."
+        )
+    added_configs = [name for name in tuned if is_attention_config(name) and name not in base]
+    if added_configs:
+        report_left_out(tuned.name, len(added_configs), "a plain LoRA", report)
+    return [out_of_reach(name, tuned.weights[name]) for name in lost]
 
 
 def _change_between(after: Weight, before: Weight, place: Place) -> Change:

@@ -14,10 +14,10 @@ from ..core.wording import first_few
 from ..lora.apply import Adapted
 from ..lora.formulas import as_pair, rank_as_pair
 from ..lora.maths import grown_shape, read_factors
-from ..lora.names import Target
+from ..lora.names import Slot, Target
 from ..lora.plan import LoraPlan
-from ..lora.update import Update
-from .changes import Change, Difference, Place, places_in
+from ..lora.update import Update, updates_of
+from .changes import Change, Difference, Place, out_of_reach, places_in
 from .dialects import Dialect
 from .svd import Pair
 
@@ -43,6 +43,20 @@ def changes_of(
             after = Adapted(after, update, Meter())
         values = place.cut_from(Difference(after, before))
         changes.append(Change(place, values, _as_pairs(updates_here, place)))
+    return changes
+
+
+def unplaced_changes(plans: Sequence[LoraPlan]) -> list[Change]:
+    """The changes that were left out for want of a place, as far as they can be measured without a weight."""
+    changes = []
+    for plan in plans:
+        for module in plan.unplaced:
+            if module.needs_weight or not module.fits(module.own_shape):
+                continue
+            slot = Slot(f"{module.name}.weight", 0, module.own_shape)
+            scale = plan.scaling.of(module).factor
+            for update in updates_of(plan.effect.name, module, slot, scale, plan.lora.strength):
+                changes.append(out_of_reach(module.name, Adapted(Blank(update.slot.shape), update, Meter())))
     return changes
 
 

@@ -16,8 +16,7 @@ from ..families.generic import generic_family
 from ..files.shards import Tensors
 from ..lora.depth import depth_of
 from ..lora.file import Module, read_lora
-from ..lora.guess import family_of, made_for
-from ..lora.kinds import CHANGE_SIZES
+from ..lora.guess import family_of, made_for, only_looks_like
 from ..lora.names import Slot, Target, flatten, is_text_module, recognise
 from ..lora.placement import all_fit
 from ..lora.plan import open_lora
@@ -47,7 +46,7 @@ def infer_target(loras: Sequence[Lora], *, text: bool, taken: frozenset[str] = f
     files = _open_all(loras, text=text, taken=taken)
     if not files:
         return None
-    family = _encoder_family(files) if text else _whole_model(family_of(files[0].module_names))
+    family = _encoder_family(files) if text else _diffusion_family(files[0])
     if family is None:
         if not text:
             _refuse_what_needs_the_model(files)
@@ -81,6 +80,13 @@ def _needs_the_weights(source: str, module: Module, *, text: bool) -> Weightloom
     return WeightloomError(
         f"{source} is {module.label}, whose change depends on the weights that it is applied to. {remedy}"
     )
+
+
+def _diffusion_family(file: _Opened) -> Family | None:
+    family = _whole_model(family_of(file.module_names))
+    if family and only_looks_like(family, file.tensors.weights, file.tensors.metadata):
+        return None
+    return family
 
 
 def _encoder_family(files: Sequence[_Opened]) -> Family | None:
@@ -120,7 +126,7 @@ def _refuse_unless_named_alike(first: _Opened, other: _Opened) -> None:
         return
     layer_names = layer_names_of(first.module_names)
     if layer_names is None or layer_names is not layer_names_of(other.module_names):
-        raise _needs_the_model(f"{both} name their layers differently, so they cannot be matched")
+        raise _needs_the_host(f"{both} name their layers differently, so they cannot be matched")
 
 
 def _kinds_of_layer(file: _Opened) -> set[str]:
@@ -132,6 +138,10 @@ def _needs_the_model(cause: str) -> WeightloomError:
     return WeightloomError(f"{cause}. Give the model as base_model (--model).")
 
 
+def _needs_the_host(cause: str) -> WeightloomError:
+    return WeightloomError(f"{cause}. Use Save LoRA in ComfyUI, which knows both, with the model as base_model.")
+
+
 def _whole_model(family: Family | None) -> Family | None:
     """The family that has this one as its separable part, as Anima has its adapter, or else the family itself."""
     for owner in FAMILIES:
@@ -139,18 +149,6 @@ def _whole_model(family: Family | None) -> Family | None:
         if part and part.family is family:
             return owner
     return family
-
-
-def _own_shape(module: Module) -> Shape:
-    """The shape of the weight that a module changes, or of that weight's rows if it changes only the bias."""
-    tensors = module.tensors
-    if module.kind == "diff":
-        role = "diff" if "diff" in tensors else "diff_b"
-        return tensors[role].shape
-    rows, columns = CHANGE_SIZES[module.kind](tensors) or (0, 0)
-    if "down" in tensors:  # it has a convolution's kernel dimensions too
-        return (rows, *tensors["down"].shape[1:])
-    return (rows, columns)
 
 
 def _under_own_names(files: Sequence[_Opened], *, text: bool, taken: frozenset[str]) -> Target:
@@ -168,7 +166,7 @@ def _under_own_names(files: Sequence[_Opened], *, text: bool, taken: frozenset[s
     aliases = {}
     for module in modules:
         part, _, layer = cut_up(module.name)
-        slot = slots.setdefault((part, flatten(layer)), Slot(f"{part}.{layer}.weight", 0, _own_shape(module)))
+        slot = slots.setdefault((part, flatten(layer)), Slot(f"{part}.{layer}.weight", 0, module.own_shape))
         aliases[module.name] = slot
         shapes[slot.weight] = slot.shape
         if module.changes_bias:
@@ -210,7 +208,7 @@ def _resized_weights(files: Sequence[_Opened], published: Target) -> dict[str, S
             if place is None:
                 continue
             slot = place.slot
-            own_shape = _own_shape(module)
+            own_shape = module.own_shape
             published_shape = published.shapes[slot.weight]
             bias_shape: Shape = ()
             if own_shape and published_shape:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
+from ..families.encoder_names import ENCODERS_IN_DIFFUSERS, cut_key, encoders_of, trainers_numbers
 from ..families.layout import NATIVE
 from ..lora.names import Target
 from ..lora.plan import LoraPlan
@@ -25,8 +26,6 @@ from .other_models import (
     layer_names_of,
 )
 
-_ENCODERS_IN_DIFFUSERS = {FIRST_ENCODER: "text_encoder.", "te2": "text_encoder_2.", "te3": "text_encoder_3."}
-
 
 @dataclass(frozen=True)
 class Changed:
@@ -40,6 +39,25 @@ class Changed:
     def is_nameless(self) -> bool:
         """Whether only the LoRAs' names for its layers are known. Its weights are then called PART.LAYER.weight."""
         return bool(self.target.aliases)
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether its names say which part of a pipeline each layer is in, as an unknown model's encoders' do."""
+        return self.is_nameless or (self.target.family.is_generic and self.target.family.kind == "text_encoder")
+
+    def part_and_layer(self, name: str) -> tuple[str, str]:
+        """Cut up the name of a layer of a model that `has_parts`. The part is empty if trainers have no word for it."""
+        if self.is_nameless:
+            part, _, layer = name.partition(".")
+            return part, layer
+        encoder, layer = cut_key(name)
+        if not layer:
+            return "", f"text_encoders.{name}"
+        return self._encoder_numbers[encoder][0], layer
+
+    @cached_property
+    def _encoder_numbers(self) -> dict[str, list[str]]:
+        return trainers_numbers(self.target.shapes)
 
     @property
     def modules(self) -> list[str]:
@@ -178,27 +196,28 @@ class _Chooser:
             prefix = "unet."
         elif self.layer_names in IN_DIFFUSERS:
             prefix = "transformer."
-        if model.is_nameless:
+        if model.has_parts:
             return self._dotted(model, prefix)
         return dialects.for_diffusers(family, prefix)
 
     def _dotted(self, model: Changed, model_prefix: str) -> Dialect:
-        prefixes = {DIFFUSION_MODEL: model_prefix, **_ENCODERS_IN_DIFFUSERS}
+        prefixes = {part: f"{name}." for part, name in ENCODERS_IN_DIFFUSERS.items()}
+        prefixes[DIFFUSION_MODEL] = model_prefix
 
         def module_for(name: str) -> str:
-            part, _, layer = name.partition(".")
+            part, layer = model.part_and_layer(name)
             return prefixes.get(part, "") + layer
 
         return dialects.in_layout(model.target.family, NATIVE, module_for, PEFT)
 
     def _for_kohya(self, model: Changed) -> Dialect:
         family = model.target.family
-        if not model.is_nameless:
+        if not model.has_parts:
             return dialects.for_kohya(family, family.lora.kohya_prefix)
         has_one_encoder = self._has_one_encoder()
 
         def module_for(name: str) -> str:
-            part, _, layer = name.partition(".")
+            part, layer = model.part_and_layer(name)
             if not part:
                 return layer
             if part == FIRST_ENCODER and has_one_encoder:
@@ -211,4 +230,7 @@ class _Chooser:
         """Whether kohya gives this model's text encoder no number, as for Stable Diffusion 1 and 2."""
         names = [cut_up(module) for model in self.models for module in model.modules]
         is_numbered = any(name.wrapper == "lora_te1_" or name.part in ("te2", "te3") for name in names)
-        return not (is_numbered or self.layer_names is LayerNames.FLUX or is_sdxl(self.main.target.shapes))
+        has_several = any(len(encoders_of(model.target.shapes)) > 1 for model in self.models if model.target.text)
+        return not (
+            is_numbered or has_several or self.layer_names is LayerNames.FLUX or is_sdxl(self.main.target.shapes)
+        )

@@ -11,16 +11,17 @@ from ..core.wording import first_few
 from ..families.attention_config import report_left_out
 from ..families.base import Family
 from ..families.checkpoint import Checkpoint
+from ..families.generic import refuse_llama_cpp
 from ..lora.apply import target_of
 from ..lora.names import Slot, Target
-from ..lora.plan import LoraPlan, plan_loras
+from ..lora.plan import LoraPlan, one_plan_each, plan_loras
 from ..recipe.lora import Lora, OtherModel
 from ..recipe.lora_export import Extracted, LoraFormat, Stacked
 from ..recipe.tree import Recipe
 from . import header
 from .changes import Change
-from .from_models import differences
-from .from_stack import changes_of
+from .from_models import TunedAndBase, as_comfyui_holds_it, by_model, differences, refuse_unrelated
+from .from_stack import changes_of, unplaced_changes
 from .infer_target import infer_target
 from .naming import Changed, choose_naming
 
@@ -31,7 +32,8 @@ _NO_CHANGE = "These LoRAs change nothing together. Check their strengths and blo
 class NewLoraPlan:
     """The changes that a new LoRA has to hold, and what goes into its header."""
 
-    family: Family
+    targets: Sequence[Target]
+    """The models that it is for, the diffusion model first."""
     changes: Sequence[Change]
     recipe: Stacked | Extracted
     names: str
@@ -39,6 +41,12 @@ class NewLoraPlan:
     metadata: Mapping[str, str]
     if_empty: str
     """The error, should nothing turn out to have changed."""
+    is_all_measured: bool = True
+    """False if it leaves out layers whose change has no size that we can tell."""
+
+    @property
+    def family(self) -> Family:
+        return self.targets[0].family
 
 
 @dataclass
@@ -67,7 +75,8 @@ class _StackPlanner:
 
     def _target(self, base: Checkpoint | None, *, text: bool, other_names: Mapping[str, Slot]) -> Target | None:
         if base:
-            return replace(target_of(base), text=text, other_names=other_names, taken=self.taken.__contains__)
+            target = replace(target_of(base), text=text, other_names=other_names, taken=self.taken.__contains__)
+            return replace(target, host_node="Save LoRA with a base_model")
         return infer_target(self.loras, text=text, taken=self.taken)
 
 
@@ -102,8 +111,8 @@ def from_stack(
     every_plan = [plan for changed in planner.changed for plan in changed.plans]
     if naming.names not in ("kohya", "source"):
         _warn_of_lost_trainer(every_plan, report)
-    used = _one_plan_each(loras, every_plan)
-    recorded = tuple(replace(plan.asked, trigger_words=plan.lora.trigger_words) for plan in used)
+    used = one_plan_each(loras, every_plan)
+    recorded = tuple(plan.with_both_strengths for plan in used)
     recipe = Stacked(lora_format, recorded, tuple(plan.read for plan in used), _recipe_of(model), _recipe_of(encoder))
 
     target = planner.changed[0].target
@@ -113,13 +122,21 @@ def from_stack(
     else:
         lora_headers = [plan.metadata for plan in used]
         metadata = header.of_several(target, loras=lora_headers, licensed=[*lora_headers, *base_headers])
-    return NewLoraPlan(target.family, changes, recipe, naming.names, metadata, if_empty=_NO_CHANGE)
+    unplaced = unplaced_changes(every_plan)
+    return NewLoraPlan(
+        [changed.target for changed in planner.changed],
+        [*changes, *unplaced],
+        recipe,
+        naming.names,
+        metadata,
+        if_empty=_NO_CHANGE,
+        is_all_measured=all(_is_all_measured(plan, unplaced) for plan in every_plan),
+    )
 
 
-def _one_plan_each(loras: Sequence[Lora], plans: Sequence[LoraPlan]) -> list[LoraPlan]:
-    """The first plan of each LoRA that has any, in the stack's order."""
-    by_lora = {plan.asked: plan for plan in reversed(plans)}
-    return [by_lora[lora] for lora in loras if lora in by_lora]
+def _is_all_measured(plan: LoraPlan, unplaced: Sequence[Change]) -> bool:
+    measured = {change.place.weight for change in unplaced}
+    return not plan.has_unknown_layers and all(module.name in measured for module in plan.unplaced)
 
 
 def _warn_of_lost_trainer(plans: Sequence[LoraPlan], report: Report) -> None:
@@ -139,17 +156,30 @@ def _recipe_of(base: Checkpoint | None) -> Recipe | None:
 def from_models(pairs: Sequence[tuple[Checkpoint, Checkpoint]], lora_format: LoraFormat, report: Report) -> NewLoraPlan:
     """Plan a LoRA of the difference between tuned models and their bases.
 
-    Each pair is a tuned model and its base: a diffusion model, a text encoder, or one of each.
+    Each pair is a tuned model and its base: diffusion models, text encoders, or VAEs that came with those.
     """
-    targets = [target_of(base) for _, base in pairs]
+    parts = []
+    for tuned, base in pairs:
+        parts += by_model(TunedAndBase(tuned, as_comfyui_holds_it(base)))
+    main = parts[0]
+    if main.base.family_or_generic.kind == "vae":
+        raise WeightloomError(f"{main.base.name} is a VAE, which ComfyUI applies no LoRA to. Choose two models.")
+    refuse_llama_cpp(main.base.name, main.base)
+    for tuned, base in pairs:
+        refuse_unrelated(TunedAndBase(tuned, base))
+
+    vaes = [part for part in parts if part.base.family_or_generic.kind == "vae"]
+    models = [part for part in parts if part.base.family_or_generic.kind != "vae"]
+    targets = [target_of(part.base) for part in models]
     naming = choose_naming(lora_format.names, [Changed(target) for target in targets], report)
     changes = []
+    for part, target, dialect in zip(models, targets, naming.dialects, strict=True):
+        changes += differences(part, dialect, report, text=target.text and len(models) > 1)
+    for part in vaes:
+        changes += differences(part, None, report, text=False)
+
     licensed = []
-    for (tuned, base), dialect in zip(pairs, naming.dialects, strict=True):
-        kind = base.family_or_generic.kind
-        if kind == "vae":
-            raise WeightloomError(f"{base.name} is a VAE, which ComfyUI applies no LoRA to. Choose two models.")
-        changes += differences(tuned, base, dialect, report, text=len(pairs) > 1 and kind == "text_encoder")
+    for tuned, base in pairs:
         licensed += [tuned.metadata, base.metadata]
     recipe = Extracted(lora_format, tuple((tuned.recipe, base.recipe) for tuned, base in pairs))
     metadata = header.of_several(targets[0], tuned=[tuned.metadata for tuned, _ in pairs], licensed=licensed)
@@ -159,4 +189,4 @@ def from_models(pairs: Sequence[tuple[Checkpoint, Checkpoint]], lora_format: Lor
         f"{tuned.name} and {base.name} have the same weights, apart from any rounding, so there is nothing to extract. "
         "Choose a changed model and the base that it came from."
     )
-    return NewLoraPlan(targets[0].family, changes, recipe, naming.names, metadata, if_empty)
+    return NewLoraPlan(targets, changes, recipe, naming.names, metadata, if_empty)

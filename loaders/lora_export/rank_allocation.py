@@ -108,7 +108,8 @@ class Fitter:
     def _fit_into(self, changes: Sequence[Change], room: int) -> list[Fitted]:
         """Share `room` bytes among the changes. Each is fitted at twice the average rank that fits, and then cut."""
         highest_rank = self.format.rank or _NO_RANK_LIMIT
-        bytes_per_rank = sum(_component_bytes(change) for change in changes if change.place.is_matrix)
+        within_reach = [change for change in changes if not change.is_out_of_reach]
+        bytes_per_rank = sum(_component_bytes(change) for change in within_reach if change.place.is_matrix)
         twice_average_rank = 2 * room // max(bytes_per_rank, 1)
         rank = min(highest_rank, max(_LOWEST_FIRST_RANK, twice_average_rank))
         results = self._fit_each(changes, rank)
@@ -135,6 +136,8 @@ class Fitter:
 
     def _fit(self, change: Change, rank: int) -> Fitted:
         """Fit one change into at most `rank` components, or hold all of it if that is 0."""
+        if change.is_out_of_reach:
+            return Fitted(change, self._squared_size(change.values))
         factorise = self._from_pairs if _prefers_pairs(change, rank) else self._from_matrix
         fitted = factorise(change, rank)
         if not (change.place.is_layer or self.format.diffs):
@@ -148,6 +151,15 @@ class Fitter:
             fitted.components = replace(components, up=in_16_bits(components.up), down=in_16_bits(components.down))
             fitted.may_have_more = fitted.rank == rank and rank < _highest_possible_rank(change)
         return fitted
+
+    def _squared_size(self, values: Weight) -> float:
+        fill = fill_for(values, self.device)
+        total = 0.0
+        for start, stop in values.spans(self.device):
+            rows = torch.empty(stop - start, values.columns, device=self.device)
+            fill(rows, start)
+            total += energy(rows.nan_to_num_(nan=0, posinf=0, neginf=0))
+        return total
 
     def _from_pairs(self, change: Change, rank: int) -> Fitted:
         """Fit a change from its factors, without forming its matrix."""

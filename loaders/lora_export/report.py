@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ..core.report import Chart, Report
-from ..core.wording import counted, first_few
+from ..core.wording import counted, first_few, grouped
 from ..recipe.lora_export import LoraFormat
 from .rank_allocation import Fitted
 
@@ -30,24 +30,43 @@ def ranks_of(results: Sequence[Fitted]) -> str:
     return f"{lowest}-{highest}"
 
 
-def give_account(results: Sequence[Fitted], compared: int, lora_format: LoraFormat, report: Report) -> None:
+def report_kept(results: Sequence[Fitted], compared: int, lora_format: LoraFormat, report: Report) -> None:
     """Report what a new LoRA kept and what it left out. `compared` counts the changes that were zero too."""
+    share = kept_share(results)
+    error = math.sqrt(max(0, 1 - share))
+    report.note(f"It keeps {share:.1%} of the change (by sum of squares). The relative error is {error:.1%}.")
+    unchanged = compared - len(results)
+    if unchanged:
+        report.note(f"Left out {counted(unchanged, 'weight')} that did not change.")
+    within_reach = [fitted for fitted in results if not fitted.change.is_out_of_reach]
+    if len(within_reach) < len(results):
+        _warn_of_out_of_reach(results, within_reach, report)
+    _report_on_fit(within_reach, lora_format, report)
+
+
+def _warn_of_out_of_reach(results: Sequence[Fitted], within_reach: Sequence[Fitted], report: Report) -> None:
+    lost = [fitted for fitted in results if fitted.change.is_out_of_reach]
+    lost_share = sum(fitted.total for fitted in lost) / sum(fitted.total for fitted in results)
+    names = [fitted.change.place.weight for fitted in lost]
+    listed = grouped(names, [fitted.change.place.weight for fitted in results])
+    report.warn(
+        f"No LoRA for this model can hold {lost_share:.1%} of the change, which is in {listed}. "
+        f"Of the rest it keeps {kept_share(within_reach):.1%}."
+    )
+
+
+def _report_on_fit(results: Sequence[Fitted], lora_format: LoraFormat, report: Report) -> None:
+    """Report how well the changes that a LoRA can hold were kept."""
     by_block: dict[str, list[Fitted]] = {}
     for fitted in results:
         by_block.setdefault(fitted.change.place.block, []).append(fitted)
-    share = kept_share(results)
     block_shares = [kept_share(in_block) for in_block in by_block.values()]
     report.charts.append(Chart("Share of the change that was kept", list(by_block), block_shares))
-    error = math.sqrt(max(0, 1 - share))
-    report.note(f"It keeps {share:.1%} of the change (by sum of squares). The relative error is {error:.1%}.")
 
     ranks = {fitted.rank for fitted in results if fitted.rank}
     if len(ranks) > 1:
         block_ranks = [f"{block}: {ranks_of(in_block)}" for block, in_block in by_block.items()]
         report.note("Ranks by block: " + ", ".join(block_ranks))
-    unchanged = compared - len(results)
-    if unchanged:
-        report.note(f"Left out {counted(unchanged, 'weight')} that did not change.")
     _report_non_layers(results, lora_format, report)
     _report_no_room(results, lora_format, report)
     _report_stored_whole(results, report)

@@ -9,6 +9,7 @@ from ...core.meter import Meter
 from ...core.report import Report
 from ...core.weights import Described
 from ...core.wording import counted, first_few
+from ...families.base import Kind
 from ...families.generic import generic_family
 from ...lora.maths import grown_shape
 from ...lora.names import Target
@@ -39,7 +40,7 @@ def apply_in_graph(
     """
     readers = readers or {}
     model = model.clone()
-    patchers = {"model": model}
+    patchers: dict[Kind, Any] = {"model": model}
     other = OtherModel.ELSEWHERE
     if clip is not None:
         clip = clip.clone()
@@ -50,8 +51,6 @@ def apply_in_graph(
     taken: set[str] = set()  # a model's modules may be named just like its text encoder's
     for kind, patcher in patchers.items():
         live = read_live_shapes(patcher, kind)
-        if live.elsewhere and kind == "text_encoder":  # several encoders: only the host knows which is which
-            live = live.unidentified()
         target = target_in_graph(patcher, live, frozenset(taken))
         plans, changes = prepare_for(patcher.model, live, loras, target, report, other=other, taken=frozenset(taken))
         _add_changes(patcher, live, changes, report, on_quantised=on_quantised, readers=readers.get(kind, ()))
@@ -74,7 +73,7 @@ def target_in_graph(patcher: Any, live: Live[Described], taken: Collection[str])
     return Target(
         name=live.label.replace("The", "the"),
         shapes=shapes,
-        family=live.family or generic_family(shapes),
+        family=live.family or generic_family(shapes, live.kind),
         text=is_text,
         other_names=other_names,
         taken=taken.__contains__,

@@ -263,7 +263,7 @@ def test_extraction_lands_on_the_bases_blocks(depths, file, out):
 
 def test_a_merge_and_a_text_encoder_become_a_lora_in_the_graph(host):
     a, b = host.model("anima.safetensors", "fp8_scaled"), host.model("anima_b.safetensors")
-    clip = host.ours("Qwen3Loader", encoder_name="qwen3.safetensors", precision="keep")
+    clip = host.ours("Qwen3Loader", encoder_name="qwen3_small.safetensors", precision="keep")
     applied, tuned_clip = host.ours("ApplyLoras", model=a, clip=clip, lora_stack=host.stack("anima.safetensors"))
     merge = host.ours("Merge", model_a=applied, model_b=b, method="blend", ratio=0.1)
     expected = read(host.save(model=merge, precision="fp32")[0], "net.")
