@@ -10,7 +10,7 @@ from comfy_api.latest import io
 from ..loaders.core.report import Report
 from ..loaders.files.stored import SourceChangedError
 from ..loaders.host.merging import merge_models
-from ..loaders.merge.methods import BY_RATIO, OF_MANY, read_shares
+from ..loaders.merge.methods import BY_RATIO, METHODS, OF_MANY, read_shares
 from ..loaders.recipe.tree import DEFAULT_DENSITY, MAX_MODELS, Merged
 from .common import Node
 
@@ -20,6 +20,15 @@ class _Merge(Node):
     def fingerprint_inputs(cls, **inputs: Any) -> str:
         """A value that changes once a job has met a changed source, which a stock loader would not notice."""
         return str(SourceChangedError.count)
+
+
+def _is_used(inputs: dict[str, Any], name: str, is_wanted: bool, report: Report) -> bool:
+    """Whether an optional model is connected and wanted. It may stay connected while methods are tried."""
+    if inputs.get(name) is None:
+        return False
+    if not is_wanted:
+        report.warn(f"{inputs['method']} does not use {name}, so that was left out.")
+    return is_wanted
 
 
 class WeightloomMerge(_Merge):
@@ -62,7 +71,9 @@ class WeightloomMerge(_Merge):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        models = [inputs[name] for name in ("model_a", "model_b", "model_c") if inputs.get(name) is not None]
+        models = [inputs["model_a"], inputs["model_b"]]
+        if _is_used(inputs, "model_c", METHODS[inputs["method"]].most > 2, report):
+            models.append(inputs["model_c"])
         step = Merged(inputs["method"], inputs=(), ratio=inputs["ratio"], block_ratios=inputs.get("block_ratios", ""))
         return [merge_models(step, models, None, report)]
 
@@ -134,4 +145,5 @@ class WeightloomMergeMany(_Merge):
             density=inputs.get("density", DEFAULT_DENSITY),
             seed=inputs.get("seed", 0),
         )
-        return [merge_models(step, models, inputs.get("base_model"), report)]
+        has_base = _is_used(inputs, "base_model", METHODS[inputs["method"]].against_base, report)
+        return [merge_models(step, models, inputs["base_model"] if has_base else None, report)]

@@ -21,9 +21,11 @@ from ..recipe.tree import Merged
 from ..sinks.stored_model import StoredModel
 from .bake.baking import bake
 from .bake.settings import carry_settings, settings_of
-from .loading.deferred import defer
+from .detection import copy_of_config
+from .loading.deferred import children_of
 from .loading.diffusion import empty_model, fill_model
 from .loading.origin import Origin
+from .loading.residency import admit, fill_when_used, ram_shortage
 from .loading.state_dict import new_patcher, store_for_host
 
 
@@ -42,15 +44,14 @@ class _Template:
     def of(cls, patcher: Any) -> _Template:
         model = patcher.model
         other_modules = {}
-        for name, child in model.named_children():
+        for name, child in children_of(model).items():
             if name != "diffusion_model":
                 other_modules[name] = patcher.object_patches_backup.get(name, child)
         return cls(model.model_config, model.model_type, other_modules, patcher.load_device)
 
     def empty_model(self, stored: StoredModel, report: Report) -> Any:
         """A model like the input, with no weights in it yet."""
-        config = object.__new__(type(self.config))  # copy.copy fails on it: it answers for every missing attribute
-        vars(config).update(vars(self.config), unet_config=dict(self.config.unet_config))
+        config = copy_of_config(self.config)
         config.custom_operations = None  # another pack's layers, such as ComfyUI-GGUF's, take only its own tensors
         model = empty_model(config, stored, self.device, report)
         model.model_type = self.model_type
@@ -72,8 +73,7 @@ def merge_models(step: Merged, models: Sequence[Any], base: Any, report: Report)
 
     frame_index = frame_of(checkpoints, step.method)
     frame = models[frame_index]  # the input whose shape and settings the result has
-    result = _waiting_model(merged, _Template.of(frame), report)
-    carry_settings(frame, result, report)
+    result = _waiting_model(merged, _Template.of(frame), report, settings_from=frame)
     for warning in inputs_report.warnings:
         report.warn(warning)
 
@@ -97,22 +97,25 @@ def _warn_of_lost_settings(inputs: Sequence[Any], frame: Any, frame_label: str, 
             report.warn(f"Only {frame_label}'s settings carry over, not another input's {settings}.")
 
 
-def _waiting_model(merged: Checkpoint, template: _Template, report: Report, disable_dynamic: bool = False) -> Any:
-    """The merge as a MODEL whose weights are computed when the host first wants them."""
+def _waiting_model(
+    merged: Checkpoint, template: _Template, report: Report, *, settings_from: Any = None, disable_dynamic: bool = False
+) -> Any:
+    """The merge as a MODEL whose weights are computed when they are first wanted."""
     stored = store_for_host(merged, KEEP, report, template.device)
     model = template.empty_model(stored, report)
     patcher = new_patcher(model, merged, disable_dynamic=disable_dynamic, device=template.device)
     origin = Origin(merged.recipe, stored.policy.precision, merged.metadata, merged=merged)
-    defer(model, partial(fill_model, stored=stored, record=origin.record, dynamic=patcher.is_dynamic()))
-    origin.attach(patcher, _computed_model, merged, template)
+    origin.attach(patcher, _new_model, merged, template)
+    if settings_from is not None:
+        carry_settings(settings_from, patcher, report)
+    shortage = ram_shortage(stored)
+    if shortage:
+        report.warn(shortage)
+    admit(patcher, stored, origin.record, "diffusion_model")
+    fill_when_used(model, partial(fill_model, stored=stored, record=origin.record, dynamic=patcher.is_dynamic()))
     return patcher
 
 
-def _computed_model(merged: Checkpoint, template: _Template, disable_dynamic: bool = False) -> Any:
-    """The merge as a MODEL whose weights are computed now.
-
-    It is for a deep clone, which takes its size from the original and so would never ask for the weights.
-    """
-    patcher = _waiting_model(merged, template, Report(), disable_dynamic=disable_dynamic)
-    patcher.model.state_dict()
-    return patcher
+def _new_model(merged: Checkpoint, template: _Template, disable_dynamic: bool = False) -> Any:
+    """The merge as another MODEL, for a deep clone."""
+    return _waiting_model(merged, template, Report(), disable_dynamic=disable_dynamic)

@@ -10,6 +10,9 @@ import torch
 from ...building.build import build
 from ...core import dtypes
 from ...core.report import Report
+from ...core.weights import Blank
+from ...families.base import Family
+from ...families.checkpoint import Checkpoint
 from ...families.generic import is_marker
 from ...families.settings import honoured
 from ...quant.precision import PLAIN, Precision
@@ -17,9 +20,11 @@ from ...recipe.lora import OtherModel
 from ...recipe.tree import Recipe
 from ...sinks.stored_model import StoredModel
 from ..api import host
+from ..detection import Detected
 from .builders import DiffusionBuilder, builder_for, find_builder
 from .edits import LoadRecord
 from .origin import Origin
+from .residency import admit, room_for
 from .state_dict import check_fits, meta_tensors, new_patcher, refuse_packed, state_dict, store_for_host
 
 
@@ -37,7 +42,9 @@ def load_model(
     model = empty_model(config, stored, device, report)
     patcher = new_patcher(model, source, disable_dynamic=disable_dynamic)
     origin = Origin(source.recipe, precision, source.metadata)
-    fill_model(model, stored, origin.record, dynamic=patcher.is_dynamic())
+    with room_for(stored):
+        fill_model(model, stored, origin.record, dynamic=patcher.is_dynamic())
+    admit(patcher, stored, origin.record, "diffusion_model")
     origin.attach(patcher, load_model, recipe, precision)
     stored.report_fidelity(report)
     return patcher
@@ -57,6 +64,19 @@ def _model_config(builder: DiffusionBuilder, stored: StoredModel, report: Report
     return host(builder.config_class)(unet_config)
 
 
+def published_model(family: Family, depth: int) -> Any:
+    """The host's model of a family, at the published sizes and this depth, with no weights. None if it has none."""
+    sizes = {**family.published[0], "depth": depth}
+    weights = {name: Blank(shape) for name, shape in family.shapes(sizes).items()}
+    builder = find_builder(Checkpoint(family.label, weights, family=family, sizes=sizes), DiffusionBuilder)
+    if builder is None:
+        return None
+    tensors = meta_tensors(weights)
+    detected = host("comfy.model_detection:detect_unet_config")(tensors, "")
+    config = host(builder.config_class)({**detected, **builder.unet_config(sizes)})
+    return Detected(config, tensors, "").empty_model()
+
+
 def empty_model(config: Any, stored: StoredModel, device: torch.device, report: Report) -> Any:
     """The host's model, with no weights in it yet.
 
@@ -64,7 +84,8 @@ def empty_model(config: Any, stored: StoredModel, device: torch.device, report: 
     """
     source = stored.source
     storage_dtype = _set_dtypes(config, stored, device)
-    model = config.get_model(meta_tensors(stored.weights), "")
+    unmarked = {name: weight for name, weight in stored.weights.items() if not is_marker(name)}
+    model = config.get_model(meta_tensors(unmarked), "")  # a merge gets its sampling from its input instead
     builder = find_builder(source, DiffusionBuilder)
     if builder and builder.resize:
         builder.resize(model, config, source.sizes, storage_dtype)

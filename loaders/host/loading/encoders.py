@@ -19,6 +19,7 @@ from ..api import host
 from .builders import EncoderBuilder, builder_for
 from .by_family.text_encoders import T5_BY_TYPE
 from .origin import Origin
+from .residency import admit, room_for
 from .state_dict import check_fits, loading, refuse_packed, state_dict, store_for_host
 
 T5_TYPES = tuple(T5_BY_TYPE)
@@ -36,7 +37,8 @@ def load_encoder(
     encoder = builder.choose(source, t5_type)
     origin = Origin(source.recipe, precision, source.metadata)
     stored = store_for_host(source, precision, report, host("comfy.model_management:text_encoder_device")())
-    tensors = state_dict(stored, origin.record, source.family_or_generic.naming.prefix)
+    with room_for(stored):
+        tensors = state_dict(stored, origin.record, source.family_or_generic.naming.prefix)
 
     options = {**_precision_options(builder, tensors), **encoder.options}
     tokenizer_data = {}
@@ -53,7 +55,9 @@ def load_encoder(
             model_options={f"{encoder.name}_model_config": config},
             disable_dynamic=disable_dynamic,
         )
-    check_fits(_transformer_of(clip).get_submodule(builder.submodule), stored.source)
+    path = f"{_transformer_path(clip)}.{builder.submodule}".rstrip(".")
+    check_fits(clip.patcher.model.get_submodule(path), stored.source)
+    admit(clip.patcher, stored, origin.record, path)
     origin.attach(clip.patcher, _load_patcher, recipe, precision, t5_type)
     stored.report_fidelity(report)
     return clip
@@ -69,9 +73,10 @@ def _precision_options(builder: EncoderBuilder, tensors: Mapping[str, torch.Tens
     return {f"dtype_{builder.architecture}": dtype, f"{builder.architecture}_quantization_metadata": quantisation}
 
 
-def _transformer_of(clip: Any) -> Any:
-    """The encoder itself, from inside the host's wrappers."""
-    return next(module.transformer for module in clip.patcher.model.modules() if hasattr(module, "transformer"))
+def _transformer_path(clip: Any) -> str:
+    """Where the encoder itself is, inside the host's wrappers."""
+    names: list[str] = [name for name, _ in clip.patcher.model.named_modules()]
+    return next(name for name in names if name.rpartition(".")[2] == "transformer")
 
 
 def _load_patcher(recipe: Recipe, precision: Precision, t5_type: str, disable_dynamic: bool = False) -> Any:

@@ -13,7 +13,7 @@ import torch
 from ...core import dtypes
 from ...core.errors import WeightloomError
 from ...core.report import Report
-from ...core.weights import Computed, Described, Shape, Stored
+from ...core.weights import Computed, Described, Plain, Shape, Stored
 from ...core.wording import counted, first_few, size_text
 from ...families.attention_config import is_attention_config
 from ...families.checkpoint import Checkpoint
@@ -30,6 +30,7 @@ from ...sinks.stored_model import StoredModel, store
 from ..api import host
 from ..execution import compute_device, free_gpu_memory, progress_bar
 from .edits import LoadRecord, checksum, is_read_only
+from .recycling import read_recycled
 
 _UNPACKED = ("int8_convrot", "fp8_scaled", "bf16")
 
@@ -88,6 +89,8 @@ def state_dict(
                 return mapped[part.file][part.key]
         elif cast and weight.is_float and not weight.quant and cast(name) != dtypes.to_torch(part.dtype):
             return part.read_as(cast(name))
+        if part is weight.data and _is_made_here(model.source.weights[name], weight):
+            return read_recycled(part)
         return part.read()
 
     free_gpu_memory(model.policy.rounder.working_bytes)
@@ -104,12 +107,22 @@ def state_dict(
             record.checksums[name] = dict(zip(weight.scales, map(checksum, scales), strict=True))
             if not is_read_only(data):
                 record.checksums[name]["weight"] = checksum(data)
-        elif isinstance(model.source.weights[name], Computed):
+        elif _is_made_here(model.source.weights[name], weight):
             record.checksums[name] = {"weight": checksum(parts[prefix + name])}
         done += weight.numel
         progress(done, total)
     model.policy.rounder.release()
     return tensors
+
+
+def _is_made_here(source: Described, weight: Encoded) -> bool:
+    """True if a weight is computed or rounded, and not just read."""
+    return isinstance(source, Computed) or not isinstance(weight.data, Plain)
+
+
+def computed_weights(model: StoredModel) -> list[Encoded]:
+    """The weights that take RAM. The others are only read, and so can stay in their file."""
+    return [weight for name, weight in model.weights.items() if _is_made_here(model.source.weights[name], weight)]
 
 
 def meta_tensors(weights: Mapping[str, Described]) -> dict[str, torch.Tensor]:

@@ -10,7 +10,7 @@ from ...core.errors import WeightloomError
 from ...core.report import Report
 from ...core.weights import Blank, Described, Weight
 from ...families import FAMILIES
-from ...families.base import Family
+from ...families.base import Family, Kind
 from ...families.identify import Component, check, find_components, is_stray
 from .original_weights import OnlyAShape, original_weights
 
@@ -23,32 +23,27 @@ W = TypeVar("W", bound=Described)
 class Live(Generic[W]):
     """The model that a patcher holds, with its weights as they were before any patch."""
 
-    kind: str
+    kind: Kind
     family: Family | None
     """None for a model of no family that we know."""
     prefix: str
     """What the patcher's keys have in front of our names."""
     weights: dict[str, W]
     elsewhere: dict[str, W]
-    """Other models in the same patcher, such as a CLIP's second encoder."""
+    """Whatever else is in the same patcher, such as a noise schedule."""
 
     @property
     def label(self) -> str:
         """What messages call it."""
         return _LABELS[self.kind]
 
-    def unidentified(self) -> Live[W]:
-        """Everything in the patcher as one model of no family, under the patcher's own keys."""
-        weights = {self.prefix + name: weight for name, weight in self.weights.items()}
-        return Live(self.kind, family=None, prefix="", weights=weights | self.elsewhere, elsewhere={})
 
-
-def read_live(patcher: Any, kind: str) -> Live[Weight]:
+def read_live(patcher: Any, kind: Kind) -> Live[Weight]:
     """Identify a patcher's model. Raises WeightloomError if we cannot read its tensors."""
     return _identified(original_weights(patcher, _LABELS[kind]), kind)
 
 
-def read_live_shapes(patcher: Any, kind: str) -> Live[Described]:
+def read_live_shapes(patcher: Any, kind: Kind) -> Live[Described]:
     """Like read_live, for a caller that can do with shapes and so can serve any pack's tensors."""
     tensors: dict[str, Described]
     try:
@@ -58,9 +53,12 @@ def read_live_shapes(patcher: Any, kind: str) -> Live[Described]:
     return _identified(tensors, kind)
 
 
-def _identified(tensors: dict[str, W], kind: str) -> Live[W]:
+def _identified(tensors: dict[str, W], kind: Kind) -> Live[W]:
     """Find the model's family, and split the tensors into its own and the others."""
     family, prefix = _family_and_prefix(tensors, kind)
+    has_more = any(not key.startswith(prefix) and not is_stray(key) for key in tensors)
+    if kind == "text_encoder" and has_more:  # several encoders: only the host knows which is which
+        family, prefix = None, ""
     weights = {}
     elsewhere = {}
     for key, weight in tensors.items():
@@ -72,7 +70,7 @@ def _identified(tensors: dict[str, W], kind: str) -> Live[W]:
     return Live(kind, family, prefix, weights, elsewhere)
 
 
-def _family_and_prefix(tensors: Mapping[str, Described], kind: str) -> tuple[Family | None, str]:
+def _family_and_prefix(tensors: Mapping[str, Described], kind: Kind) -> tuple[Family | None, str]:
     blanks: dict[str, Weight] = {key: Blank(weight.shape) for key, weight in tensors.items()}
     component = _preferred_component(blanks, kind)
     if kind == "model":
@@ -84,7 +82,7 @@ def _family_and_prefix(tensors: Mapping[str, Described], kind: str) -> tuple[Fam
     return None, ""
 
 
-def _preferred_component(blanks: Mapping[str, Weight], kind: str) -> Component | None:
+def _preferred_component(blanks: Mapping[str, Weight], kind: Kind) -> Component | None:
     """Of the models of this kind among the tensors, the one whose family comes first in FAMILIES."""
     components, _ = find_components(blanks)
     of_this_kind = [component for component in components if component.family.kind == kind]

@@ -42,7 +42,7 @@ def test_the_hosts_objects_have_the_members(host):
 
 def test_the_list_is_exactly_what_the_source_uses():
     text = "".join(path.read_text("utf-8") for path in SOURCES if path != ROOT / "loaders/host/api.py")
-    used = set(re.findall(r'"((?:comfy[\w.]*|folder_paths|nodes|server):\w+)"', text))
+    used = set(re.findall(r'"((?:comfy[\w.]*|execution|folder_paths|nodes|server):\w+)"', text))
     assert used == {*api.FUNCTIONS, *api.OPTIONAL}
 
 

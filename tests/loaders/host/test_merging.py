@@ -18,9 +18,9 @@ def test_saving_or_merging_again_computes_nothing_in_memory(host):
     first = merge(host, host.model("anima.safetensors", "fp8_scaled"))
     second = merge(host, first)
     before = host.save(model=second)[0]
-    assert is_waiting(first) and is_waiting(second)
+    assert is_waiting(first.model) and is_waiting(second.model)
     host.sample(second)
-    assert is_waiting(first) and not is_waiting(second)
+    assert is_waiting(first.model) and not is_waiting(second.model)
     assert host.save(model=second)[0].read_bytes() == before.read_bytes()
 
 
@@ -39,7 +39,7 @@ def test_cancel_stops_it_while_it_is_computed_and_the_next_run_finishes(host):
     host.management.interrupt_current_processing()
     with pytest.raises(host.management.InterruptProcessingException):
         host.management.load_models_gpu([merged])
-    assert is_waiting(merged)
+    assert is_waiting(merged.model)
     a, b = random_model("anima"), random_model("anima", seed=2)
     assert_same(host.weights(merged), {name: a[name].double().lerp(b[name].double(), 0.25) for name in a}, 1e-6)
 
