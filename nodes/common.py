@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,7 +20,10 @@ from ..loaders.families.base import Family
 from ..loaders.families.blocks import parse_weights
 from ..loaders.host.api import explained
 from ..loaders.host.catalog import dropdowns
+from ..loaders.host.catalog.dropdowns import ListedFile
 from ..loaders.host.catalog.lora_rows import check_rows
+from ..loaders.host.catalog.watching import watch
+from ..loaders.host.compare.measuring import note_warnings
 from ..loaders.host.graph import was_queued_in_browser
 from ..loaders.host.saving.filename_prefix import read_prefix
 from ..loaders.merge.methods import read_shares
@@ -25,6 +31,7 @@ from ..loaders.quant.precision import PRECISIONS, RUNNABLE, Precision
 
 LoraStack = io.Custom("LORA_STACK")
 FROM_THE_MODEL = "from the model file"
+_FOR_THE_COMMAND_LINE = re.compile(r" \((?:(?:or |or add |convert )?--|weightloom )[a-z][a-z -]*\)")
 _TEXT_CHECKS: dict[str, Callable[[str], object]] = {
     "filename_prefix": read_prefix,
     "block_weights": partial(parse_weights, what="block weights"),
@@ -42,20 +49,23 @@ class Node(io.ComfyNode):  # type: ignore[misc]
     ABOUT: ClassVar[str]
     ALIASES: ClassVar[tuple[str, ...]]
     OUTPUTS: ClassVar[tuple[Any, ...]] = ()
-    OUTPUT_NAMES: ClassVar[dict[Any, str]] = {}
     FILES: ClassVar[dict[str, str]] = {}
     """For each file input, the drop-down list that it chooses from."""
     LOADS: ClassVar[tuple[Family, ...]] = ()
     """The families that a loader takes."""
     ALWAYS_RUNS: ClassVar[bool] = False
     """Whether it is an output node, which runs with nothing connected after it."""
-    SAVES_A_FILE: ClassVar[bool] = False
     HIDDEN: ClassVar[tuple[Any, ...]] = ()
 
     @classmethod
     def inputs(cls) -> list[Any]:
         """Return the schema's inputs. Saved workflows depend on their order, so a new one goes last."""
         raise NotImplementedError
+
+    @classmethod
+    def outputs(cls) -> list[Any]:
+        """Return the schema's outputs. A node whose outputs have names of their own overrides it."""
+        return [kind.Output() for kind in cls.OUTPUTS]
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
@@ -71,7 +81,7 @@ class Node(io.ComfyNode):  # type: ignore[misc]
             description=cls.ABOUT,
             search_aliases=list(cls.ALIASES),
             inputs=cls.inputs(),
-            outputs=[kind.Output(display_name=cls.OUTPUT_NAMES.get(kind)) for kind in cls.OUTPUTS],
+            outputs=cls.outputs(),
             hidden=list(cls.HIDDEN),
             is_output_node=cls.ALWAYS_RUNS,
             has_intermediate_output=not cls.ALWAYS_RUNS,  # so that a cached run still sends the report
@@ -80,23 +90,23 @@ class Node(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def execute(cls, **inputs: Any) -> Any:
         report = Report()
-        with explained():
+        with for_artists():
             outputs = cls.run(report, **inputs)
         for warning in report.warnings:
             logging.getLogger("weightloom").warning(warning)
-        shown: object = report.as_dict()
-        if was_queued_in_browser():  # whose Assets panel counts every object in a node's output as a file
-            shown = json.dumps(report.as_dict() | {"saved": cls.SAVES_A_FILE})
-        return io.NodeOutput(*outputs, ui={"weightloom": [shown], "text": [str(report)]})
+        note_warnings([without_flags(warning) for warning in report.warnings])
+        return io.NodeOutput(*outputs, ui=shown(report, watch(cls.files(inputs), report.written)))
+
+    @classmethod
+    def files(cls, inputs: Mapping[str, Any]) -> list[ListedFile]:
+        """Return the files that are chosen in the node."""
+        chosen = [name for name in cls.FILES if is_chosen(inputs.get(name))]
+        return [ListedFile(cls.FILES[name], inputs[name]) for name in chosen]
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
         """Return text that changes when a chosen file does, so that the host runs the node again."""
-        fingerprints = []
-        for name, dropdown in cls.FILES.items():
-            if is_chosen(inputs.get(name)):
-                fingerprints.append(dropdowns.fingerprint(dropdown, inputs[name]))
-        return ",".join(fingerprints)
+        return ",".join(dropdowns.fingerprint(*file) for file in cls.files(inputs))
 
     @classmethod
     def node_id(cls) -> str | None:
@@ -137,6 +147,32 @@ class Node(io.ComfyNode):  # type: ignore[misc]
         return True
 
 
+def without_flags(text: str) -> str:
+    """Return a message less what it adds in brackets for the command line."""
+    return _FOR_THE_COMMAND_LINE.sub("", text)
+
+
+@contextmanager
+def for_artists() -> Iterator[None]:
+    """Word whatever is refused meanwhile for someone who has only nodes."""
+    try:
+        with explained():
+            yield
+    except WeightloomError as error:
+        error.args = (without_flags(str(error)),)
+        raise
+
+
+def shown(report: Report, watch_token: str = "") -> dict[str, Any]:
+    """Return a report as a node's UI output."""
+    warnings = [without_flags(text) for text in report.warnings]
+    report = replace(report, warnings=warnings, notes=[without_flags(text) for text in report.notes])
+    fields: object = report.as_dict()
+    if was_queued_in_browser():  # whose Assets panel counts every object in a node's output as a file
+        fields = json.dumps({**report.as_dict(), "watch": watch_token})
+    return {"weightloom": [fields], "text": [str(report)]}
+
+
 def is_chosen(value: object) -> bool:
     """Whether a drop-down's value names a file."""
     return isinstance(value, str) and value not in (FROM_THE_MODEL, "None", "none", "")
@@ -162,12 +198,12 @@ def lora_stack_input() -> Any:
     )
 
 
-def adapter_input(*, advanced: bool = False) -> Any:
+def adapter_input() -> Any:
     return io.Combo.Input(
         "llm_adapter_name",
         options=[FROM_THE_MODEL, *dropdowns.names_on("adapter")],
         default=FROM_THE_MODEL,
-        advanced=advanced,
+        advanced=True,
         optional=True,
         tooltip="Only for an Anima that lacks its LLM adapter: choose a complete Anima file to take that from.",
     )

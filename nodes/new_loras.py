@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -22,7 +21,9 @@ def _rank_input(default: int, tooltip: str) -> Any:
 
 def _size_input() -> Any:
     tooltip = "Keep the file under this size, and spend it on the layers that change most. 0 is no limit."
-    return io.Float.Input("max_size_mb", default=0.0, min=0.0, max=100_000.0, step=1.0, optional=True, tooltip=tooltip)
+    return io.Float.Input(
+        "max_size_mb", default=0.0, min=0.0, max=100_000.0, step=1.0, optional=True, advanced=True, tooltip=tooltip
+    )
 
 
 def _diffs_input() -> Any:
@@ -35,7 +36,7 @@ def _names_input() -> Any:
         "Which program the LoRA is for. kohya is for sd-scripts and musubi-tuner. "
         "source keeps the names that your LoRA came with."
     )
-    return io.Combo.Input("names", options=list(NAMES), default=NAMES[0], optional=True, tooltip=tooltip)
+    return io.Combo.Input("names", options=list(NAMES), default=NAMES[0], optional=True, advanced=True, tooltip=tooltip)
 
 
 def _lora_format(inputs: dict[str, Any]) -> LoraFormat:
@@ -54,7 +55,7 @@ class WeightloomSaveLora(Writer):
     ALIASES = ("save lora", "merge loras", "combine loras", "resize lora", "shrink lora", "convert lora", "fix lora")
 
     @classmethod
-    def inputs(cls) -> list[Any]:
+    def own_inputs(cls) -> list[Any]:
         return [
             LoraStack.Input("lora_stack", tooltip="The LoRAs to combine, with their strengths and block weights."),
             cls.prefix_input("loras/combined"),
@@ -73,9 +74,9 @@ class WeightloomSaveLora(Writer):
         ]
 
     @classmethod
-    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:
         loras = loras_in(inputs["lora_stack"], request.report)
-        return save_stack(request, loras, inputs.get("base_model"), inputs.get("base_clip"), _lora_format(inputs))
+        save_stack(request, loras, inputs.get("base_model"), inputs.get("base_clip"), _lora_format(inputs))
 
 
 class WeightloomExtractLora(Writer):
@@ -85,7 +86,7 @@ class WeightloomExtractLora(Writer):
     ALIASES = ("extract lora", "model difference", "checkpoint to lora", "subtract models")
 
     @classmethod
-    def inputs(cls) -> list[Any]:
+    def own_inputs(cls) -> list[Any]:
         return [
             io.Model.Input("model", tooltip="The fine-tune, or whatever the graph built."),
             io.Model.Input("base_model", tooltip="The model that the LoRA will be used on."),
@@ -103,11 +104,11 @@ class WeightloomExtractLora(Writer):
         ]
 
     @classmethod
-    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:
         clip = inputs.get("clip")
         base_clip = inputs.get("base_clip")
         if (clip is None) != (base_clip is None):
             raise WeightloomError("Only one of clip and base_clip is connected. Connect both, or neither.")
         models = TunedAndBase(inputs["model"], inputs["base_model"])
         clips = None if clip is None else TunedAndBase(clip, base_clip)
-        return save_difference(request, models, clips, _lora_format(inputs))
+        save_difference(request, models, clips, _lora_format(inputs))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any, ClassVar
 
 from comfy_api.latest import io
 
+from ..loaders.families.base import Kind
 from ..loaders.host.catalog.lora_stack import loras_in
-from ..loaders.host.saving.models import convert_file, save_all_in_one, save_live
+from ..loaders.host.saving.models import convert_file, save_checkpoint, save_live
 from ..loaders.host.saving.request import SaveRequest
 from ..loaders.recipe.tree import FromFile, with_loras
 from ..loaders.sinks.options import LAYOUTS, ModelFormat
@@ -40,6 +40,7 @@ class _ModelWriter(Writer):
             io.Combo.Input(
                 "layout",
                 options=list(LAYOUTS),
+                advanced=True,
                 tooltip="native is one file, for ComfyUI. diffusers is a folder, for Python programs.",
             ),
         ]
@@ -69,11 +70,11 @@ class _LiveWriter(_ModelWriter):
 
     INPUT_NAME: ClassVar[str]
     INPUT_TYPE: ClassVar[Any]
-    KIND: ClassVar[str]
+    KIND: ClassVar[Kind]
     DEFAULT_PREFIX: ClassVar[str]
 
     @classmethod
-    def inputs(cls) -> list[Any]:
+    def own_inputs(cls) -> list[Any]:
         tooltip = "From any loader, with whatever LoRAs and merges the graph added."
         inputs = [
             cls.INPUT_TYPE.Input(cls.INPUT_NAME, tooltip=tooltip),
@@ -85,8 +86,8 @@ class _LiveWriter(_ModelWriter):
         return [*inputs, cls.card_input()]
 
     @classmethod
-    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
-        return save_live(request, inputs[cls.INPUT_NAME], cls.KIND, cls.model_format(inputs))
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:
+        save_live(request, inputs[cls.INPUT_NAME], cls.KIND, cls.model_format(inputs))
 
 
 class WeightloomSaveModel(_LiveWriter):
@@ -103,7 +104,7 @@ class WeightloomSaveModel(_LiveWriter):
 class WeightloomSaveTextEncoder(_LiveWriter):
     ID = "WeightloomSaveTextEncoder"
     TITLE = "Save Text Encoder"
-    ABOUT = "Save a Qwen3 or T5 text encoder, with its LoRAs baked in."
+    ABOUT = "Save a text encoder, with its LoRAs baked in."
     ALIASES = ("save clip", "export text encoder", "save qwen", "save t5")
     INPUT_NAME = "clip"
     INPUT_TYPE = io.Clip
@@ -114,7 +115,7 @@ class WeightloomSaveTextEncoder(_LiveWriter):
 class WeightloomSaveVAE(_LiveWriter):
     ID = "WeightloomSaveVAE"
     TITLE = "Save VAE"
-    ABOUT = "Save a Wan, Qwen-Image or Flux VAE. A VAE is never quantised."
+    ABOUT = "Save a VAE. It is never quantised."
     ALIASES = ("save vae", "export vae")
     INPUT_NAME = "vae"
     INPUT_TYPE = io.Vae
@@ -129,14 +130,14 @@ class WeightloomSaveVAE(_LiveWriter):
 class WeightloomSaveCheckpoint(_ModelWriter):
     ID = "WeightloomSaveCheckpoint"
     TITLE = "Save Checkpoint"
-    ABOUT = "Save Anima or Z-Image with its text encoder and VAE in one file, which the stock Load Checkpoint opens."
+    ABOUT = "Save a model with its text encoder and VAE in one file, which the stock Load Checkpoint opens."
     ALIASES = ("save checkpoint", "all in one", "aio", "export checkpoint")
 
     @classmethod
-    def inputs(cls) -> list[Any]:
+    def own_inputs(cls) -> list[Any]:
         return [
-            io.Model.Input("model", tooltip="Anima or Z-Image, with whatever LoRAs and merges the graph added."),
-            io.Clip.Input("clip", tooltip="Its text encoder: Qwen3-0.6B for Anima, Qwen3-4B for Z-Image."),
+            io.Model.Input("model", tooltip="From any loader, with whatever LoRAs and merges the graph added."),
+            io.Clip.Input("clip", tooltip="Its text encoder, such as Qwen3-0.6B for Anima or Qwen3-4B for Z-Image."),
             io.Vae.Input("vae", tooltip="Its VAE, which is never quantised."),
             cls.prefix_input("checkpoints/weightloom"),
             precision_input(),
@@ -147,8 +148,8 @@ class WeightloomSaveCheckpoint(_ModelWriter):
         ]
 
     @classmethod
-    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
-        return save_all_in_one(request, inputs["model"], inputs["clip"], inputs["vae"], cls.model_format(inputs))
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:
+        save_checkpoint(request, inputs["model"], inputs["clip"], inputs["vae"], cls.model_format(inputs))
 
 
 class WeightloomConvert(_ModelWriter):
@@ -159,14 +160,14 @@ class WeightloomConvert(_ModelWriter):
     FILES = {"file_name": "any_model", "llm_adapter_name": "adapter"}
 
     @classmethod
-    def inputs(cls) -> list[Any]:
+    def own_inputs(cls) -> list[Any]:
         return [
             cls.file_input("file_name", "Any diffusion model, checkpoint, ControlNet, text encoder or VAE."),
             *cls.file_inputs("converted"),
             lora_stack_input(),
             *cls.advanced_inputs(),
             allow_unmatched_input(),
-            adapter_input(advanced=True),
+            adapter_input(),
             fast_fp8_input(),
             cls.card_input(),
         ]
@@ -178,8 +179,8 @@ class WeightloomConvert(_ModelWriter):
         return cls.check(file_name=file_name, llm_adapter_name=llm_adapter_name, filename_prefix=filename_prefix)
 
     @classmethod
-    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:
         allow_unmatched = inputs.get("allow_unmatched", False)
         loras = loras_in(inputs.get("lora_stack"), request.report, allow_unmatched=allow_unmatched)
         source = FromFile(cls.path("file_name", inputs), llm_adapter=cls.adapter_path(inputs))
-        return convert_file(request, with_loras(source, loras), inputs["file_name"], cls.model_format(inputs))
+        convert_file(request, with_loras(source, loras), inputs["file_name"], cls.model_format(inputs))

@@ -2,43 +2,98 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..loaders.core.report import Report
-from ..loaders.host.graph import upstream_signature
 from ..loaders.host.saving.request import SaveRequest, workflow_metadata
-from ..loaders.host.saving.saved_files import SavedFiles
+from ..loaders.host.saving.saved_files import SAVE_WHEN, earlier_report, remember, save_signature
 from ..loaders.recipe.model_card import THUMBNAIL_FIELD, read_card
 from ..loaders.sinks.options import SaveOptions
 from .common import Node
 from .model_card import Card
 
-_SAVED = SavedFiles()
+EVERY_RUN = "every run"
+WHEN_PRESSED = "I press Save"
+_ALWAYS = "always"
+_IF_TAKEN = "if taken"
+_RUNS = itertools.count()
+_LIVE_TYPES = ("MODEL", "CLIP", "VAE")
 
 
 class Writer(Node):
-    """The base of every node that writes a file. A subclass gives `inputs` and `write`."""
+    """The base of every node that writes a file. A subclass gives `own_inputs` and `write`."""
 
     ALWAYS_RUNS = True
-    SAVES_A_FILE = True
     HIDDEN = (io.Hidden.unique_id,)
 
     @classmethod
-    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> Path:
-        """Do the save, and return where it went."""
+    def own_inputs(cls) -> list[Any]:
         raise NotImplementedError
 
     @classmethod
+    def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        inputs = cls.own_inputs()
+        for one in inputs:
+            if one.io_type in _LIVE_TYPES:  # so that a run which writes nothing loads nothing for it
+                one.lazy = True
+        save_when = io.Combo.Input(
+            SAVE_WHEN,
+            options=[EVERY_RUN, WHEN_PRESSED],
+            default=EVERY_RUN,
+            optional=True,
+            advanced=True,
+            tooltip="With I press Save, a run writes nothing, so you can try settings and save only the best.",
+        )
+        add_number = io.Combo.Input(
+            "add_number",
+            options=[_ALWAYS, _IF_TAKEN],
+            default=_ALWAYS,
+            optional=True,
+            advanced=True,
+            tooltip="With if taken, the file gets just the name that you typed, unless a file has it already.",
+        )
+        return [*inputs, save_when, add_number]
+
+    @classmethod
+    def check_lazy_status(cls, **inputs: Any) -> list[str]:
+        """Return the inputs that the host has yet to make, or none if nothing will be written."""
+        if inputs.get(SAVE_WHEN) == WHEN_PRESSED or earlier_report(cls._signature(inputs)):
+            return []
+        return list(inputs)
+
+    @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        signature = cls._signature(inputs)
+        earlier = earlier_report(signature)
+        if earlier:
+            report.summary = earlier.summary.replace("Saved ", "Already saved as ", 1)
+            report.take_over(earlier)
+            report.charts = earlier.charts
+            report.written = earlier.written
+            return []
+        if inputs.get(SAVE_WHEN) == WHEN_PRESSED:
+            report.summary = "Not saved. Press Save to keep it."
+            return []
+
         options = SaveOptions(card=_checked_card(inputs.get("card") or {}), workflow=cls._workflow(inputs))
-        graph = upstream_signature(cls.node_id())
-        path = cls.write(SaveRequest(inputs["filename_prefix"], options, report), inputs)
-        _SAVED.remember(graph, path)
+        always_numbered = inputs.get("add_number", _ALWAYS) == _ALWAYS
+        request = SaveRequest(inputs["filename_prefix"], options, report, always_numbered)
+        cls.write(request, inputs)
+        if signature:
+            remember(signature, request.read, report)
         return []
+
+    @classmethod
+    def _signature(cls, inputs: dict[str, Any]) -> str | None:
+        return save_signature(cls.node_id(), super().fingerprint_inputs(**inputs))
 
     @classmethod
     def validate_inputs(cls, filename_prefix: object) -> bool | str:
@@ -46,20 +101,19 @@ class Writer(Node):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
-        sources = super().fingerprint_inputs(**inputs)
-        losses = _SAVED.losses(upstream_signature(cls.node_id()))
-        return f"{sources} {losses}"
+        """A new value each time, since the node itself tells whether its file is still there."""
+        return str(next(_RUNS))
 
     @classmethod
     def prefix_input(cls, default: str) -> Any:
-        tooltip = "A name, or folder/name, in the output folder. A number is added, so nothing is overwritten."
-        tooltip += " %date:yyyy-MM-dd% is today's date."
+        tooltip = "A name, or folder/name, in the output folder. Nothing is ever overwritten."
+        tooltip += " %date:yyyy-MM-dd% is today's date, and %precision% the precision."
         return io.String.Input("filename_prefix", default=default, tooltip=tooltip)
 
     @classmethod
     def workflow_input(cls) -> Any:
         tooltip = "Store this workflow in the file. Turn it off to keep your prompts private."
-        return io.Boolean.Input("embed_workflow", default=True, optional=True, tooltip=tooltip)
+        return io.Boolean.Input("embed_workflow", default=True, optional=True, advanced=True, tooltip=tooltip)
 
     @classmethod
     def card_input(cls) -> Any:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import re
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ..core.errors import WeightloomError
 from .api import host
+from .prompts import Prompt, links_of, signatures_of
 
 # The host's savers and merges, and other packs' that are named after them. They see patches and nothing else.
 _READS_PATCHES = re.compile(r"^(Model|CLIP)(Merge|Add$|Subtract|Save)|CheckpointSave|^LoraSave")
 _BAKES_ITS_INPUTS = "WeightloomMerge"
+_being_queued: ContextVar[dict[str, Any] | None] = ContextVar("weightloom_being_queued", default=None)
 
 
 class _Job(NamedTuple):
@@ -58,6 +59,18 @@ def was_queued_in_browser() -> bool:
     return _running_job().extra.get("comfy_usage_source") == "comfyui-frontend"
 
 
+def note_queueing(request: dict[str, Any]) -> dict[str, Any]:
+    """For the server to call with each request to queue a job. It does not show a node the prompt when checking it."""
+    _being_queued.set(request)
+    return request
+
+
+def prompt_being_queued() -> Prompt:
+    """The prompt that the host is checking. Empty if it did not come through the server."""
+    prompt: Prompt = (_being_queued.get() or {}).get("prompt", {})
+    return prompt
+
+
 def workflow_of(prompt_id: str) -> object:
     """The workflow that the browser sent with a job that is running or has run, or None."""
     job = _running_job()
@@ -65,15 +78,6 @@ def workflow_of(prompt_id: str) -> object:
         job = _past_job(prompt_id)
     png_info = job.extra.get("extra_pnginfo") or {}
     return png_info.get("workflow")
-
-
-def _is_link(value: object) -> bool:
-    return isinstance(value, list) and [type(part) for part in value] == [str, int]
-
-
-def _linked_outputs(node: Mapping[str, Any]) -> list[_Output]:
-    """The outputs that a node of the prompt takes its inputs from."""
-    return [_Output(*value) for value in node.get("inputs", {}).values() if _is_link(value)]
 
 
 def _slots_carrying(class_type: str, kind: str) -> list[int]:
@@ -86,15 +90,29 @@ def _slots_carrying(class_type: str, kind: str) -> list[int]:
     return slots
 
 
+def _original_id(node_id: str | None) -> str:
+    """A node's id in the prompt. A copy that Compare has made does as its original would."""
+    if node_id is None or node_id in _running_job().prompt:
+        return str(node_id)
+    return str(host("comfy_execution.progress:get_progress_state")().dynprompt.get_display_node_id(node_id))
+
+
+def is_used(node_id: str | None, slot: int) -> bool:
+    """Whether any node takes this output. True where that cannot be told."""
+    prompt = _running_job().prompt
+    original = _original_id(node_id)
+    return original not in prompt or any((original, slot) in links_of(node) for node in prompt.values())
+
+
 def patch_readers(node_id: str | None, slot: int, kind: str) -> list[str]:
     """The savers and merges that this output, a MODEL or a CLIP, reaches through any number of other nodes."""
     prompt = _running_job().prompt
     consumers: dict[_Output, list[str]] = {}
     for consumer, node in prompt.items():
-        for output in _linked_outputs(node):
-            consumers.setdefault(output, []).append(consumer)
+        for output in links_of(node):
+            consumers.setdefault(_Output(*output), []).append(consumer)
     readers = set()
-    to_follow = [_Output(str(node_id), slot)]
+    to_follow = [_Output(_original_id(node_id), slot)]
     while to_follow:
         output = to_follow.pop()
         for consumer in consumers.pop(output, ()):  # popped, so that no output is followed twice
@@ -107,17 +125,43 @@ def patch_readers(node_id: str | None, slot: int, kind: str) -> list[str]:
     return sorted(readers)
 
 
-def upstream_signature(node_id: str | None) -> str:
-    """A hash that is equal for two runs in which a node and everything that feeds it are set the same."""
-    prompt = _running_job().prompt
-    upstream = {}
-    to_visit = [str(node_id)]
-    while to_visit:
-        current = to_visit.pop()
-        if current not in prompt or current in upstream:
-            continue
-        node = prompt[current]
-        upstream[current] = [node.get("class_type"), node.get("inputs", {})]
-        to_visit += [output.node_id for output in _linked_outputs(node)]
-    text = json.dumps([node_id, upstream], sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()
+def running_step() -> Any:
+    """The prompt, node and list item that the host is executing. None outside a run."""
+    return host("comfy_execution.utils:get_executing_context")()
+
+
+def running_graph() -> Any:
+    """The host's DynamicPrompt, which also has the nodes that others have added while running. None outside a node."""
+    if running_step() is None:
+        return None
+    return host("comfy_execution.progress:get_progress_state")().dynprompt
+
+
+def running_prompt() -> Prompt:
+    """Every node of the running workflow, the added ones too."""
+    graph = running_graph()
+    return {} if graph is None else nodes_in(graph)
+
+
+def nodes_in(graph: Any) -> Prompt:
+    """Every node of one of the host's DynamicPrompts."""
+    return {node_id: graph.get_node(node_id) for node_id in graph.all_node_ids()}
+
+
+def running_signature() -> str | None:
+    """The signature of the node that is executing."""
+    step = running_step()
+    if step is None:
+        return None
+    return signatures_of(running_prompt(), [step.node_id]).get(step.node_id)
+
+
+def needed_signatures() -> set[str]:
+    """The signatures of the nodes that are needed now: the workflow's, or in a cell of Compare, that cell's."""
+    graph = running_graph()
+    if graph is None:
+        return set()
+    prompt = running_prompt()
+    parent = graph.get_parent_node_id(running_step().node_id)
+    siblings = [node_id for node_id in prompt if graph.get_parent_node_id(node_id) == parent]
+    return set(signatures_of(prompt, siblings).values())

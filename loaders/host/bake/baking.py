@@ -15,16 +15,18 @@ from ...core.meter import Meter
 from ...core.report import Report
 from ...core.weights import Computed, Fill, InMemory, Reading, Weight
 from ...core.wording import counted
+from ...families.base import Kind
 from ...families.checkpoint import Checkpoint
 from ...lora.apply import Adapted, record
 from ...lora.plan import LoraPlan
 from ...recipe.tree import PATCHED, Opaque
 from ..api import host
-from ..loading.deferred import is_waiting
 from ..loading.origin import ORIGIN
+from ..loading.residency import is_as_made
 from ..lora.runtime_lora import CALLBACK_KEY, runtime_changes
 from ..patcher.live import Live, read_live
 from ..patcher.patches import LoraChanges, has_parameters, host_applies_patches, our_changes
+from .beyond_weights import with_markers
 from .settings import foreign_object_patches
 from .source_weights import unpatched_checkpoint
 
@@ -54,11 +56,20 @@ class _Patched(Computed):
         return InMemory(result).filler(reading)
 
 
-def bake(patcher: Any, kind: str, report: Report) -> Checkpoint:
+def bake(patcher: Any, kind: Kind, report: Report) -> Checkpoint:
     """Return a live MODEL, CLIP or VAE as a lazy checkpoint that has all its patches in its weights."""
-    if is_waiting(patcher):  # a merge that nothing has touched, or it would have been computed
-        waiting: Checkpoint = patcher.attachments[ORIGIN].checkpoint(report)
-        return waiting
+    origin = patcher.attachments.get(ORIGIN)
+    checkpoint: Checkpoint
+    if origin and origin.merged is not None and is_as_made(patcher):  # so it need not be computed in memory
+        checkpoint = origin.merged
+    else:
+        checkpoint = _with_patches(patcher, kind, report)
+    if kind == "model" and checkpoint.family is None:
+        return with_markers(checkpoint, patcher)
+    return checkpoint
+
+
+def _with_patches(patcher: Any, kind: Kind, report: Report) -> Checkpoint:
     live = read_live(patcher, kind)
     base = unpatched_checkpoint(patcher, live, report)
     _refuse_other_weights(patcher, live)

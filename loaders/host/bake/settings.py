@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from types import MethodType
 from typing import Any
 
@@ -11,6 +12,7 @@ from ...core.report import Report
 from ...core.wording import first_few
 from ..api import host
 from ..loading.origin import ORIGIN
+from ..loading.residency import RESIDENCY_KEY
 from ..lora.runtime_lora import CALLBACK_KEY, FORCE_FORWARD, without_runtime_lora
 from ..patcher.patches import OURS, has_parameters, layer_of
 
@@ -36,24 +38,25 @@ def foreign_object_patches(patcher: Any) -> dict[str, Any]:
     return foreign
 
 
-def _without(table: _EventTable, unwanted_key: str) -> _EventTable:
-    """A copy of a patcher's callbacks or wrappers, less those under one key."""
+def _without(table: _EventTable, *unwanted_keys: str) -> _EventTable:
+    """A copy of a patcher's callbacks or wrappers, less those under some keys."""
     copied = {}
     for event, by_key in table.items():
-        copied[event] = {key: list(functions) for key, functions in by_key.items() if key != unwanted_key}
+        copied[event] = {key: list(functions) for key, functions in by_key.items() if key not in unwanted_keys}
     return copied
 
 
-def settings_of(patcher: Any) -> str:
+def settings_of(patcher: Any, apart_from: Collection[str] = ()) -> str:
     """Name what other nodes have set on a model, for a message. Empty if they have set nothing."""
     names = [*foreign_object_patches(patcher), *_option_names(patcher.model_options)]
     for table in (patcher.wrappers, patcher.callbacks):
-        for event, by_key in _without(table, CALLBACK_KEY).items():
+        for event, by_key in _without(table, CALLBACK_KEY, RESIDENCY_KEY).items():
             if any(by_key.values()):
                 names.append(event)
     if patcher.hook_patches:
         names.append("conditioning hooks")
-    worth_naming = [str(name) for name in names if name != "manual_cast_dtype"]  # every CLIP has that one
+    passed_over = ("manual_cast_dtype", *apart_from)  # every CLIP has the first
+    worth_naming = [str(name) for name in names if name not in passed_over]
     return first_few(worth_naming, _SETTINGS_NAMED)
 
 
@@ -72,8 +75,8 @@ def carry_settings(source: Any, result: Any, report: Report) -> None:
     """Give a new model another's settings, except those that would go on running the other's layers."""
     copy_nested = host("comfy.patcher_extension:copy_nested_dicts")
     result.model_options = copy_nested(source.model_options)
-    result.callbacks = _without(source.callbacks, CALLBACK_KEY)
-    result.wrappers = _without(_without(source.wrappers, CALLBACK_KEY), _COMPILE_WRAPPER)
+    result.callbacks = _without(source.callbacks, CALLBACK_KEY, RESIDENCY_KEY)
+    result.wrappers = _without(source.wrappers, CALLBACK_KEY, _COMPILE_WRAPPER)
     result.hook_patches = copy_nested(source.hook_patches)
     result.force_cast_weights = source.force_cast_weights
     result.attachments |= {key: value for key, value in source.attachments.items() if key != ORIGIN}

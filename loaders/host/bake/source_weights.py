@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from ...building.opening import open_model
-from ...building.unknown import open_unknown
-from ...core.errors import WeightloomError
 from ...core.report import Report
 from ...core.weights import Plain, Weight
 from ...core.wording import first_few
@@ -18,18 +13,18 @@ from ...families.attention_config import is_attention_config
 from ...families.checkpoint import Checkpoint
 from ...families.generic import is_marker
 from ...families.identify import check
-from ...families.survey import survey
 from ...quant.precision import Precision
 from ...quant.quantised import Quantised
-from ...recipe.tree import EDITED, IN_MEMORY, FromFile, Opaque
+from ...recipe.tree import EDITED, IN_MEMORY, Opaque
 from ..loading.edits import LoadRecord, checksum, differs, unless_edited
 from ..loading.origin import ORIGIN, Origin
 from ..patcher.live import Live
 from ..patcher.original_weights import has_checksum, is_still_mapped
+from .stock_files import stock_source
 
 _EDITS_NAMED = 3
-_MOST_EDITED_SHARE = 0.25
-"""If more of a model's weights than this differ from a file's, the file is taken for another model."""
+_TOKENIZERS = ("spiece_model", "tekken_model", "tokenizer_json")
+_OFTEN_UNLOADED = (".logit_scale", ".transformer.text_projection.weight")
 
 
 def unpatched_checkpoint(patcher: Any, live: Live[Weight], report: Report) -> Checkpoint:
@@ -37,13 +32,13 @@ def unpatched_checkpoint(patcher: Any, live: Live[Weight], report: Report) -> Ch
     if live.family:
         weights, sizes = check(live.label, live.family, live.weights, report)
         in_memory = Checkpoint(live.label, weights, family=live.family, sizes=sizes)
-    elif live.kind == "model":
-        in_memory = Checkpoint(live.label, live.weights)
     else:
-        raise WeightloomError(f"{live.label} is not of a family that Weightloom knows. Use the stock nodes for it.")
-    if live.elsewhere:
+        in_memory = Checkpoint(live.label, live.weights, generic_kind=live.kind)
+    parameters = dict(patcher.model.named_parameters())
+    left_out = [key for key in live.elsewhere if key in parameters]  # the host computes the buffers again
+    if left_out:
         used = live.family.label if live.family else "diffusion model"
-        report.warn(f"Only the {used} in it is used; left out: {first_few(live.elsewhere, 2)}.")
+        report.warn(f"Only the {used} in it is used; left out: {first_few(left_out, 2)}.")
     origin = patcher.attachments.get(ORIGIN)
     if origin:
         return _from_origin(in_memory, origin, report)
@@ -131,13 +126,15 @@ def _from_stock_loader(in_memory: Checkpoint, patcher: Any, report: Report) -> C
 
     The file has the licence, the metadata that ComfyUI reads, and the values before the loader converted them.
     """
-    source = _stock_source(in_memory, patcher)
-    if source is None or not _was_loaded_from(source, in_memory):
+    source = stock_source(in_memory, patcher)
+    if source is None:
         return in_memory
+    in_memory = _without_unloaded(in_memory, source)
     # The host renames some models' weights as it loads them, and passes over tensors that it has no use for.
     used = {}
     for name, weight in source.weights.items():
-        if name in in_memory or in_memory.family or is_marker(name) or is_attention_config(name):
+        is_no_weight = is_marker(name) or is_attention_config(name) or name.endswith(_TOKENIZERS)
+        if name in in_memory or in_memory.family or is_no_weight:
             used[name] = weight
     result = _with_edits(replace(source, weights=used), in_memory, LoadRecord(), report)
     if _lacks_a_matrix(source, in_memory):
@@ -148,53 +145,13 @@ def _from_stock_loader(in_memory: Checkpoint, patcher: Any, report: Report) -> C
     return replace(result, loaded_as=loaded_as)
 
 
-def _stock_source(in_memory: Checkpoint, patcher: Any) -> Checkpoint | None:
-    """The model in the first of a stock loader's files that has one of this family."""
-    for path in _stock_paths(patcher):
-        try:
-            if in_memory.family:
-                return open_model(FromFile(path, (in_memory.family.name,)), Report())
-            contents = survey(path)
-            return open_unknown(contents, contents.opened[0], Report(), diffusion_only=True)
-        except WeightloomError:
-            continue
-    return None
-
-
-def _stock_paths(patcher: Any) -> Iterator[str]:
-    """The files that a stock loader read. It leaves their paths as the first argument in cached_patcher_init."""
-    if not patcher.cached_patcher_init:
-        return
-    arguments = patcher.cached_patcher_init[1]
-    if not arguments:
-        return
-    first = arguments[0]
-    paths = first if isinstance(first, list) else [first]
-    for path in paths:
-        if isinstance(path, str) and Path(path).is_file():
-            yield path
-
-
-def _was_loaded_from(source: Checkpoint, in_memory: Checkpoint) -> bool:
-    """Whether this file is still the one that was loaded. A node may have edited some of the weights since."""
-    shared = [name for name in in_memory if name in source]
-    if any(source.shapes[name] != in_memory.shapes[name] for name in shared):
-        return False
-    if in_memory.family and len(shared) < len(in_memory):
-        return False
-    return _first_rows_mostly_match(source, in_memory, shared)
-
-
-def _first_rows_mostly_match(source: Checkpoint, in_memory: Checkpoint, names: Iterable[str]) -> bool:
-    compared = 0
-    different = 0
-    for name in names:
-        live = in_memory.weights[name]
-        if isinstance(live, Plain) and live.is_float and live.shape and live.numel:
-            compared += 1
-            if differs(source.weights[name], live, live.dtype, rows=1):
-                different += 1
-    return different <= compared * _MOST_EDITED_SHARE
+def _without_unloaded(in_memory: Checkpoint, source: Checkpoint) -> Checkpoint:
+    """Leave out what the host gives every text encoder and this one's file did not fill. It may hold anything."""
+    weights = {}
+    for name, weight in in_memory.weights.items():
+        if name in source or not name.endswith(_OFTEN_UNLOADED):
+            weights[name] = weight
+    return replace(in_memory, weights=weights)
 
 
 def _lacks_a_matrix(source: Checkpoint, in_memory: Checkpoint) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from pathlib import Path, PureWindowsPath
@@ -15,6 +16,7 @@ _SYNONYMS = {"unet": "diffusion_models", "text_encoders": "clip"}
 _MAX_NAME_BYTES = 200
 # The frontend's letters, in which h is the hour of 24.
 _DATE_FIELDS = {"yyyy": "%Y", "yy": "%y", "M": "%m", "d": "%d", "h": "%H", "m": "%M", "s": "%S"}
+PRECISION_FIELD = "%precision%"
 
 
 def _with_date(prefix: str) -> str:
@@ -74,8 +76,13 @@ def read_prefix(filename_prefix: str) -> list[str]:
     return parts
 
 
-def numbered_output(filename_prefix: str, folder: str, suffix: str) -> Output:
-    """Return an output in this part of ComfyUI's output folder, which takes the next free number."""
+def with_ending(filename_prefix: str, ending: str) -> str:
+    """Return a filename_prefix with more text at the end of its name."""
+    return "/".join(read_prefix(filename_prefix)) + ending
+
+
+def new_output(filename_prefix: str, folder: str, suffix: str, *, always_numbered: bool) -> Output:
+    """Return an output in this part of ComfyUI's output folder. It takes the next free number, or none if it may."""
     parts = read_prefix(filename_prefix)
     if len(parts) > 1 and _SYNONYMS.get(parts[0], parts[0]) == folder:
         del parts[0]  # the user has typed the folder too
@@ -92,4 +99,7 @@ def numbered_output(filename_prefix: str, folder: str, suffix: str) -> Output:
     def numbered(attempt: int) -> Path:
         return Path(parent, f"{stem}_{counter + attempt:05}_{suffix}")
 
-    return Output(numbered(0), another=numbered)
+    plain = Path(parent, stem + suffix)
+    if always_numbered or os.path.lexists(plain):
+        return Output(numbered(0), another=numbered)
+    return Output(plain, another=lambda attempt: numbered(attempt - 1) if attempt else plain)

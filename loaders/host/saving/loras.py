@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...core.report import Report
+from ...core.wording import size_text
+from ...families.base import Kind
 from ...families.checkpoint import Checkpoint
 from ...files.output import SUFFIX
 from ...lora_export.plan import NewLoraPlan, from_models, from_stack
@@ -18,6 +19,7 @@ from ..bake.baking import bake
 from ..bake.settings import settings_of
 from ..lora.spellings import host_spellings
 from .request import SaveRequest
+from .verdicts import LoraCheck
 
 
 class TunedAndBase(NamedTuple):
@@ -27,8 +29,8 @@ class TunedAndBase(NamedTuple):
     base: Any
 
 
-def save_stack(request: SaveRequest, loras: Sequence[Lora], model: Any, clip: Any, lora_format: LoraFormat) -> Path:
-    """Save LoRAs as one, and return where it went. `model` and `clip` are their bases, and may be None."""
+def save_stack(request: SaveRequest, loras: Sequence[Lora], model: Any, clip: Any, lora_format: LoraFormat) -> None:
+    """Save LoRAs as one. `model` and `clip` are their bases, and may be None."""
     report = request.report
     base = None if model is None else _baked(model, "model", "base_model", report)
     encoder = None if clip is None else _baked(clip.patcher, "text_encoder", "base_clip", report)
@@ -36,13 +38,13 @@ def save_stack(request: SaveRequest, loras: Sequence[Lora], model: Any, clip: An
         spellings = host_spellings(model.model, base.shapes, "", "diffusion_model.", text=False)
     else:
         spellings = {}
-    return _save(request, from_stack(loras, base, encoder, lora_format, report, spellings))
+    _save(request, from_stack(loras, base, encoder, lora_format, report, spellings), model, clip)
 
 
 def save_difference(
     request: SaveRequest, models: TunedAndBase, clips: TunedAndBase | None, lora_format: LoraFormat
-) -> Path:
-    """Save the LoRA that turns each base into its fine-tune, and return where it went."""
+) -> None:
+    """Save the LoRA that turns each base into its fine-tune."""
     report = request.report
     tuned = _baked(models.tuned, "model", "model", report)
     base = _baked(models.base, "model", "base_model", report)
@@ -55,10 +57,10 @@ def save_difference(
     settings = settings_of(models.tuned)
     if settings and settings != settings_of(models.base):
         report.warn(f"These are not weights, so the LoRA does not keep them: {settings}.")
-    return _save(request, from_models(pairs, lora_format, report))
+    _save(request, from_models(pairs, lora_format, report), models.base, clips.base if clips else None)
 
 
-def _baked(patcher: Any, kind: str, input_name: str, report: Report) -> Checkpoint:
+def _baked(patcher: Any, kind: Kind, input_name: str, report: Report) -> Checkpoint:
     """Return a live model's weights, named after its input. Only warnings are passed on: its nodes gave the notes."""
     own_report = Report()
     checkpoint = bake(patcher, kind, own_report)
@@ -67,7 +69,15 @@ def _baked(patcher: Any, kind: str, input_name: str, report: Report) -> Checkpoi
     return replace(checkpoint, name=input_name)
 
 
-def _save(request: SaveRequest, plan: NewLoraPlan) -> Path:
-    with request.start("loras", SUFFIX) as job:
+def _save(request: SaveRequest, plan: NewLoraPlan, model: Any, clip: Any) -> None:
+    with request.start("loras", SUFFIX, _precision(plan)) as job:
+        job.ask_host = LoraCheck(plan, model.model if model else None, clip.patcher.model if clip else None)
         save_new_lora(job, plan)
-    return job.path
+
+
+def _precision(plan: NewLoraPlan) -> str:
+    """Return what stands for a precision in a LoRA's name."""
+    lora_format = plan.recipe.format
+    if lora_format.max_bytes:
+        return size_text(lora_format.max_bytes).replace(".0 ", "").replace(" ", "")
+    return f"rank{lora_format.rank}" if lora_format.rank else "exact"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ...core.report import Report
@@ -13,7 +14,7 @@ from ...sinks.options import SaveOptions
 from ...sinks.save_job import SaveJob, start_save
 from ..api import host
 from ..execution import compute_device, free_gpu_memory, progress_bar
-from .filename_prefix import numbered_output
+from .filename_prefix import PRECISION_FIELD, new_output
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,19 @@ class SaveRequest:
     filename_prefix: str
     options: SaveOptions
     report: Report
+    always_numbered: bool = True
+    read: list[Path] = field(default_factory=list)
+    """The files that its jobs have read."""
 
     @contextmanager
-    def start(self, folder: str, suffix: str) -> Iterator[SaveJob]:
-        """Yield a job that writes under a new number in this part of the output folder, on the host's GPU."""
-        output = numbered_output(self.filename_prefix, folder, suffix)
+    def start(self, folder: str, suffix: str, precision: str) -> Iterator[SaveJob]:
+        """Yield a job that writes under a new name in this part of the output folder, on the host's GPU."""
+        prefix = self.filename_prefix.replace(PRECISION_FIELD, precision)
+        output = new_output(prefix, folder, suffix, always_numbered=self.always_numbered)
         options = replace(self.options, device=compute_device(), free_memory=free_gpu_memory, progress=progress_bar())
         with start_save(output, options, self.report) as job:
             yield job
+        self.read.extend(file.path for file in job.sources)
         place = job.path.relative_to(host("folder_paths:get_output_directory")())
         self.report.notes.insert(0, f"In the output folder: {place.as_posix()}")
 

@@ -141,7 +141,7 @@ def test_stock_model_and_clip_get_what_the_stock_lora_loader_gives(host):
 
 @pytest.mark.parametrize("with_clip", [True, False])
 def test_a_lora_for_neither_model_is_an_error(with_clip, host):
-    clip = host.ours("Qwen3Loader", encoder_name="qwen3.safetensors", precision="keep") if with_clip else None
+    clip = host.ours("Qwen3Loader", encoder_name="qwen3_small.safetensors", precision="keep") if with_clip else None
     with pytest.raises(WeightloomError, match="is a LoRA for Z-Image"):
         host.ours(
             "ApplyLoras", model=host.model("anima.safetensors"), clip=clip, lora_stack=host.stack("z_image.safetensors")
@@ -151,7 +151,7 @@ def test_a_lora_for_neither_model_is_an_error(with_clip, host):
 def test_one_stack_can_feed_both_loaders(host):
     host.ours(
         "Qwen3Loader",
-        encoder_name="qwen3.safetensors",
+        encoder_name="qwen3_small.safetensors",
         precision="keep",
         lora_stack=host.stack("anima_small.safetensors"),
     )
@@ -159,7 +159,7 @@ def test_one_stack_can_feed_both_loaders(host):
     with pytest.raises(WeightloomError, match="is a LoRA for Z-Image"):
         host.ours(
             "Qwen3Loader",
-            encoder_name="qwen3.safetensors",
+            encoder_name="qwen3_small.safetensors",
             precision="keep",
             lora_stack=host.stack("z_image.safetensors"),
         )
@@ -300,12 +300,12 @@ def test_keep_is_the_files_precision_not_the_hosts(host):
 
 @pytest.mark.parametrize("precision", ["keep", "fp8_scaled", "int8"])
 def test_text_encoders_are_saved_with_their_loras(precision, host):
-    clip = host.ours("Qwen3Loader", encoder_name="qwen3.safetensors", precision="keep")
+    clip = host.ours("Qwen3Loader", encoder_name="qwen3_small.safetensors", precision="keep")
     _, clip = host.stock(
         "LoraLoader", model=None, clip=clip, lora_name="anima.safetensors", strength_model=0, strength_clip=1
     )
     saved = dequantised(read(host.save("SaveTextEncoder", clip=clip, precision=precision)[0], "model."))
-    expected = with_kohya_lora(random_model("qwen3"), lora_file(host), 1, "lora_te")
+    expected = with_kohya_lora(random_model("qwen3", vocabulary=64), lora_file(host), 1, "lora_te")
     limit = {"keep": 0.002, "fp8_scaled": 0.028, "int8": 0.01}[precision]
     assert all(relative_error(saved[name], expected[name]) < limit for name in main_layers("qwen3"))
     assert "not weights" not in host.report["text"]
