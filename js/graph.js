@@ -17,20 +17,22 @@ export function flatten(graph, path = [], entries = new Map()) {
   return entries;
 }
 
+/** `widgets` has the widget that each value comes from, which may be on a subgraph node or a primitive. */
 function entryOf(node, path) {
   const sent = (node.widgets ?? []).filter((widget) => widget.options?.serialize !== false);
-  const values = Object.fromEntries(sent.map((widget) => [widget.name, widget.value]));
+  const widgets = Object.fromEntries(sent.map((widget) => [widget.name, widget]));
   const links = [];
   for (const [slot, input] of (node.inputs ?? []).entries()) {
     const source = follow(node.graph, linkInto(node, slot), path, 0);
     if (source?.id) {
       links.push({ name: input.name, type: input.type, ...source });
-      delete values[input.name];
-    } else if (source) values[input.name] = source.value;
+      delete widgets[input.name];
+    } else if (source) widgets[input.name] = source.widget;
   }
+  const values = Object.fromEntries(Object.entries(widgets).map(([name, widget]) => [name, widget.value]));
   const modes = [...path, node].map(({ mode }) => mode);
   const off = modes.includes(MUTED) ? "muted" : modes.includes(BYPASSED) ? "bypassed" : null;
-  return { id: executionId(node, path), node, path, off, values, links };
+  return { id: executionId(node, path), node, path, off, values, widgets, links };
 }
 
 /** The link into one of a node's inputs. A subgraph node's own getInputLink gives a link inside it instead. */
@@ -38,7 +40,7 @@ function linkInto(node, slot) {
   return node?.inputs?.[slot] ? LiteGraph.LGraphNode.prototype.getInputLink.call(node, slot) : null;
 }
 
-/** Where a link's value comes from: {id, slot} of a node, {value} of a subgraph's own widget, or nothing. */
+/** Where a link's value comes from: {id, slot} of a node, {widget} of a subgraph or a primitive, or nothing. */
 function follow(graph, link, path, hops) {
   if (!link || hops > MAX_HOPS) return null;
   const slot = link.origin_slot;
@@ -48,7 +50,7 @@ function follow(graph, link, path, hops) {
     const outerLink = linkInto(outer, slot);
     if (outerLink) return follow(outer.graph, outerLink, path.slice(0, -1), hops + 1);
     const widget = input?.widget && outer.getWidgetFromSlot(input);
-    return widget ? { value: widget.value } : null;
+    return widget ? { widget } : null;
   }
   const origin = graph.getNodeById(link.origin_id);
   if (!origin || origin.mode === MUTED) return null;
@@ -59,6 +61,7 @@ function follow(graph, link, path, hops) {
   if (origin.isSubgraphNode?.()) {
     return follow(origin.subgraph, origin.subgraph.outputs[slot]?.getLinks()[0], [...path, origin], hops + 1);
   }
+  if (origin.type === "PrimitiveNode" && origin.widgets?.length) return { widget: origin.widgets[0] };
   if (origin.isVirtualNode) return follow(graph, linkInto(farEndOf(origin, graph), slot), path, hops + 1);
   return { id: executionId(origin, path), slot };
 }
@@ -88,10 +91,13 @@ const consumers = (entries, entry, ...types) =>
     (other) => !other.off && other.links.some((link) => link.id === entry.id && types.includes(link.type)),
   );
 
+/** A node and all that feeds it, nearest first. */
+export const upstreamOf = (entries, entry) => reach([entry], (one) => sources(entries, one));
+
 /** Equal for as long as a node and everything that feeds it are set the same. */
-export function signature(entries, entry) {
-  const upstream = reach([entry], (one) => sources(entries, one));
-  return JSON.stringify(upstream.map(({ id, node, values, links }) => [id, node.comfyClass, values, links]));
+export function signature(entries, entry, valuesOf = ({ values }) => values) {
+  const upstream = upstreamOf(entries, entry);
+  return JSON.stringify(upstream.map((one) => [one.id, one.node.comfyClass, valuesOf(one), one.links]));
 }
 
 /** The files of the models that these nodes load, or are given. */
@@ -101,7 +107,7 @@ function modelFiles(entries, users) {
   return loaders.flatMap((entry) => MODEL_FILES.map((name) => entry.values[name]));
 }
 
-/** The files of the models that a node's LoRAs, text encoder or VAE will be used with. */
+/** The files of the models that a node merges, or that its LoRAs, text encoder or VAE will be used with. */
 export function wiredTo(entries, entry) {
   const type = entry.node.outputs[0]?.type;
   const onward = (...types) => reach([entry], (one) => consumers(entries, one, ...types)).slice(1);
@@ -109,6 +115,8 @@ export function wiredTo(entries, entry) {
   if (type === "LORA_STACK") {
     const users = onward(type);
     files = [...modelFiles(entries, users), ...users.flatMap(({ values }) => [values.file_name, values.encoder_name])];
+  } else if (type === "MODEL" && entry.links.some((link) => link.type === type)) {
+    files = modelFiles(entries, [entry]);
   } else if (type === "CLIP") {
     // A LoRA node takes a model and an encoder without using them together.
     const isUse = (one) => one.links.some((link) => ["CONDITIONING", "VAE"].includes(link.type));
