@@ -1,4 +1,4 @@
-// Choose a LoRA: by folder, or by typing any words of its path.
+// Choose a LoRA, or anything else from a list: by folder, or by typing any words of its path.
 
 import { api } from "../../scripts/api.js";
 import { button, element } from "./views.js";
@@ -11,10 +11,10 @@ const plain = (text) => text.normalize("NFKC").toLowerCase().replaceAll("\\", "/
 export const shortName = (name) =>
   partsOf(name)
     .at(-1)
-    .replace(/\.\w+$/, "");
+    .replace(/\.[a-z]\w*$/i, "");
 export const folderOf = (name) => partsOf(name).slice(0, -1).join("/");
 
-/** What to offer: each has a label, and either a LoRA's name or a folder to go to. */
+/** What to offer: each has a label, and either a name or a folder to go to. */
 function choicesFor(names, folder, typed) {
   const words = plain(typed).split(/\s+/).filter(Boolean);
   const file = (name) => ({ label: shortName(name), name, detail: words.length ? folderOf(name) : "" });
@@ -31,11 +31,20 @@ function choicesFor(names, folder, typed) {
   ];
 }
 
-export async function pickLora(anchor, current, onPick) {
-  const search = Object.assign(element("input", ""), {
-    placeholder: "Search your LoRAs",
-    ariaLabel: "Search your LoRAs",
-  });
+export const loraNames = async () => (await api.fetchApi("/weightloom/loras")).json();
+
+export function pickLora(anchor, current, onPick, onPaste) {
+  const words = {
+    search: "Search your LoRAs",
+    noMatch: "No LoRA has those words.",
+    empty: "Put your LoRAs in models/loras.",
+  };
+  return pickFrom(anchor, loraNames, words, current, onPick, onPaste);
+}
+
+/** `onPaste` may take what is pasted into the search, and returns true if it has. */
+export async function pickFrom(anchor, getNames, words, current, onPick, onPaste) {
+  const search = Object.assign(element("input", ""), { placeholder: words.search, ariaLabel: words.search });
   const list = element("div", "weightloom-choices");
   const popup = element("div", "weightloom-picker", search, list);
   const closed = new AbortController();
@@ -75,7 +84,7 @@ export async function pickLora(anchor, current, onPick) {
       );
     });
     const more = choices.length > MAX_SHOWN && `${choices.length - MAX_SHOWN} more. Type to narrow them down.`;
-    const none = !choices.length && (names.length ? "No LoRA has those words." : "Put your LoRAs in models/loras.");
+    const none = !choices.length && (names.length ? words.noMatch : words.empty);
     list.replaceChildren(...shown, ...[more, none].filter(Boolean).map((text) => element("p", "", text)));
     activate(choices.findIndex(({ name }) => name === current));
   }
@@ -93,6 +102,7 @@ export async function pickLora(anchor, current, onPick) {
     keys[event.key]();
   });
   search.addEventListener("input", draw);
+  search.addEventListener("paste", (event) => onPaste?.(event) && close());
   for (const name of ["pointerdown", "wheel"]) {
     window.addEventListener(name, ({ target }) => popup.contains(target) || close(), {
       capture: true,
@@ -106,7 +116,7 @@ export async function pickLora(anchor, current, onPick) {
   popup.style.top = `${Math.max(EDGE, Math.min(bottom, innerHeight - popup.offsetHeight - EDGE))}px`;
   search.focus();
   try {
-    names = await (await api.fetchApi("/weightloom/loras")).json();
+    names = await getNames();
   } catch {
     return list.append(element("p", "", "ComfyUI does not answer. Start it, and try again."));
   }

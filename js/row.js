@@ -1,7 +1,7 @@
 // One row of the LoRAs node. It is built once and then only filled in, so that typing in it is never interrupted.
 
 import { api } from "../../scripts/api.js";
-import { blockBars, strengthInput, textInput } from "./controls.js";
+import { BlockBars, strengthInput, textInput } from "./controls.js";
 import { folderOf, pickLora, shortName } from "./picker.js";
 import { button, element, problemView, warningView } from "./views.js";
 
@@ -17,12 +17,12 @@ export class Row {
   name = element("span", "weightloom-name");
   facts = element("span", "weightloom-facts");
   problems = element("div", "weightloom-problems");
-  bars = element("div", "");
+  barsHint = element("p", "weightloom-label");
   about = element("div", "weightloom-about");
   shown;
 
   /** `data` is the row as it stands in the JSON. A field at its default is left out. */
-  constructor(data, { save, remove, depths }) {
+  constructor(data, { save, remove, depths, onFold }) {
     this.data = data;
     const set = (key, value) => {
       if (value == null) delete data[key];
@@ -38,12 +38,14 @@ export class Row {
     this.toggle.role = "switch";
     const pick = () => pickLora(choice, data.name, (name) => (delete data.trigger_words, set("name", name)));
     const choice = button("weightloom-choice", "Choose another LoRA", pick, this.name, this.facts);
-    this.fold = button("weightloom-fold", "More settings", () => this.unfold(this.more.hidden), "›");
+    this.fold = button("weightloom-fold", "More settings", () => (this.unfold(this.more.hidden), onFold()), "›");
     const head = [this.grip, this.toggle, this.picture, choice];
     head.push(strengthInput("Strength", strength(), (value) => set("strength", value)));
     head.push(this.fold, button("weightloom-remove", "Remove", remove, "×"));
 
     this.blocks = textInput("Block weights", data.block_weights ?? "", "such as 0-9=0.5, 20-27=0", this.setBlocks);
+    this.bars = new BlockBars(this.blocks, this.setBlocks);
+    this.bars.root.hidden = true;
     this.triggers = textInput("Trigger words", "", "none", (text) => {
       set("trigger_words", text === this.ownTriggers ? null : text);
     });
@@ -65,7 +67,8 @@ export class Row {
       ),
       field("Trigger words", this.triggers),
       field("Block weights", this.blocks),
-      this.bars,
+      this.bars.root,
+      this.barsHint,
       field("Depth", depth),
       field("Allow unmatched", lenient),
     );
@@ -79,15 +82,18 @@ export class Row {
   }
 
   /** `description` is the server's, or nothing while that is on its way. */
-  update(description) {
+  update(description, isRepeat) {
     const { data } = this;
+    const isFresh = Boolean(description);
     if (!description && this.describedName === data.name) description = this.description; // no flicker
     Object.assign(this, { description, describedName: data.name });
-    const state = JSON.stringify([data, description]);
+    const state = JSON.stringify([data, description, isFresh, isRepeat]);
     if (state === this.shown) return;
     this.shown = state;
 
-    const { summary = "", problems = [], warnings = [], lora } = description ?? {};
+    const { summary = "", problems = [], lora } = description ?? {};
+    const repeated = `${data.name} is on twice, so its strengths add up. Remove one, unless you mean that.`;
+    const warnings = [...(description?.warnings ?? []), ...(isRepeat ? [repeated] : [])];
     const on = data.on !== false;
     this.toggle.ariaChecked = String(on);
     this.root.classList.toggle("weightloom-row-off", !on);
@@ -112,7 +118,10 @@ export class Row {
     const lines = [summary, !this.ownTriggers && lora?.common_tags].filter(Boolean);
     this.about.replaceChildren(...pictures(), element("div", "", ...lines.map((text) => element("p", "", text))));
 
-    const hint = element("p", "weightloom-label", lora?.bars ? "Connect a model to draw block weights as bars." : "");
-    this.bars.replaceChildren(lora?.bars?.values.length ? blockBars(lora.bars, this.setBlocks) : hint);
+    if (!isFresh) return;
+    const hasBars = Boolean(lora?.bars?.values.length);
+    if (hasBars) this.bars.show(lora.bars, (data.block_weights ?? "").trim());
+    this.bars.root.hidden = !hasBars;
+    this.barsHint.textContent = lora?.bars && !hasBars ? "Connect a model to draw block weights as bars." : "";
   }
 }

@@ -1,9 +1,9 @@
 // The LoRAs node's editor. All of its state is the text of the `loras` input, which the host saves, copies and undoes.
 
-import { app } from "../../scripts/app.js";
-import { KEY_DIRECTIONS, onDrag } from "./controls.js";
+import { KEY_DIRECTIONS, onDrag, setWidgets } from "./controls.js";
 import { described } from "./descriptions.js";
 import { wiredTo } from "./graph.js";
+import { pastedRows } from "./pasting.js";
 import { pickLora } from "./picker.js";
 import { Row } from "./row.js";
 import { button, element, problemView } from "./views.js";
@@ -12,7 +12,7 @@ const STACK_NODE = "WeightloomLoraStack";
 const MIN_WIDTH = 400;
 
 /** Null if the text cannot be shown as rows. */
-function parse(text) {
+export function parseRows(text) {
   try {
     const rows = JSON.parse(text.trim() || "[]");
     return rows.every((row) => typeof row.name === "string") ? rows : null;
@@ -25,6 +25,7 @@ export class LoraRows {
   rows = [];
   list = element("div", "weightloom-list");
   root = element("div", "weightloom-rows");
+  pasteProblems = element("div", "weightloom-problems");
   drawn = null;
 
   constructor(node, onChange) {
@@ -34,16 +35,15 @@ export class LoraRows {
     this.add = button(
       "weightloom-add",
       "Add a LoRA",
-      () => pickLora(this.add, null, (name) => this.append(name)),
+      () => pickLora(this.add, null, (name) => this.append([{ name, on: true, strength: 1 }]), this.paste.bind(this)),
       "+ Add a LoRA",
     );
     node.setSize([Math.max(node.size[0], MIN_WIDTH), node.size[1]]);
   }
 
   write(text) {
-    app.canvas.emitBeforeChange();
-    this.widget.value = text;
-    app.canvas.emitAfterChange(); // which makes it a step to undo
+    this.pasteProblems.replaceChildren();
+    setWidgets([[this.widget, text]]);
     this.onChange();
   }
 
@@ -58,7 +58,7 @@ export class LoraRows {
       row.root.remove();
       this.save();
     };
-    const row = new Row(data, { save: () => this.save(), remove, depths });
+    const row = new Row(data, { save: () => this.save(), remove, depths, onFold: this.onChange });
     onDrag(row.grip, () => ({
       move: ({ clientY }) => {
         const isAbove = ({ top, bottom }) => (top + bottom) / 2 < clientY;
@@ -86,21 +86,35 @@ export class LoraRows {
     this.rows.splice(position, 0, row);
   }
 
-  append(name) {
-    this.rows.push(this.makeRow({ name, on: true, strength: 1 }));
-    this.list.append(this.rows.at(-1).root);
+  append(added) {
+    const rows = added.map((data) => this.makeRow(data));
+    this.rows.push(...rows);
+    this.list.append(...rows.map(({ root }) => root));
     this.save();
+  }
+
+  /** Returns whether the clipboard held LoRAs. */
+  paste(event) {
+    const pasted = this.add.isConnected && pastedRows(event.clipboardData);
+    if (!pasted) return false;
+    event.preventDefault();
+    event.stopImmediatePropagation();
+    const show = (problems) => this.pasteProblems.replaceChildren(...problems.map(problemView));
+    pasted
+      .then(({ rows, problems }) => (this.append(rows), show(problems)))
+      .catch(() => show(["ComfyUI does not answer. Start it, and try again."]));
+    return true;
   }
 
   /** `text` is nothing when the input is connected to something else. */
   draw(text) {
     this.drawn = text;
-    const parsed = text === undefined ? [] : parse(text);
+    const parsed = text === undefined ? [] : parseRows(text);
     this.rows = (parsed ?? []).map((data) => this.makeRow(data));
     this.list.replaceChildren(...this.rows.map(({ root }) => root));
     if (text === undefined)
       return this.root.replaceChildren(element("p", "weightloom-label", "The rows come through a link."));
-    if (parsed) return this.root.replaceChildren(this.list, this.add);
+    if (parsed) return this.root.replaceChildren(this.list, this.pasteProblems, this.add);
     const editor = Object.assign(element("textarea", ""), { value: text, rows: 5 });
     editor.addEventListener("change", () => this.write(editor.value));
     this.root.replaceChildren(
@@ -109,16 +123,28 @@ export class LoraRows {
     );
   }
 
-  update(entries, entry) {
-    const isLinked = entry.node.inputs.some(({ name, link }) => name === "loras" && link != null);
+  update(entries, entry, memory) {
+    const isLinked = entry.widgets.loras !== this.widget;
     const text = isLinked ? undefined : this.widget.value;
-    if (text !== this.drawn) this.draw(text);
+    if (text !== this.drawn) {
+      this.draw(text);
+      for (const row of this.rows) row.unfold(memory.openRows?.includes(row.data.name) ?? false);
+    }
+    memory.openRows = this.rows.filter(({ more }) => !more.hidden).map(({ data }) => data.name);
+    const namesOn = new Set();
     const models = wiredTo(entries, entry);
     for (const row of this.rows) {
       const { name, block_weights, depth, allow_unmatched } = row.data;
-      row.update(
-        described(STACK_NODE, { lora_name: name, block_weights, depth, allow_unmatched }, models, this.onChange),
-      );
+      const inputs = { lora_name: name, block_weights, depth, allow_unmatched };
+      const { on = true, strength = 1, strength_clip = strength } = row.data;
+      const isOn = on && Boolean(Number(strength) || Number(strength_clip));
+      row.update(described(STACK_NODE, inputs, models, this.onChange), isOn && namesOn.has(name));
+      if (isOn) namesOn.add(name);
     }
+  }
+
+  /** What the rows say already, which a run's report need not repeat. */
+  messages() {
+    return [...this.list.querySelectorAll(".weightloom-problems p")].map(({ textContent }) => textContent);
   }
 }

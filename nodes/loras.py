@@ -14,9 +14,11 @@ from ..loaders.families.anima import DEPTHS
 from ..loaders.families.blocks import parse_weights
 from ..loaders.files.stored import SourceChangedError
 from ..loaders.host.catalog import dropdowns
-from ..loaders.host.catalog.lora_rows import read_rows
-from ..loaders.host.catalog.lora_stack import LoraName, loras_in
-from ..loaders.host.graph import patch_readers
+from ..loaders.host.catalog.dropdowns import ListedFile
+from ..loaders.host.catalog.lora_rows import Row, read_rows
+from ..loaders.host.catalog.lora_stack import LoraName, entries_on, loras_in, warn_of_repeats
+from ..loaders.host.catalog.lora_tags import TaggedFiles, find_lora, hashes_of, read_tags, tags_of, without_tags
+from ..loaders.host.graph import is_used, patch_readers
 from ..loaders.host.lora.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.jobs.inspection import inspect
 from ..loaders.lora.plan import open_lora
@@ -24,6 +26,9 @@ from ..loaders.lora.sidecars import triggers_of
 from ..loaders.recipe.lora import Lora
 from ..loaders.recipe.metadata import join_phrases
 from .common import LoraStack, Node, allow_unmatched_input, is_chosen
+
+_TEXT_OUTPUTS = ("trigger_words", "text", "tags", "hashes")
+_TAGGED = TaggedFiles()
 
 
 def _strength_input(name: str, part: str) -> Any:
@@ -93,8 +98,9 @@ class WeightloomLoraStack(Node):
         report.warnings = inspection.problems
         if inspection.lora and inspection.lora["trigger_words"]:
             report.note(f"Trigger words: {inspection.lora['trigger_words']}")
-        stack.append((name, strength_model, strength_clip))
-        return [stack]
+        added = [(name, strength_model, strength_clip)]
+        warn_of_repeats(stack, added, report)
+        return [stack + added]
 
 
 def name_with_options(inputs: Mapping[str, Any]) -> LoraName:
@@ -111,50 +117,90 @@ class WeightloomLoras(Node):
     ID = "WeightloomLoras"
     TITLE = "LoRAs"
     ABOUT = "All your LoRAs in one node, one to a row. Give the stack to Apply LoRAs, a loader or a save node."
-    ALIASES = ("lora", "loras", "multiple loras", "power lora loader", "lora stacker", "trigger words", "block weights")
-    OUTPUTS = (LoraStack, io.String)
-    OUTPUT_NAMES = {io.String: "trigger_words"}
+    ALIASES = (
+        "lora",
+        "multiple loras",
+        "power lora loader",
+        "lora stacker",
+        "lora tags",
+        "trigger words",
+        "block weights",
+    )
+    HIDDEN = (io.Hidden.unique_id,)
 
     @classmethod
     def inputs(cls) -> list[Any]:
+        about_text = "A prompt with tags such as <lora:name:0.8>. Their LoRAs are added after the rows."
         return [
             io.String.Input("loras", default="[]", tooltip="The rows. Through the API they are a JSON list."),
             _earlier_stack_input(),
+            io.String.Input("text", optional=True, force_input=True, tooltip=about_text),
         ]
+
+    @classmethod
+    def outputs(cls) -> list[Any]:
+        return [LoraStack.Output(), *(io.String.Output(display_name=name) for name in _TEXT_OUTPUTS)]
 
     @classmethod
     def validate_inputs(cls, loras: object) -> bool | str:
         return cls.check(loras=loras)
 
     @classmethod
+    def files(cls, inputs: Mapping[str, Any]) -> list[ListedFile]:
+        return [ListedFile("lora", row.name) for row in read_rows(inputs.get("loras") or "") if row.on]
+
+    @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
-        """A value that changes when a LoRA that is on, or one of its sidecars, does."""
-        names = [row.name for row in read_rows(inputs.get("loras") or "") if row.on]
-        return ",".join(dropdowns.fingerprint("lora", name) for name in names)
+        """A value that changes when a LoRA that is on or one of its sidecars does, or the hashes are first wanted."""
+        tag_changes = _TAGGED.changes() if "text" in inputs else 0
+        return f"{super().fingerprint_inputs(**inputs)} {tag_changes} {cls._wants_hashes()}"
+
+    @classmethod
+    def _wants_hashes(cls) -> bool:
+        return is_used(cls.node_id(), 1 + _TEXT_OUTPUTS.index("hashes"))
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        rows = read_rows(inputs["loras"])
+        text = inputs.get("text") or ""
+        rows = read_rows(inputs["loras"]) + _rows_of_tags(text)
         rows_on = [row for row in rows if row.on]
-        stack = list(inputs.get("lora_stack") or ())
-        phrases = []
-        for row in rows_on:
-            tensors = open_lora(Lora(dropdowns.resolve("lora", row.name)))
-            stack.append((row.name, row.strength, row.strength_clip))
-            if row.strength == row.strength_clip == 0:
-                report.note(f"{row.name} has strength 0, so it does nothing.")
-            elif row.name.trigger_words is None:
-                phrases.append(triggers_of(tensors, report))
-            else:
-                phrases.append(row.name.trigger_words)
-        words = join_phrases(phrases)
+        earlier = list(inputs.get("lora_stack") or ())
+        added = [(row.name, row.strength, row.strength_clip) for row in rows_on]
+        warn_of_repeats(earlier, added, report)
+        stack = earlier + added
+
+        words = _trigger_words(rows_on, report)
         if rows:
             report.summary = f"{len(rows_on)} of {counted(len(rows), 'LoRA')} on"
         else:
             report.summary = "No LoRA chosen"
         if words:
             report.note(f"Trigger words: {words}")
-        return [stack, words]
+        tags = tags_of(entries_on(stack))
+        hashes = hashes_of(loras_in(stack, Report())) if cls._wants_hashes() else ""
+        return [stack, words, without_tags(text), tags, hashes]
+
+
+def _rows_of_tags(text: str) -> list[Row]:
+    rows = []
+    for tag in read_tags(text):
+        name = find_lora(tag.name)
+        _TAGGED.note(name)
+        rows.append(Row(LoraName(name), True, tag.strength, tag.strength_clip))
+    return rows
+
+
+def _trigger_words(rows: Sequence[Row], report: Report) -> str:
+    phrases = []
+    for row in rows:
+        tensors = open_lora(Lora(dropdowns.resolve("lora", row.name)))
+        if row.strength == row.strength_clip == 0:
+            report.note(f"{row.name} has strength 0, so it does nothing.")
+        elif row.name.trigger_words is None:
+            phrases.append(triggers_of(tensors, report))
+        else:
+            phrases.append(row.name.trigger_words)
+    return join_phrases(phrases)
 
 
 class WeightloomApplyLoras(Node):
@@ -176,6 +222,7 @@ class WeightloomApplyLoras(Node):
                 options=list(ON_QUANTISED),
                 default=ON_QUANTISED[0],
                 optional=True,
+                advanced=True,
                 tooltip="For FP8 and smaller models. keep_beside is accurate. merge is faster, but can lose detail.",
             ),
             allow_unmatched_input(),

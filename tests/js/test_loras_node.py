@@ -1,5 +1,6 @@
 """The LoRAs node in the real frontend, worked with the mouse and the keyboard."""
 
+import base64
 import json
 import shutil
 
@@ -197,3 +198,87 @@ def test_inside_a_subgraph(page):
     edit(page, 2, filename_prefix="rows_again")
     run(page)
     expect(page.locator(".weightloom-report", has_text="rows_again")).to_contain_text("paper.safetensors at 1")
+
+
+def test_strokes_typed_text_and_an_open_row_survive_a_slow_server_shortcuts_and_undo(page):
+    row = wired(page, lora_rows(INK))
+    row.get_by_label("More settings").click()
+    bars, text = row.locator(".weightloom-block-bars"), row.get_by_label("Block weights")
+    expect(bars.locator(".weightloom-column")).to_have_count(12)
+    page.wait_for_timeout(300)  # for the node to grow
+    held = []
+    page.route("**/weightloom/describe*", lambda route: held.append(route))
+    for block in (0, 2, 4):
+        page.mouse.click(*point(bars, (block + 0.5) / 12, 0.99))
+        page.wait_for_timeout(50)
+    expect(text).to_have_value("0=0, 2=0, 4=0")
+    text.click()
+    press(page, "End")
+    page.keyboard.type(", llm_adapter=0")
+    page.mouse.click(*point(bars, 6.5 / 12, 0.99))
+    expect(text).to_have_value("0=0, 2=0, 4=0, llm_adapter=0, 6=0")
+    for route in held:
+        route.continue_()
+    page.unroute("**/weightloom/describe*")
+
+    page.evaluate(
+        """() => document.addEventListener("keydown", function asTheHostWould(event) {
+            if (event.key !== "s") return;
+            document.removeEventListener("keydown", asTheHostWould);
+            window.toSave = app.graph.getNodeById(1).widgets[0].value;
+            event.preventDefault();
+            event.stopImmediatePropagation();
+        })"""
+    )
+    row.get_by_label("Strength", exact=True).click()
+    page.keyboard.type("0.35")
+    press(page, "Control+s")
+    assert json.loads(page.evaluate("window.toSave"))[0]["strength"] == 0.35
+
+    page.evaluate("app.canvas.select(app.graph.getNodeById(1))")
+    row.get_by_role("switch").click()
+    press(page, "Backspace")
+    assert state(page)[0]["on"] is False
+    press(page, "Control+z")
+    expect(page.locator(".weightloom-row-off")).to_have_count(0)
+    expect(text).to_be_visible()
+
+
+def paste(page, text="", html=""):
+    page.evaluate(
+        """([text, html]) => {
+            const clipboardData = new DataTransfer();
+            clipboardData.setData("text/plain", text);
+            clipboardData.setData("text/html", html);
+            document.activeElement.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
+        }""",
+        [text, html],
+    )
+
+
+def test_pasted_tags_and_power_lora_rows_become_rows_and_nothing_is_said_twice(page):
+    rows = wired(page)
+    page.evaluate("document.activeElement.blur(), app.canvas.select(app.graph.getNodeById(1))")
+    assert page.evaluate("app.graph.getNodeById(1).outputs.length") == 5
+    paste(page, "a fox, <lora:INK:0.8>, <lora:styles/paper:0.5:0.2> <lora:inky:1>")
+    expect(page.get_by_text("No LoRA is called 'inky'. The nearest are")).to_be_visible()
+    power = {"on": False, "lora": CAT, "strength": 0.3, "strengthTwo": None}
+    copied = json.dumps({"nodes": [{"widgets_values": [{}, power, ""]}]}, ensure_ascii=False)
+    paste(page, html=f'<span data-metadata="{base64.b64encode(copied.encode()).decode()}"></span>')
+    page.get_by_label("Add a LoRA").click()
+    paste(page, f'"lora_1": {json.dumps(power | {"on": True, "lora": INK})},')
+    expect(rows).to_have_count(4)
+    assert state(page) == [
+        {"name": INK, "on": True, "strength": 0.8},
+        {"name": PAPER, "on": True, "strength": 0.5, "strength_clip": 0.2},
+        {"name": CAT, "on": False, "strength": 0.3},
+        {"name": INK, "on": True, "strength": 0.3},
+    ]
+    run(page)
+    expect(page.get_by_text("3 of 4 LoRAs on")).to_be_visible()
+    expect(page.get_by_text("is on twice")).to_have_count(1)
+
+    edit(page, 1, loras=lora_rows("gone.safetensors"))
+    run(page, "refused")
+    page.wait_for_timeout(600)
+    expect(page.locator(".weightloom-problem", has_text="gone.safetensors is not in")).to_have_count(1)

@@ -35,7 +35,7 @@ def test_rows_give_what_a_chain_of_stack_nodes_gives(host):
         {"name": "anima_small.safetensors", "strength": "-2", "trigger_words": "faint, loomy"},
     ]
     first = host.stack("anima_small.safetensors", 3)
-    stack, words = host.ours(
+    stack, words, *_ = host.ours(
         "Loras", loras="\ufeff" + json.dumps(rows, indent=2).replace("\n", "\r\n"), lora_stack=first
     )
     assert (words, host.report["summary"]) == ("loomy, faint", "2 of 3 LoRAs on")
@@ -47,7 +47,7 @@ def test_rows_give_what_a_chain_of_stack_nodes_gives(host):
     chain = host.stack("anima.safetensors", 0.7, block_weights="0=0.5", lora_stack=first)
     chain = host.stack("anima_small.safetensors", -2, lora_stack=chain)
     assert torch.equal(host.sample(apply(host, stack)), host.sample(apply(host, chain)))
-    assert host.ours("Loras", loras=" ") == ([], "")
+    assert host.ours("Loras", loras=" ") == ([], "", "", "", "")
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_the_same_trigger_words_reach_the_prompt_a_saved_lora_and_a_saved_model(
     name = host.put("loras", "worded", ANIMA, metadata={"activation_text": "own"})
     (host.base / "models/loras/scratch/worded.json").write_text('{"activation text": "sidecar"}')
     assert weightloom.inspect(host.base / "models/loras" / name).lora["trigger_words"] == "sidecar"
-    stack, for_prompt = host.ours(
+    stack, for_prompt, *_ = host.ours(
         "Loras", loras=json.dumps([{"name": name, **row}, {"name": "anima_small.safetensors"}])
     )
     applied, _ = host.ours("ApplyLoras", model=host.model("anima.safetensors"), lora_stack=stack)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple
 
 from ...core.errors import WeightloomError
 from ...families.anima import ADAPTER_FOLDERS
@@ -148,6 +149,13 @@ def fingerprint(shelf_name: str, name: str) -> str:
     except WeightloomError as error:
         return str(error)
     return hashlib.sha256(ascii(files).encode()).hexdigest()
+
+
+class ListedFile(NamedTuple):
+    """A file, by its drop-down and its name there."""
+
+    shelf: str
+    name: str
 
 
 def files_of_lora(path: Path) -> list[SourceFile]:

@@ -57,6 +57,24 @@ def loras_in(stack: Stack | None, report: Report, *, allow_unmatched: bool = Fal
     return tuple(loras)
 
 
+def entries_on(stack: Stack) -> list[tuple[str, float, float]]:
+    """The name and the two strengths of each LoRA in a stack that does anything."""
+    entries = []
+    for name, model_strength, clip_strength in map(_read_entry, stack):
+        if name not in _EMPTY_SLOTS and (model_strength or clip_strength):
+            entries.append((str(name), model_strength, clip_strength))
+    return entries
+
+
+def warn_of_repeats(earlier: Stack, added: Stack, report: Report) -> None:
+    """Warn of each added LoRA that is in the stack already."""
+    seen = {name.replace("\\", "/") for name, _, _ in entries_on(earlier)}
+    for name, _, _ in entries_on(added):
+        if name.replace("\\", "/") in seen:
+            report.warn(f"{name} is on twice, so its strengths add up. Remove one, unless you mean that.")
+        seen.add(name.replace("\\", "/"))
+
+
 def _read_entry(entry: Sequence[Any]) -> _Entry:
     """Check one entry of a stack, which any pack may have made. One strength serves for both."""
     if isinstance(entry, list | tuple) and len(entry) >= 2 and isinstance(entry[0], str | None):
