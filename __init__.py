@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .loaders.core.report import Report
     from .loaders.families.checkpoint import Checkpoint
     from .loaders.jobs.api import convert, merge, merge_many, open_checkpoint
+    from .loaders.jobs.edit import edit
     from .loaders.jobs.inspection import inspect
     from .loaders.jobs.load_into import load_into
     from .loaders.jobs.load_mlx import load_mlx
@@ -34,6 +35,7 @@ __all__ = [
     "Report",
     "WeightloomError",
     "convert",
+    "edit",
     "extract_lora",
     "inspect",
     "load_into",
@@ -55,6 +57,7 @@ _MODULES = {
     "Report": "core.report",
     "WeightloomError": "core.errors",
     "convert": "jobs.api",
+    "edit": "jobs.edit",
     "extract_lora": "jobs.new_loras",
     "inspect": "jobs.inspection",
     "load_into": "jobs.load_into",

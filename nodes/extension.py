@@ -8,7 +8,8 @@ from comfy_api.latest import ComfyExtension
 
 from ..loaders.core.errors import WeightloomError
 from ..loaders.host.api import host
-from . import inspecting, loading, loras, merging, model_card, new_loras, routes, saving
+from ..loaders.host.graph import note_queueing
+from . import comparing, editing, inspecting, loading, loras, merging, model_card, new_loras, routes, saving
 from .common import Node
 
 NODES: list[type[Node]] = [
@@ -23,6 +24,7 @@ NODES: list[type[Node]] = [
     loras.WeightloomApplyLoras,
     merging.WeightloomMerge,
     merging.WeightloomMergeMany,
+    comparing.WeightloomCompare,
     model_card.WeightloomModelCard,
     saving.WeightloomSaveModel,
     saving.WeightloomSaveTextEncoder,
@@ -31,6 +33,7 @@ NODES: list[type[Node]] = [
     saving.WeightloomConvert,
     new_loras.WeightloomSaveLora,
     new_loras.WeightloomExtractLora,
+    editing.WeightloomEditFile,
     inspecting.WeightloomInspect,
 ]
 
@@ -40,7 +43,9 @@ class WeightloomExtension(ComfyExtension):  # type: ignore[misc]
 
     async def on_load(self) -> None:
         with suppress(WeightloomError, AttributeError):  # with no server the nodes still work
-            routes.add_routes(host("server:PromptServer").instance.routes, NODES)
+            server = host("server:PromptServer").instance
+            routes.add_routes(server.routes, NODES)
+            server.add_on_prompt_handler(note_queueing)
 
     async def get_node_list(self) -> list[type[Node]]:
         return list(NODES)

@@ -9,6 +9,8 @@ from comfy_api.latest import io
 
 from ..loaders.core.report import Report
 from ..loaders.jobs.inspection import inspect
+from ..loaders.lora.sidecars import sidecar_picture
+from ..loaders.recipe.model_card import thumbnail_of
 from .common import Node
 
 
@@ -31,7 +33,10 @@ class WeightloomInspect(Node):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        findings = inspect(cls.path("file_name", inputs)).as_report()
+        path = cls.path("file_name", inputs)
+        inspection = inspect(path)
+        findings = inspection.as_report()
+        report.thumbnail = thumbnail_of(inspection.metadata, sidecar_picture(path))
         report.summary = findings.summary
         report.warnings = findings.warnings
         report.notes = findings.notes

@@ -28,11 +28,9 @@ class WeightloomModelCard(Node):
             io.String.Input("title", default="", tooltip="What your model is called."),
             io.String.Input("author", default="", tooltip="Your name."),
             io.String.Input("description", default="", multiline=True, tooltip="What it is for, and how to use it."),
+            io.String.Input("license", default="", tooltip="Your own terms. A save keeps the sources' licences too."),
             io.String.Input(
-                "license", default="", tooltip="Your own terms. The sources' licences are always kept too."
-            ),
-            io.String.Input(
-                "trigger_phrase", default="", tooltip="Words for the prompt. The sources' are added to them."
+                "trigger_phrase", default="", tooltip="Words for the prompt. A save adds the sources' to them."
             ),
             io.Image.Input("thumbnail", optional=True, tooltip="A picture for model browsers. It is made small."),
         ]

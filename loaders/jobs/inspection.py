@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,12 +30,13 @@ from ..lora.peft import read_config
 from ..lora.scaling import Scaling
 from ..lora.sidecars import triggers_of
 from ..recipe.as_text import recipe_lines
-from ..recipe.metadata import RECIPE_FIELD, read_recipe, trigger_words, with_triggers
+from ..recipe.metadata import RECIPE_FIELD, credit_of, read_recipe, trigger_words, with_triggers
 from ..recipe.tree import FromFile
 
 _SHOWN_KEY_CHARACTERS = 60
 _SHOWN_VALUE_CHARACTERS = 120
 _SHOWN_FIELDS = 30
+_SHOWN_APART = (RECIPE_FIELD, "modelspec.title", "modelspec.author")
 
 
 @dataclass
@@ -79,7 +80,9 @@ class Inspection:
 
     def _facts(self) -> dict[str, str]:
         """The text of each fact by its title. Some texts may be empty."""
-        facts = {"File": self.name}
+        facts = {name.capitalize(): text for name, text in credit_of(self.metadata).items()}
+        facts["Trigger words"] = self.lora["trigger_words"] if self.lora else trigger_words(self.metadata)
+        facts["File"] = self.name
         if self.layout:
             prefix = f"under {self.prefix}" if self.prefix else "no prefix"
             facts["Layout"] = f"{self.layout}, {prefix}"
@@ -93,7 +96,7 @@ class Inspection:
             facts["Holds"] = ", ".join(self.components)
         facts["Goes with"] = _pairs_text(self.goes_with)
         if self.lora:
-            facts["LoRA"] = _pairs_text(self.lora)
+            facts["LoRA"] = _pairs_text(self.lora | {"trigger_words": ""})
         return facts
 
 
@@ -102,12 +105,14 @@ def _pairs_text(values: Mapping[str, object]) -> str:
 
 
 def _metadata_lines(metadata: Mapping[str, str]) -> list[str]:
-    """A short line for each of the first fields. The recipe is left out, since it has lines of its own."""
-    keys = [key for key in metadata if key != RECIPE_FIELD]
+    """A short line for each of the first fields. Those that have lines of their own are left out."""
+    keys = [key for key in metadata if key not in _SHOWN_APART]
     lines = []
     for key in keys[:_SHOWN_FIELDS]:
         value = " ".join(metadata[key].split())
-        if len(value) > _SHOWN_VALUE_CHARACTERS:
+        if value.startswith("data:image/"):
+            value = "a picture"
+        elif len(value) > _SHOWN_VALUE_CHARACTERS:
             value = value[:_SHOWN_VALUE_CHARACTERS] + "..."
         lines.append(f"Metadata {key[:_SHOWN_KEY_CHARACTERS]}: {value}")
     if len(keys) > _SHOWN_FIELDS:
@@ -130,15 +135,13 @@ def inspect(source: Source) -> Inspection:
     return result
 
 
-def inspect_all(sources: Iterable[Source]) -> list[Inspection]:
-    """Like inspect, with a folder of unrelated models standing for each of them."""
-    inspections = []
+def models_among(sources: Iterable[Source]) -> Iterator[Source]:
+    """Yield each source, or each model under it if it is a folder of unrelated ones."""
     for source in sources:
         try:
-            inspections += [inspect(path) for path in models_in(source)]
-        except WeightloomError:
-            inspections.append(inspect(source))
-    return inspections
+            yield from models_in(source)
+        except WeightloomError:  # which inspecting it will say
+            yield source
 
 
 def _describe(contents: Contents, result: Inspection, report: Report) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.errors import WeightloomError
 from ..files.limits import as_text
-from .metadata import TRIGGER_FIELD, inherited, is_licence, is_made_anew, joined_triggers
+from .metadata import TRIGGER_FIELD, inherited, is_licence, is_made_anew, is_trigger_field, joined_triggers
 
 SPEC = "modelspec."
 THUMBNAIL_FIELD = SPEC + "thumbnail"
@@ -36,7 +36,7 @@ def read_card(metadata: Mapping[str, Any] | None) -> dict[str, str]:
     model_card = {}
     for given_name, value in (metadata or {}).items():
         name = as_text(str(given_name)).strip()
-        key = _settable_key(name)
+        key = settable_key(name)
         if value is None or (isinstance(value, str) and not value.strip()):
             continue
         if key == THUMBNAIL_FIELD:
@@ -48,7 +48,7 @@ def read_card(metadata: Mapping[str, Any] | None) -> dict[str, str]:
     return model_card
 
 
-def _settable_key(name: str) -> str:
+def settable_key(name: str) -> str:
     """The full name of a user's field. Refuses a field that users may not set."""
     short_name = name.lower()
     if short_name == "licence":
@@ -98,12 +98,38 @@ def _as_rgb(image: Any) -> Any:
     return image.convert("RGB")
 
 
+def thumbnail_of(metadata: Mapping[str, str], sidecar: os.PathLike[str] | None) -> str:
+    """A file's picture, from its header or else a sidecar, made anew so that it is safe to show. It may be empty."""
+    stated = metadata.get(THUMBNAIL_FIELD, "")
+    picture = stated if stated.startswith("data:") else sidecar  # a header may not name a file
+    try:
+        return _thumbnail(picture) if picture else ""
+    except WeightloomError:
+        return ""
+
+
+def other_spellings(key: str, metadata: Mapping[str, str]) -> list[str]:
+    """The further fields in which a header says what this one of ModelSpec's does."""
+    if key == TRIGGER_FIELD:
+        return [other for other in metadata if other != key and is_trigger_field(other)]
+    name = key.removeprefix(SPEC)
+    if name == key or name not in (*_IDENTITY, "license"):
+        return []
+    spellings = [name, "general.name" if name == "title" else f"general.{name}"]
+    return [other for other in spellings if other in metadata]
+
+
 def without_identity(metadata: Mapping[str, str]) -> dict[str, str]:
     """The metadata less its title, author and the like, whether under ModelSpec's names, bare ones or GGUF's."""
     identity_keys: set[str] = set()
     for prefix in (SPEC, "", "general."):
         identity_keys.update(prefix + name for name in (*_IDENTITY, "name"))
     return {key: value for key, value in metadata.items() if key not in identity_keys}
+
+
+def spec_version(model_card: Mapping[str, str]) -> dict[str, str]:
+    """The field by which readers know that a header follows ModelSpec, if this model card makes it do so."""
+    return {SPEC + "sai_model_spec": _SPEC_VERSION} if any(key.startswith(SPEC) for key in model_card) else {}
 
 
 def with_card(metadata: Mapping[str, str], model_card: Mapping[str, str]) -> dict[str, str]:
@@ -113,9 +139,7 @@ def with_card(metadata: Mapping[str, str], model_card: Mapping[str, str]) -> dic
     """
     if not model_card:
         return dict(metadata)
-    fields = {}
-    if any(key.startswith(SPEC) for key in model_card):
-        fields[SPEC + "sai_model_spec"] = _SPEC_VERSION
+    fields = spec_version(model_card)
     fields.update(metadata)
     fields.update(model_card)
     for key, value in inherited([model_card, metadata]).items():

@@ -1,0 +1,42 @@
+"""A file's header with some text fields changed, and all else as it was."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Mapping
+
+from .container import Container, parse_json
+from .formats import PADDING_FIELD, SAFETENSORS_LENGTH_BYTES, framed, pack_field
+from .gguf_reading import MAGIC, raw_header
+from .stored import padding_after
+
+Changes = Mapping[str, str | None]
+"""The new text of each field that changes. None takes it out."""
+
+
+def edited_header(container: Container, changes: Changes) -> bytes:
+    """Return everything that comes before the first tensor. Tensors' positions count from its end, and so hold."""
+    if not changes:
+        return container.file.read_bytes(0, container.data_start)
+    if container.is_gguf:
+        return _gguf_header(container, changes)
+    length = container.data_start - SAFETENSORS_LENGTH_BYTES
+    tensors = parse_json(container.file.read_bytes(SAFETENSORS_LENGTH_BYTES, length))
+    tensors.pop("__metadata__", None)
+    metadata = {key: value for key, value in {**container.metadata, **changes}.items() if value is not None}
+    return framed(json.dumps({"__metadata__": metadata, **tensors}, separators=(",", ":")).encode("ascii"))
+
+
+def _gguf_header(container: Container, changes: Changes) -> bytes:
+    raw = raw_header(container.file)
+    fields = dict(raw.fields)
+    fields.pop(PADDING_FIELD, None)
+    for key, value in changes.items():
+        if value is None:
+            del fields[key]
+        else:
+            fields[key] = pack_field(key, value)
+    counts = struct.pack("<IQQ", raw.version, len(container.weights), len(fields))
+    header = MAGIC + counts + b"".join(fields.values()) + raw.tensor_list
+    return header + bytes(padding_after(len(header), raw.alignment))
