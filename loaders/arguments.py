@@ -131,13 +131,27 @@ def _add_new_lora_options(command: argparse.ArgumentParser, rank: int | None, ab
 def _inspect_command(command: argparse.ArgumentParser) -> None:
     command.add_argument("paths", nargs="+", metavar="PATH")
     command.add_argument("--json", action="store_true")
+    command.add_argument("--problems", action="store_true", help="list only the files that will not load")
+
+
+def _add_each(command: argparse.ArgumentParser) -> None:
+    about = "save each file, and each in a folder, on its own into the folder OUT; skips what is done"
+    command.add_argument("--each", action="store_true", help=about)
+
+
+def _edit_command(command: argparse.ArgumentParser) -> None:
+    _add_save_options(command)
+    command.add_argument("source", metavar="FILE")
+    about = "a field to take out; workflow takes out the prompt too"
+    command.add_argument("--remove", action="append", default=[], metavar="KEY", help=about)
 
 
 def _convert_command(command: argparse.ArgumentParser) -> None:
     _add_save_options(command)
     _add_format_options(command)
     _add_device(command)
-    command.add_argument("source")
+    command.add_argument("sources", nargs="+", metavar="SOURCE")
+    _add_each(command)
     _add_lora_options(command)
     command.add_argument("--llm-adapter", metavar="FILE", help="take Anima's LLM adapter from this file")
     command.add_argument("--component", help="which model to take from a file that holds several, such as vae")
@@ -171,6 +185,7 @@ def _rebuild_command(command: argparse.ArgumentParser) -> None:
 def _lora_command(command: argparse.ArgumentParser) -> None:
     _add_save_options(command)
     command.add_argument("lora", nargs="+", action="extend", type=_lora, metavar="LORA[:STRENGTH]")
+    _add_each(command)
     _add_lora_options(command)
     command.add_argument("--model", metavar="BASE", help="the model that they are for; DoRA and OFT need it")
     command.add_argument("--text-encoder", metavar="FILE", help="the same for their text-encoder layers")
@@ -204,6 +219,7 @@ _COMMANDS = {
     "rebuild": ("make a file again from its recipe", _rebuild_command),
     "lora": ("save LoRAs as one plain LoRA: to fix, combine or shrink them", _lora_command),
     "extract": ("save the difference of two models as a LoRA", _extract_command),
+    "edit": ("change a file's title, trigger words or other fields, and nothing else", _edit_command),
     "repack": ("join shards and components of any model into one file", _repack_command),
     "verify": ("check saved files and folders against their proofs", _verify_command),
 }
@@ -246,4 +262,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         problem = _merge_misuse(args)
         if problem:
             parser.error(problem)
+    if args.command == "convert" and len(args.sources) > 1 and not args.each:
+        parser.error("convert takes one source; for several, add --each")
     return args

@@ -13,12 +13,21 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from .arguments import FOR_MANY, format_keywords, given, parse, save_keywords
 from .core.errors import WeightloomError
 from .core.report import Progress, Report, no_progress
-from .jobs.inspection import inspect_all
+from .core.wording import counted, first_few, one_line
+from .files.container import GGUF_SUFFIX
+from .files.output import SUFFIX
+from .files.sources import Source, locate
+from .jobs.each import Batch, Ending, each, state_of
+from .jobs.inspection import inspect, models_among
+from .jobs.problems import find_problems
 from .merge.methods import BY_RATIO
+from .quant.precision import Precision
 from .recipe.lora import Lora
 
 
@@ -46,7 +55,7 @@ def _convert(args: argparse.Namespace, progress: Progress) -> Report:
 
     options = given(args, "llm_adapter", "component", "text_encoder", "vae", "device")
     options |= format_keywords(args) | save_keywords(args)
-    return convert(args.source, args.out, loras=_loras(args), progress=progress, **options)
+    return convert(args.sources[0], args.out, loras=_loras(args), progress=progress, **options)
 
 
 def _merge(args: argparse.Namespace, progress: Progress) -> Report:
@@ -80,6 +89,12 @@ def _extract(args: argparse.Namespace, progress: Progress) -> Report:
     return extract_lora(args.tuned, args.base, args.out, progress=progress, **options)
 
 
+def _edit(args: argparse.Namespace, progress: Progress) -> Report:
+    from .jobs.edit import edit
+
+    return edit(args.source, args.out, remove=args.remove, progress=progress, **save_keywords(args))
+
+
 def _repack(args: argparse.Namespace, progress: Progress) -> Report:
     from .jobs.repack import CASTS, Part, repack
 
@@ -107,6 +122,7 @@ _JOBS = {
     "rebuild": _rebuild,
     "lora": _save_lora,
     "extract": _extract,
+    "edit": _edit,
     "repack": _repack,
     "verify": _verify,
 }
@@ -116,9 +132,76 @@ def _loras(args: argparse.Namespace) -> list[Lora]:
     return [replace(lora, allow_unmatched=args.allow_unmatched) for lora in args.lora]
 
 
+def _run_job(args: argparse.Namespace) -> Report:
+    with _progress_bar() as progress:
+        report = _JOBS[args.command](args, progress)
+    empty = [key for key, value in getattr(args, "meta", ()) if not value.strip()]
+    if empty and args.command != "edit":
+        report.warn(f"The empty {first_few(empty)} changed nothing. To take a field out, use weightloom edit.")
+    return report
+
+
+def _batch(args: argparse.Namespace, given: str | Lora) -> Batch:
+    """The command's job for one of the files or folders that follow it. A LoRA's options go for all in its folder."""
+
+    def for_one(model: Source, output: Path | None) -> argparse.Namespace:
+        inputs = {"lora": [replace(given, source=model)]} if isinstance(given, Lora) else {"sources": [model]}
+        return argparse.Namespace(**vars(args) | inputs | {"out": output})
+
+    def suffix(model: Path) -> str:
+        if args.command == "lora":
+            return SUFFIX
+        if args.layout == "diffusers":
+            return ""
+        stays_gguf = args.precision == "keep" and model.suffix.lower() == GGUF_SUFFIX
+        return GGUF_SUFFIX if stays_gguf or Precision(args.precision).is_gguf else SUFFIX
+
+    settings: dict[str, Any] = vars(for_one("", None)) | {"force": None, "device": None}
+    shared_files = [settings.get(name) for name in ("model", "text_encoder", "vae", "llm_adapter")]
+    shared_files += [lora.source for lora in settings["lora"]]
+    states = [state_of(locate(file)) for file in shared_files if file]
+    source = given.source if isinstance(given, Lora) else given
+    return Batch(source, lambda model, output: _run_job(for_one(model, output)), suffix, ascii([settings, states]))
+
+
+def _each(args: argparse.Namespace) -> int:
+    """Run the job for each file, and return the exit status. Those that fail go to stderr."""
+    gc.enable()  # thousands of jobs do leave cycles
+    batches = [_batch(args, given) for given in (args.lora if args.command == "lora" else args.sources)]
+    counts = dict.fromkeys(Ending, 0)
+    for outcome in each(batches, args.out, force=args.force):
+        counts[outcome.ending] += 1
+        name = one_line(outcome.name)
+        if outcome.ending is Ending.FAILED:
+            print(f"{name}: {one_line(outcome.report.summary)}", file=sys.stderr, flush=True)
+        elif outcome.ending is Ending.SAVED:
+            print(f"{name}: {Report(outcome.report.summary, outcome.report.warnings)}", flush=True)
+    tally = ", ".join(f"{count} {ending.value}" for ending, count in counts.items())
+    print(f"{counted(sum(counts.values()), 'file')}: {tally}.")
+    return 1 if counts[Ending.FAILED] else 0
+
+
+def _list_problems(args: argparse.Namespace) -> int:
+    """List the files that will not load, each with its folder, and return the exit status."""
+    total = 0
+    bad = []
+    for path, inspection in find_problems(args.paths):
+        total += 1
+        if inspection is None:
+            continue
+        bad.append({"path": str(path), **inspection.as_dict()})
+        if not args.json:
+            print(one_line(f"{path}: {' '.join(inspection.problems)}"), flush=True)
+    if args.json:
+        print(json.dumps(bad, indent=2))
+    else:
+        print(f"{len(bad)} of {counted(total, 'file')} will not load.")
+    return 1 if bad else 0
+
+
 def _inspect(args: argparse.Namespace) -> int:
     """Describe each model, and return the exit status. Each one's first problem goes to stderr."""
-    inspections = inspect_all(args.paths)
+    inspections = [inspect(path) for path in models_among(args.paths)]
     if args.json:
         described = [inspection.as_dict() for inspection in inspections]
         print(json.dumps(described[0] if len(described) == 1 else described, indent=2))
@@ -139,10 +222,10 @@ def run(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse(argv)
         if args.command == "inspect":
-            return _inspect(args)
-        with _progress_bar() as progress:
-            report = _JOBS[args.command](args, progress)
-        print(report)
+            return _list_problems(args) if args.problems else _inspect(args)
+        if getattr(args, "each", False):
+            return _each(args)
+        print(_run_job(args))
     except WeightloomError as error:
         print(error, file=sys.stderr)
         return 1
