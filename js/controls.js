@@ -1,5 +1,6 @@
 // Inputs that can be dragged. Each calls `onChange` once, when the gesture ends, so that it is one step to undo.
 
+import { app } from "../../scripts/app.js";
 import { element } from "./views.js";
 
 const DRAG_STARTS_AT = 3;
@@ -10,6 +11,21 @@ const LABEL_EVERY = 5;
 export const KEY_DIRECTIONS = { ArrowUp: 1, ArrowDown: -1 };
 
 const tidy = (value) => Number(value.toFixed(4));
+
+/** Give some widgets new values, as one step to undo. `changes` has pairs of a widget and its value. */
+export function setWidgets(changes) {
+  app.canvas.emitBeforeChange();
+  for (const [widget, value] of changes) widget.value = value;
+  app.canvas.emitAfterChange();
+  app.canvas.setDirty(true, true);
+}
+
+/** Ctrl+S and Ctrl+Enter reach the host while a field is being typed in, and must find what has been typed. */
+export function commitOnShortcut(field) {
+  field.addEventListener("keydown", ({ ctrlKey, metaKey, key }) => {
+    if ((ctrlKey || metaKey) && ["s", "enter"].includes(key.toLowerCase())) field.blur();
+  });
+}
 
 /** `start` gets the first event and returns {move, end}, or nothing to leave this one alone. */
 export function onDrag(target, start) {
@@ -32,6 +48,7 @@ export function textInput(label, value, placeholder, onChange) {
   input.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && !event.isComposing) input.blur();
   });
+  commitOnShortcut(input);
   return input;
 }
 
@@ -75,56 +92,89 @@ export function strengthInput(label, value, onChange, fallback) {
   return input;
 }
 
-/** The shortest text for these bars, between the parts of the old text that name no block. */
-function asText({ values, unnamed, before, after }) {
+/** Parts such as 0-3=0.5, for a weight for each block. A block that has none is left out. */
+function asRanges(values) {
   const ranges = [];
-  // A part before the ranges may have changed a block, so there a bar at the usual height still says something.
-  const needsSaying = (value) => value != null && (value !== unnamed || before.length > (unnamed === 1 ? 0 : 1));
   values.forEach((value, block) => {
-    if (!needsSaying(value)) return;
+    if (value == null) return;
     const last = ranges.at(-1);
     if (last?.value === value && last.to === block - 1) last.to = block;
     else ranges.push({ from: block, to: block, value });
   });
-  const parts = ranges.map(({ from, to, value }) => `${from}${to > from ? `-${to}` : ""}=${value}`);
-  return [...before, ...parts, ...after].join(", ");
+  return ranges.map(({ from, to, value }) => `${from}${to > from ? `-${to}` : ""}=${value}`);
 }
 
-/** One bar a block. Dragging across them draws the weights. */
-export function blockBars(bars, onChange) {
-  const values = [...bars.values];
-  const valueOf = (block) => values[block] ?? bars.unnamed;
-  const all = values.map((_, block) => valueOf(block));
-  const [low, high] = [Math.min(0, ...all), Math.max(1.5, ...all)];
-  const height = (value) => `${(100 * (value - low)) / (high - low)}%`;
-  const columns = values.map((_, block) => {
-    const label = block % LABEL_EVERY ? [] : [element("span", "", String(block))];
-    return element("div", "weightloom-column", element("i", "weightloom-change"), ...label);
-  });
-  function show(block) {
-    columns[block].firstChild.style.height = height(valueOf(block));
-    columns[block].title = `Block ${block}: ${valueOf(block)}`;
+/** The shortest text for these bars, between the parts of the old text that name no block. */
+function asText({ values, unnamed, before, after }) {
+  // A part before the ranges may have changed a block, so there a bar at the usual height still says something.
+  const needsSaying = (value) => value !== unnamed || before.length > (unnamed === 1 ? 0 : 1);
+  return [...before, ...asRanges(values.map((value) => (needsSaying(value) ? value : null))), ...after].join(", ");
+}
+
+/** The parts of some block weights, in a form that more parts can follow. A bare list of numbers is not one. */
+export function namedParts(text) {
+  const plain = text.normalize("NFKC").replace(/#.*/g, "");
+  const isBare = !/[=:]/.test(plain);
+  const parts = plain.split(isBare ? /[,;\s[\]()]+/ : /[,;\n]/).map((part) => part.trim());
+  return parts.filter(Boolean).map((part, block) => (isBare ? `${block}=${part}` : part));
+}
+
+/** One bar a block. Dragging across them draws the weights, and writes them into the text of `field`. */
+export class BlockBars {
+  root = element("div", "weightloom-bars weightloom-block-bars");
+
+  constructor(field, onChange) {
+    onDrag(this.root, (first) => {
+      const stroke = [];
+      let previous;
+      const move = ({ clientX, clientY }) => {
+        const box = this.root.getBoundingClientRect();
+        const count = this.bars.values.length;
+        const block = Math.max(0, Math.min(count - 1, Math.floor((count * (clientX - box.left)) / box.width)));
+        const up = Math.max(0, Math.min(1, (box.bottom - clientY) / box.height));
+        previous ??= block;
+        for (let one = Math.min(block, previous); one <= Math.max(block, previous); one++) {
+          stroke[one] = tidy(Math.round((this.low + up * (this.high - this.low)) / STEP) * STEP);
+          this.bars.values[one] = stroke[one];
+          this.showBar(one);
+        }
+        previous = block;
+      };
+      const end = () => {
+        this.isDrawing = false;
+        // Until the server has read new text, the bars do not know it, and a stroke can only be added to its end.
+        if (field.value.trim() === this.text) onChange((this.text = asText(this.bars)));
+        else onChange([...namedParts(field.value), ...asRanges(stroke)].join(", "));
+      };
+      this.isDrawing = true;
+      move(first);
+      return { move, end };
+    });
   }
-  values.forEach((_, block) => show(block));
-  const asTrained = element("hr", "");
-  asTrained.style.bottom = height(1);
-  const root = element("div", "weightloom-bars weightloom-block-bars", ...columns, asTrained);
-  onDrag(root, (first) => {
-    let previous;
-    function move({ clientX, clientY }) {
-      const box = root.getBoundingClientRect();
-      const across = Math.floor((values.length * (clientX - box.left)) / box.width);
-      const block = Math.max(0, Math.min(values.length - 1, across));
-      const up = Math.max(0, Math.min(1, (box.bottom - clientY) / box.height));
-      previous ??= block;
-      for (let one = Math.min(block, previous); one <= Math.max(block, previous); one++) {
-        values[one] = tidy(Math.round((low + up * (high - low)) / STEP) * STEP);
-        show(one);
-      }
-      previous = block;
-    }
-    move(first);
-    return { move, end: () => onChange(asText({ ...bars, values })) };
-  });
-  return root;
+
+  heightOf(value) {
+    return `${(100 * (value - this.low)) / (this.high - this.low)}%`;
+  }
+
+  showBar(block) {
+    const value = this.bars.values[block] ?? this.bars.unnamed;
+    this.root.children[block].firstChild.style.height = this.heightOf(value);
+    this.root.children[block].title = `Block ${block}: ${value}`;
+  }
+
+  /** `bars` is the server's reading of `text`. */
+  show(bars, text) {
+    if (this.isDrawing) return;
+    Object.assign(this, { bars: structuredClone(bars), text });
+    const all = bars.values.map((value) => value ?? bars.unnamed);
+    [this.low, this.high] = [Math.min(0, ...all), Math.max(1.5, ...all)];
+    const columns = all.map((_, block) => {
+      const label = block % LABEL_EVERY ? [] : [element("span", "", String(block))];
+      return element("div", "weightloom-column", element("i", "weightloom-change"), ...label);
+    });
+    const asTrained = element("hr", "");
+    asTrained.style.bottom = this.heightOf(1);
+    this.root.replaceChildren(...columns, asTrained);
+    all.forEach((_, block) => this.showBar(block));
+  }
 }

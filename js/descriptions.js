@@ -1,4 +1,4 @@
-// What the server can say of a chosen file before any run. Each question is asked once, until the files may have changed.
+// What the server can say of files without a run. Each question is asked once, until the files may have changed.
 
 import { api } from "../../scripts/api.js";
 
@@ -13,19 +13,28 @@ export function askAgain() {
 }
 
 /** Nothing until the answer has come, and then `onAnswer` is called. */
-export function described(nodeClass, inputs, wiredTo, onAnswer) {
-  const fields = Object.entries({ node: nodeClass, ...inputs }).filter(([, value]) => value != null);
-  const query = String(new URLSearchParams([...fields, ...wiredTo.map((name) => ["wired_to", name])]));
-  if (!answers.has(query)) answers.set(query, {});
+function ask(address, onAnswer) {
+  if (!answers.has(address)) answers.set(address, {});
   if (answers.size > MAX_REMEMBERED) answers.delete(answers.keys().next().value);
-  const answer = answers.get(query);
+  const answer = answers.get(address);
   if (answer.generation !== generation) {
     answer.generation = generation;
     api
-      .fetchApi(`/weightloom/describe?${query}`)
+      .fetchApi(address)
       .then((response) => response.json())
       .then((value) => onAnswer((answer.value = value)))
       .catch(() => {}); // the server is away, and the host says so
   }
   return answer.value;
+}
+
+export function described(nodeClass, inputs, wiredTo, onAnswer) {
+  const fields = Object.entries({ node: nodeClass, ...inputs }).filter(([, value]) => value != null);
+  const query = new URLSearchParams([...fields, ...wiredTo.map((name) => ["wired_to", name])]);
+  return ask(`/weightloom/describe?${query}`, onAnswer);
+}
+
+/** The files of a report that have been replaced or deleted since. */
+export function changedFiles(report, onAnswer) {
+  return (report?.watch && ask(`/weightloom/changed?token=${report.watch}`, onAnswer)) || [];
 }

@@ -1,15 +1,20 @@
 // The panel at the foot of each node: what its file is, and what its last run said.
 
 import { app } from "../../scripts/app.js";
-import { described } from "./descriptions.js";
-import { signature, wiredTo } from "./graph.js";
+import { signatureOf } from "./axes.js";
+import { CompareEditor, chosenCell, gridView } from "./compare.js";
+import { changedFiles, described } from "./descriptions.js";
+import { upstreamOf, wiredTo } from "./graph.js";
+import { More } from "./more.js";
 import { LoraRows } from "./rows.js";
-import { beforeQueued, outcomeOf } from "./runs.js";
+import { beforeQueued, memoryOf, outcomeOf } from "./runs.js";
+import { saveButton } from "./saving.js";
 import { element, fileView, problemView, reportView } from "./views.js";
 
 const MIN_WIDTH = 340;
 const MARGIN = 6;
 const LORA_OPTIONS = ["block_weights", "depth", "allow_unmatched"];
+const EDITORS = { WeightloomLoras: LoraRows, WeightloomCompare: CompareEditor };
 
 /** Add to a callback, keeping whatever other extensions put there. */
 export function after(owner, name, extra) {
@@ -35,11 +40,19 @@ export class Panel {
   shown;
 
   constructor(node, onChange) {
-    Object.assign(this, { node, onChange, open: node.comfyClass === "WeightloomInspect" });
-    this.rows = node.comfyClass === "WeightloomLoras" ? new LoraRows(node, onChange) : null;
-    this.content = element("div", "weightloom", this.rows?.root ?? this.file, this.report);
+    const isInspect = node.comfyClass === "WeightloomInspect";
+    Object.assign(this, { node, onChange, isInspect, open: isInspect });
+    const Editor = EDITORS[node.comfyClass];
+    this.editor = Editor && new Editor(node, onChange);
+    this.more = new More(node, () => this.fit?.());
+    this.save = saveButton(node);
+    const parts = [this.more.root, this.save?.root, this.editor?.root ?? this.file, this.report];
+    this.content = element("div", "weightloom", ...parts.filter(Boolean));
     this.mount = element("div", "weightloom-mount", this.content);
     for (const name of ["wheel", "pointerdown"]) this.content.addEventListener(name, passToCanvas, { passive: false });
+    this.content.addEventListener("keydown", (event) => {
+      if (["Backspace", "Delete"].includes(event.key)) event.stopPropagation(); // or the host deletes the node
+    });
     this.report.addEventListener("toggle", ({ target }) => (this.open = target.open), true);
     for (const widget of node.widgets ?? []) after(widget, "callback", onChange);
     this.attach();
@@ -60,11 +73,14 @@ export class Panel {
     });
     widget.serialize = false; // the option keeps it out of the prompt, and this out of the saved workflow
     widget.beforeQueued = beforeQueued;
+    this.fit = () => {
+      node.setSize([node.size[0], Math.max(node.computeSize()[1], stretches ? node.size[1] : 0)]);
+      node.setDirtyCanvas(true, true);
+    };
     const observer = new ResizeObserver(() => {
       if (!content.offsetWidth || content.offsetHeight === height) return; // no width means that it is off screen
       height = content.offsetHeight;
-      node.setSize([node.size[0], Math.max(node.computeSize()[1], stretches ? node.size[1] : 0)]);
-      node.setDirtyCanvas(true, true);
+      this.fit();
     });
     after(node, "onAdded", () => observer.observe(content));
     after(node, "onRemoved", () => observer.disconnect());
@@ -93,24 +109,40 @@ export class Panel {
     return described(this.node.comfyClass, inputs, wiredTo(entries, entry), this.onChange);
   }
 
+  /** Why a report no longer holds, if a file that it rests on has changed. */
+  changedFile(entries, entry) {
+    const { submission } = outcomeOf(entry.id);
+    const outcomes = upstreamOf(entries, entry).map(({ id }) => outcomeOf(id));
+    for (const { report } of outcomes.filter((outcome) => outcome?.submission === submission)) {
+      const [name] = changedFiles(report, this.onChange);
+      if (name) return `${name} has been changed or removed`;
+    }
+    return false;
+  }
+
   /** `uses` has one entry, or one for each copy of the subgraph that this node is in. */
   update(entries, uses) {
     this.replaceLeftover();
-    this.rows?.update(entries, uses[0]);
+    const memory = memoryOf(uses[0]);
+    this.more.update(memory);
+    this.save?.update(uses[0]);
+    this.editor?.update(entries, uses[0], memory);
     const runs = uses.flatMap((entry) => {
       const { report, errors, signature: then } = outcomeOf(entry.id) ?? {};
       if (!then) return [];
-      const changed = then !== signature(entries, entry) && "something has changed since this ran";
-      const stale = entry.off ? `this node is ${entry.off}` : changed;
+      const changed = then !== signatureOf(entries, entry) && "something has changed since this ran";
+      const stale = entry.off ? `this node is ${entry.off}` : changed || this.changedFile(entries, entry);
       const place = uses.length > 1 && `In ${entry.path.map(({ title, id }) => `${title} #${id}`).join(", ")}:`;
-      return errors && stale ? [] : [{ report, errors, stale, place }];
+      const chosen = report?.comparison && chosenCell(entries, report.comparison);
+      return errors && stale ? [] : [{ report, errors, stale, place, chosen }];
     });
-    const state = { runs, file: this.describeFile(entries, uses[0]), off: uses.every(({ off }) => off) };
+    const inRows = this.editor?.messages?.() ?? [];
+    const state = { runs, inRows, file: this.describeFile(entries, uses[0]), off: uses.every(({ off }) => off) };
     if (JSON.stringify(state) !== this.shown) this.draw(state);
     this.shown = JSON.stringify(state);
   }
 
-  draw({ runs, file = { summary: "", problems: [], warnings: [] }, off }) {
+  draw({ runs, inRows, file = { summary: "", problems: [], warnings: [] }, off }) {
     const current = runs.filter(({ stale }) => !stale);
     const hasFailed = current.some(({ errors }) => errors);
     const said = current.flatMap(({ report }) => report?.warnings ?? []);
@@ -121,13 +153,17 @@ export class Panel {
       warnings: [],
     };
     this.file.replaceChildren(...fileView(current.length ? unsaid : file));
-    this.report.replaceChildren(...runs.map((run) => this.runView(run)));
+    this.report.replaceChildren(...runs.map((run) => this.runView(run, inRows)));
     this.content.classList.toggle("weightloom-off", off);
   }
 
-  runView({ report, errors, stale, place }) {
+  runView({ report, errors, stale, place, chosen }, inRows) {
     const labels = [place, stale && `Out of date: ${stale}.`].filter(Boolean);
-    const body = errors?.map(problemView) ?? reportView(report, this.open && !stale);
+    const isNew = (text) => !inRows.includes(text);
+    const body = errors
+      ? errors.filter(isNew).map(problemView)
+      : reportView({ ...report, warnings: report.warnings.filter(isNew) }, this.open && !stale, this.isInspect);
+    if (report?.comparison) body.push(...gridView(report.comparison, chosen, this.onChange));
     return element(
       "div",
       "weightloom-run",

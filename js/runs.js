@@ -3,7 +3,8 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { flatten, signature } from "./graph.js";
+import { signatureOf } from "./axes.js";
+import { flatten } from "./graph.js";
 
 const MAX_REMEMBERED = 300;
 
@@ -26,7 +27,7 @@ function keyOf(workflow) {
 function submit() {
   const entries = flatten(app.rootGraph);
   const ours = [...entries.values()].filter(({ node }) => isOurs(node));
-  const signatures = new Map(ours.map((entry) => [entry.id, signature(entries, entry)]));
+  const signatures = new Map(ours.map((entry) => [entry.id, signatureOf(entries, entry)]));
   const key = keyOf(app.rootGraph.serialize());
   latest = { tab: activeTab(), graphId: app.rootGraph.id, signatures };
   submissions.delete(key);
@@ -61,13 +62,29 @@ function keep(submission, id, outcome) {
   if (!outcomes.has(submission.tab)) outcomes.set(submission.tab, new Map());
   outcomes
     .get(submission.tab)
-    .set(id, { ...outcome, graphId: submission.graphId, signature: submission.signatures.get(id) });
+    .set(id, { ...outcome, submission, signature: submission.signatures.get(id) });
 }
 
 /** {report} or {errors}, with the signature that the node had when it was queued. */
 export function outcomeOf(id) {
   const outcome = outcomes.get(activeTab() ?? {})?.get(id);
-  return outcome?.graphId === app.rootGraph.id ? outcome : undefined; // for a moment, a new graph has the old tab
+  const isThisGraphs = outcome?.submission.graphId === app.rootGraph.id; // for a moment, a new graph has the old tab
+  return isThisGraphs ? outcome : undefined;
+}
+
+/** For when the user has refreshed, perhaps after mending a file. */
+export function forgetErrors() {
+  const ofTab = outcomes.get(activeTab() ?? {}) ?? new Map();
+  for (const [id, { errors }] of ofTab) if (errors) ofTab.delete(id);
+}
+
+const memories = new WeakMap();
+
+/** An object for what is open in a node's panel. It stays the same through undo. */
+export function memoryOf({ id, node }) {
+  const tab = activeTab() ?? app;
+  if (!memories.has(tab)) memories.set(tab, {});
+  return (memories.get(tab)[`${app.rootGraph.id} ${id} ${node.comfyClass}`] ??= {});
 }
 
 /** What the server refused when queueing. No event says so. */
@@ -85,7 +102,7 @@ export function collectRefusals() {
 
 export function watchRuns({ onChange, onSaved }) {
   function jobOf(id) {
-    if (job?.id !== id) job = { id, cached: [] };
+    if (job?.id !== id) job = { id, comparisons: new Map() };
     return job;
   }
   async function record(promptId, id, outcome) {
@@ -93,18 +110,20 @@ export function watchRuns({ onChange, onSaved }) {
     onChange();
   }
   const on = (name, handle) => api.addEventListener(name, ({ detail }) => handle(detail));
-  on("execution_cached", ({ prompt_id, nodes }) => (jobOf(prompt_id).cached = nodes));
   on("executed", ({ prompt_id, node, display_node, output }) => {
-    const sent = output?.weightloom?.[0];
+    const sent = output?.weightloom?.flat()[0];
     if (!sent) return;
     const report = typeof sent === "string" ? JSON.parse(sent) : sent; // an object, if a program ran it first
-    if (report.saved && !jobOf(prompt_id).cached.includes(node)) onSaved();
+    if (display_node && node !== display_node && !report.comparison) return; // a copy, in one of Compare's cells
+    if (report.comparison) jobOf(prompt_id).comparisons.set(display_node ?? node, report);
+    if (report.summary.startsWith("Saved ")) onSaved();
     record(prompt_id, display_node ?? node, { report });
   });
-  on("execution_error", ({ prompt_id, node_id, node_type, exception_message }) => {
-    if (node_type?.startsWith("Weightloom")) record(prompt_id, node_id, { errors: [exception_message.trim()] });
-  });
-  on("execution_interrupted", ({ prompt_id, node_id, node_type }) => {
-    if (node_type?.startsWith("Weightloom")) record(prompt_id, node_id, { errors: ["Cancelled before it finished."] });
-  });
+  function stop({ prompt_id, node_id, node_type }, message) {
+    const report = jobOf(prompt_id).comparisons.get(node_id); // whose finished cells are still worth a look
+    if (report) record(prompt_id, node_id, { report: { ...report, warnings: [message, ...report.warnings] } });
+    else if (node_type?.startsWith("Weightloom")) record(prompt_id, node_id, { errors: [message] });
+  }
+  on("execution_error", (detail) => stop(detail, detail.exception_message.trim()));
+  on("execution_interrupted", (detail) => stop(detail, "Cancelled before it finished."));
 }

@@ -1,6 +1,7 @@
 // Everything here is built from elements and text nodes, so nothing in a file can become markup.
 
 const MAX_LABELS = 6;
+const CARD_NOTE = /^(Title|Author|Trigger words): /;
 
 export function element(tag, className, ...children) {
   const result = document.createElement(tag);
@@ -26,14 +27,20 @@ export function fileView({ summary, problems, warnings }) {
   return [...facts, ...problems.map(problemView), ...warnings.map(warningView)];
 }
 
-export function reportView({ summary, warnings, notes, charts }, open) {
-  const body = [...charts.map(chartView), ...notes.map((text) => element("p", "", text))];
+/** With `leadsWithCard`, the file's picture, title and problems come before all else. */
+export function reportView({ summary, warnings, notes, charts, thumbnail }, open, leadsWithCard) {
+  const lead = leadsWithCard ? notes.filter((text) => CARD_NOTE.test(text)) : [];
+  const lines = (texts) => texts.map((text) => element("p", "", text));
+  const body = [...charts.map(chartView), ...lines(notes.filter((text) => !lead.includes(text)))];
   if (!body.length) return [element("p", "weightloom-summary", summary), ...warnings.map(warningView)];
   const details = element("details", "", element("summary", "weightloom-summary", summary));
   details.append(element("div", "weightloom-body", ...body));
   details.open = open;
   // Warnings stay outside the fold, where they cannot be missed.
-  return [details, ...warnings.map(warningView)];
+  if (!leadsWithCard) return [details, ...warnings.map(warningView)];
+  const picture = thumbnail ? [Object.assign(new Image(), { src: thumbnail, alt: "" })] : [];
+  const card = element("div", "weightloom-about weightloom-card", ...picture, element("div", "", ...lines(lead)));
+  return [...(lead.length || thumbnail ? [card] : []), ...warnings.map(warningView), details];
 }
 
 function chartView(chart) {
@@ -46,9 +53,9 @@ function chartView(chart) {
       bar.style.height = `${(100 * chart[name][index]) / top}%`;
       return bar;
     });
-    const column = element("div", "weightloom-column", ...bars);
-    column.title = `${block}: ${series.map((name) => `${name} ${percent(chart[name][index])}`).join(", ")}`;
     const numbered = /^\d+$/.test(block);
+    const column = element("div", numbered ? "weightloom-column" : "weightloom-column weightloom-group", ...bars);
+    column.title = `${block}: ${series.map((name) => `${name} ${percent(chart[name][index])}`).join(", ")}`;
     if (!numbered || index % step === 0) column.append(element("span", "", numbered ? block : initials(block)));
     return column;
   });

@@ -3,7 +3,7 @@ import { app } from "../../scripts/app.js";
 import { askAgain } from "./descriptions.js";
 import { flatten } from "./graph.js";
 import { Panel, after } from "./panel.js";
-import { collectRefusals, isOurs, watchRuns } from "./runs.js";
+import { collectRefusals, forgetErrors, isOurs, watchRuns } from "./runs.js";
 
 const OLDEST_HOST = [0, 30];
 const LOOK_EVERY_MS = 400; // no event says that the tab has changed, or that another pack has muted a node
@@ -11,6 +11,7 @@ const LOOK_EVERY_MS = 400; // no event says that the tab has changed, or that an
 const panels = new WeakMap();
 let hasPanels = false;
 let isScheduled = false;
+let ownRefreshes = 0;
 
 function updatePanels() {
   isScheduled = false;
@@ -45,6 +46,24 @@ function showWarning(detail) {
   if (!isShown) app.extensionManager?.toast?.add({ severity: "warn", summary: "Weightloom", detail });
 }
 
+async function listSavedFile() {
+  ownRefreshes++;
+  try {
+    await (app.reloadNodeDefs ?? app.refreshComboInNodes).call(app); // what R does, without its two messages
+  } finally {
+    ownRefreshes--;
+  }
+}
+
+/** To the node whose panel has the focus, or else the one that is selected. Text fields keep their own paste. */
+function pasteIntoRows(event) {
+  if (event.target.closest?.("input, textarea, [contenteditable=true]")) return;
+  const focused = app.canvas.graph?.nodes.find((node) => panels.get(node)?.content.contains(document.activeElement));
+  const selected = [...(app.canvas.selectedItems ?? [])];
+  const node = focused ?? (selected.length === 1 ? selected[0] : undefined);
+  panels.get(node)?.editor?.paste?.(event);
+}
+
 /** %date:…% and %Node.widget%, which the host fills in for its own savers only. */
 function fillInPrefix(node) {
   const widget = node.widgets?.find(({ name }) => name === "filename_prefix");
@@ -59,15 +78,19 @@ app.registerExtension({
     document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
   },
   setup() {
-    // reloadNodeDefs is what R does, without its two messages.
-    watchRuns({ onChange: updateSoon, onSaved: () => (app.reloadNodeDefs ?? app.refreshComboInNodes).call(app) });
+    watchRuns({ onChange: updateSoon, onSaved: listSavedFile });
+    window.addEventListener("focus", askAgain); // files are changed from other windows
+    window.addEventListener("paste", pasteIntoRows, true); // before the host, which would paste nodes
     api.addEventListener("graphChanged", () => hasPanels && updateSoon());
     api.addEventListener("execution_error", askAgain); // perhaps a file has gone
     api.addEventListener("weightloom.warning", ({ detail }) => showWarning(detail.text));
     setInterval(() => hasPanels && updateSoon(), LOOK_EVERY_MS);
     return warnOfOldHost();
   },
-  refreshComboInNodes: askAgain,
+  refreshComboInNodes() {
+    askAgain();
+    if (!ownRefreshes) forgetErrors();
+  },
   afterConfigureGraph: updateSoon,
   nodeCreated(node) {
     if (!isOurs(node)) return;

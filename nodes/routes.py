@@ -5,15 +5,25 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Any
 
 from aiohttp import web
 
 from ..loaders.core.errors import WeightloomError
 from ..loaders.host.catalog import dropdowns
-from ..loaders.host.catalog.describing import Description, describe_file, describe_load, describe_lora, preview_of
+from ..loaders.host.catalog.describing import (
+    Description,
+    block_groups,
+    describe_file,
+    describe_load,
+    describe_lora,
+    preview_of,
+)
+from ..loaders.host.catalog.lora_tags import find_lora, read_tags
+from ..loaders.host.catalog.watching import changed_files
 from ..loaders.host.graph import workflow_of
 from ..loaders.lora.sidecars import PICTURE_TYPES
-from .common import Node
+from .common import Node, without_flags
 from .loras import name_with_options
 
 _MAX_WIRED = 16
@@ -38,6 +48,21 @@ def _describe(node: type[Node], request: web.Request) -> Description:
     return describe_file(path)
 
 
+def _rows_for(text: str) -> dict[str, list[Any]]:
+    """The rows that pasted tags make, and what is wrong with those that make none."""
+    rows, problems = [], []
+    try:
+        tags = read_tags(text)
+    except WeightloomError as error:
+        return {"rows": [], "problems": [str(error)]}
+    for tag in tags:
+        try:
+            rows.append(tag._replace(name=find_lora(tag.name))._asdict())
+        except WeightloomError as error:
+            problems.append(str(error))
+    return {"rows": rows, "problems": problems}
+
+
 def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
     """Add the routes under /weightloom/ to ComfyUI's server."""
     by_id = {node.ID: node for node in nodes if node.FILES}
@@ -51,13 +76,28 @@ def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
                 raise WeightloomError("That is not a Weightloom node with a file input. Reload the page.")
             async with one_at_a_time:
                 description = await asyncio.to_thread(_describe, node, request)
-                return web.json_response(asdict(description))
+            description.problems = [without_flags(text) for text in description.problems]
+            description.warnings = [without_flags(text) for text in description.warnings]
+            return web.json_response(asdict(description))
         except WeightloomError as error:
             return web.json_response(asdict(Description(problems=[str(error)])), status=404)
 
     @routes.get("/weightloom/loras")
     async def loras(request: web.Request) -> web.Response:
         return web.json_response(dropdowns.names_on("lora"))
+
+    @routes.get("/weightloom/blocks")
+    async def blocks(request: web.Request) -> web.Response:
+        wired = request.query.getall("wired_to", [])[:_MAX_WIRED]
+        return web.json_response(await asyncio.to_thread(block_groups, wired))
+
+    @routes.post("/weightloom/tags")
+    async def tags(request: web.Request) -> web.Response:
+        return web.json_response(await asyncio.to_thread(_rows_for, await request.text()))
+
+    @routes.get("/weightloom/changed")
+    async def changed(request: web.Request) -> web.Response:
+        return web.json_response(await asyncio.to_thread(changed_files, request.query.get("token", "")))
 
     @routes.get("/weightloom/preview")
     async def preview(request: web.Request) -> web.StreamResponse:

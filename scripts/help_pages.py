@@ -1,5 +1,6 @@
 """Rewrite the table of inputs on each node's help page from the node's own tooltips."""
 
+import html
 import tempfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ def page_of(node_id):
 def with_inputs(page, info):
     """`info` is the node's entry in /object_info."""
     rows = [
-        f"| `{name}` | {info['input'][section][name][1]['tooltip']} |\n"
+        f"| `{name}` | {html.escape(info['input'][section][name][1]['tooltip'], quote=False)} |\n"
         for section in ("required", "optional")
         for name in info["input_order"].get(section, [])
     ]

@@ -1,15 +1,19 @@
 """The templates and the panels in the real frontend."""
 
+import itertools
 import json
 import time
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
-from support.browser import build, edit, finish, load, press, prompt_of, run, screenshot, start
+from support.browser import build, edit, finish, is_shown, load, press, press_save, prompt_of, run, screenshot, start
 from support.files import DATA
-from support.prompts import CHANGES
+from support.prompts import CHANGES, EVERY_RUN
 from support.random_models import main_layers, random_lora, write
 from workflows import EXAMPLES, as_prompt, changed, example
+
+import weightloom
 
 MARKUP = "<img src=x onerror=window.injected=1>"
 STACK, CONVERT, INSPECT = 2, 3, 4
@@ -57,14 +61,29 @@ def test_the_examples_are_in_the_template_browser_and_name_their_downloads(serve
             assert loader["widgets_values"][1:2] in ([], ["keep"]), name
 
 
-def test_saving_starts_muted_where_it_is_not_the_point():
-    nodes = json.loads((EXAMPLES / "Anima with LoRAs.json").read_text("utf-8"))["nodes"]
-    assert [node["type"] for node in nodes if node["mode"]] == ["WeightloomSaveModel"]
+def test_the_examples_sample_as_the_official_ones_and_have_a_prompt_that_civitai_reads(schemas):
+    """Civitai's parser follows a sampler's positive only through inputs that are called text."""
+    official = {"Anima with LoRAs": (30, 4, "euler"), "Merge and save": (30, 4, "euler")}
+    for name, settings in (official | {"Z-Image with ControlNet": (8, 1, "res_multistep")}).items():
+        prompt = as_prompt(example(name, schemas, {}), schemas)
+        (sampler,) = (node["inputs"] for node in prompt.values() if node["class_type"] == "KSampler")
+        assert (sampler["steps"], sampler["cfg"], sampler["sampler_name"]) == settings
+        text = prompt[sampler["positive"][0]]["inputs"]["text"]
+        assert isinstance(text, str) and len(text) > 20
+
+
+def test_no_example_saves_before_it_is_asked_or_has_a_muted_node(schemas):
+    for name in CHANGES:
+        workflow = example(name, schemas, {})
+        assert [node for node in workflow["nodes"] if node["mode"]] == [] and "Ctrl+M" not in str(workflow)
+        for node in as_prompt(workflow, schemas).values():
+            if node["class_type"].startswith("Weightloom") and "filename_prefix" in node["inputs"]:
+                assert node["inputs"]["save_when"] == "I press Save"
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_an_example_runs_shows_its_reports_and_survives_saving(name, page, schemas):
-    workflow = example(name, schemas, CHANGES[name])
+    workflow = example(name, schemas, CHANGES[name] | EVERY_RUN)
     ours = sum(node["type"].startswith("Weightloom") for node in workflow["nodes"])
     reports = page.locator(".weightloom-report .weightloom-summary")
     load(page, workflow)
@@ -79,6 +98,7 @@ def test_an_example_runs_shows_its_reports_and_survives_saving(name, page, schem
     )
     assert overlaps == []
 
+    expect(page.locator(".weightloom-more-widgets[aria-expanded=true]")).to_have_count(0)
     saved = prompt_of(page)
     assert " · " not in str(saved)
     assert {key: node["inputs"] for key, node in saved["output"].items()} == {
@@ -92,9 +112,9 @@ def test_an_example_runs_shows_its_reports_and_survives_saving(name, page, schem
 
 
 def test_a_report_unfolds_and_shows_metadata_as_text(page, convert):
-    load(page, convert(lora_name="markup.safetensors", strength_model=0.1))
+    load(page, convert(lora_name="markup.safetensors", strength_model=0.1, filename_prefix=f"markup {page.label}"))
     run(page)
-    report = page.locator(".weightloom-report", has_text="Saved anima_fp8")
+    report = page.locator(".weightloom-report", has_text="Saved markup")
     expect(report.locator(".weightloom-warning")).to_contain_text("rounding noise")
     expect(report.locator(".weightloom-chart").first).to_be_hidden()
     report.locator("summary").click()
@@ -111,6 +131,7 @@ def test_search_finds_a_node_and_choosing_a_file_describes_it(page):
     page.get_by_text("Load Anima (Weightloom)").first.wait_for()
     page.keyboard.press("Enter")
     page.wait_for_function("app.canvas.state.ghostNodeId != null")  # it follows the pointer until it is put down
+    expect(page.get_by_role("dialog")).to_have_count(0)  # the search fades out, and would take the click
     page.mouse.move(720, 320, steps=3)
     page.mouse.click(720, 320, delay=50)
     page.wait_for_function("app.canvas.state.ghostNodeId == null")
@@ -265,3 +286,83 @@ def test_a_warning_from_inside_a_sampler_is_shown_once_and_as_text(page):
         assert (toast.count(), page.evaluate("window.injected")) == (1, None)
         toast.get_by_role("button").click()
         expect(toast).to_have_count(0)
+
+
+def test_a_first_run_of_make_a_lora_succeeds_and_each_save_is_its_own(page, schemas):
+    changes = CHANGES["Make a LoRA"] | {"loras": "[]", "filename_prefix": f"one branch {page.label}"}
+    load(page, example("Make a LoRA", schemas, changes))
+    run(page)
+    expect(page.get_by_text("Not saved. Press Save")).to_have_count(2)
+    expect(page.locator(".weightloom-save")).to_have_count(2)
+    buttons = page.locator(".weightloom-save").all()
+    press_save(page, max((0, 1), key=lambda index: buttons[index].bounding_box()["y"]))
+    saved_report(page).locator("summary").click()
+    screenshot(page, "Extract")
+    saved_report(page).locator(".weightloom-bars").first.evaluate(
+        "bars => bars.prepend(...Array.from({ length: 50 }, () => bars.firstChild.cloneNode()))"  # as with 52 blocks
+    )
+    groups = [
+        label.bounding_box()
+        for label in saved_report(page).locator(".weightloom-bars").first.locator(".weightloom-group span").all()
+    ]
+    assert len(groups) > 1 and all(a["x"] + a["width"] < b["x"] for a, b in itertools.pairwise(groups))
+
+
+def test_rare_widgets_are_behind_more_which_opens_for_a_value_that_is_not_the_default(page, convert):
+    build(page, ("WeightloomAnimaLoader", [300, 200], {"model_name": "anima.safetensors"}))
+    names = ["model_name", "precision", "llm_adapter_name", "keep_layers", "convrot", "allow_unmatched", "fast_fp8"]
+
+    def expect_shown(*shown):
+        for name in names:
+            is_shown(page, 1, name, name in shown)
+
+    expect_shown("model_name", "precision")
+    page.get_by_label("More settings").click()
+    expect_shown(*set(names) - {"convrot"})
+    screenshot(page, "More")
+    page.get_by_label("More settings").click()
+    expect_shown("model_name", "precision")
+    edit(page, 1, convrot=True)
+    expect_shown(*names)
+    page.get_by_label("More settings").click()
+    expect(page.get_by_text("more (changed: convrot)")).to_be_visible()
+
+    load(page, convert(key_prefix="net"))
+    is_shown(page, CONVERT, "key_prefix", True)
+    is_shown(page, STACK, "depth", False)
+    expect(page.get_by_text("Run saves it too")).to_be_visible()
+
+
+def test_r_clears_a_mended_error_and_dates_a_report_whose_file_has_changed(page, convert, server):
+    lora = server.base / f"models/loras/mended {page.label}.safetensors"
+    write(lora, random_lora(main_layers("z_image")))
+    load(page, convert(lora_name=lora.name, filename_prefix=lora.stem))
+    run(page, "execution_error")
+    problems = page.locator(".weightloom-report .weightloom-problem")
+    expect(problems).to_have_count(1)
+    write(lora, random_lora(main_layers("anima")))
+    page.mouse.click(1500, 950)
+    press(page, "r")
+    expect(page.locator(".weightloom-problem")).to_have_count(0)
+    expect(page.get_by_text(f"Out of date: {lora.name} has been changed or removed.")).to_have_count(1)
+
+    run(page)
+    expect(saved_report(page)).to_be_visible()
+    expect(page.locator(".weightloom-stale")).to_have_count(0)
+    (saved,) = server.base.glob(f"output/diffusion_models/{lora.stem}*")
+    saved.unlink()
+    press(page, "r")
+    expect(saved_report(page)).to_contain_text(f"Out of date: {saved.name} has been changed or removed.")
+
+
+def test_inspect_leads_with_the_picture_and_the_title(page, server):
+    card = {"title": "Ink", "author": "Me", "trigger_phrase": "ink wash", "thumbnail": Image.radial_gradient("L")}
+    lora = server.base / "models/loras/with card.safetensors"
+    weightloom.edit(lora.with_name("anima.safetensors"), lora, metadata=card, force=True)
+    build(page, ("WeightloomInspect", [300, 200], {"file_name": f"loras/{lora.name}"}))
+    run(page)
+    first = page.locator(".weightloom-outcome > :first-child")
+    expect(first.locator("p")).to_have_text(["Title: Ink", "Author: Me", "Trigger words: ink wash"])
+    expect(first.locator("img")).to_have_js_property("naturalWidth", 256)
+    expect(page.locator(".weightloom-outcome")).not_to_contain_text("base64")
+    screenshot(page, "Inspect")

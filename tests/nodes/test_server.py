@@ -16,6 +16,9 @@ from support.foreign_models import foreign_tensors
 from support.prompts import SAVE, loader, node, samples, sampling, saved_name, stack
 from support.random_models import main_layers, random_lora, random_model, write
 
+from weightloom import Report
+from weightloom.loaders.host.saving import saved_files
+
 
 def test_the_main_job_and_a_comfyui_without_the_pack_reloads_it(server, tmp_path):
     graph = sampling("anima") | {
@@ -135,6 +138,32 @@ def test_a_save_runs_again_only_when_its_own_file_is_gone(server):
     assert [saved(0.2), *second.parent.iterdir()] == [again, again]
     assert again.read_bytes() == content
     assert saved(0.1).exists()
+
+
+def test_an_unchanged_model_is_saved_once_from_any_tab_and_only_when_asked(server):
+    source = write(server.base / "models/diffusion_models/once.safetensors", random_model("anima"))
+
+    def run(tab, **inputs):
+        save = node("WeightloomSaveModel", model=[tab, 0], **SAVE | {"filename_prefix": "once/model"} | inputs)
+        outputs = server.run({tab: loader("anima", source.name), f"{tab} save": save}, {"id": tab})
+        count = len(list(server.base.glob("output/diffusion_models/once/*")))
+        return outputs[f"{tab} save"]["weightloom"][0]["summary"].split(" · ")[0], count, tab in outputs
+
+    assert run("a", save_when="I press Save") == ("Not saved. Press Save to keep it.", 0, False)
+    assert run("a") == ("Saved model_00001_.safetensors", 1, True)
+    assert run("b")[:2] == run("c", save_when="I press Save")[:2] == ("Already saved as model_00001_.safetensors", 1)
+    assert run("b", precision="fp16")[1] == 2
+    write(source, random_model("anima", seed=5))
+    assert run("b")[1] == 3
+
+
+def test_a_save_is_not_taken_for_done_once_a_file_that_no_input_names_has_changed(host):
+    lora = host.base / "models/loras" / host.put("loras", "retrained", random_lora(main_layers("anima")))
+    written, _ = host.save("SaveLora", lora_stack=host.stack("scratch/retrained.safetensors"), rank=0)
+    saved_files.remember("by a tag", [lora], Report("Saved", written=[written]))
+    assert saved_files.earlier_report("by a tag").written == [written]
+    write(lora, random_lora(main_layers("anima"), seed=4))
+    assert saved_files.earlier_report("by a tag") is None
 
 
 def test_running_again_works_after_the_source_of_a_cached_merge_was_touched(server, host):

@@ -1,6 +1,7 @@
 """The real frontend in headless Chromium. WEIGHTLOOM_SCREENSHOTS names a folder to keep pictures in."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,8 +38,9 @@ def chromium():
 def open_comfyui(browser, server, *, vue=False, palette="dark", size=(1900, 1100)):
     settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": palette}
     server.request("/api/settings", settings | {"Comfy.Minimap.Visible": False})
-    context = browser.new_context(viewport={"width": size[0], "height": size[1]})
-    context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+    context = browser.new_context(viewport={"width": size[0], "height": size[1]}, reduced_motion="reduce")
+    # A pattern, since a function would be asked about each of the frontend's hundreds of files.
+    context.route(re.compile(f"^(?!{re.escape(server.url)})"), lambda route: route.abort())
     page = context.new_page()
     page.set_default_timeout(120_000)
     page.goto(server.url)
@@ -99,16 +101,32 @@ def edit(page, node_id, *, mode=None, **values):
     )
 
 
-def start(page):
+def _watch_for_the_end(page):
     page.evaluate(
-        """async () => {
+        """() => {
             window.ended = new Promise((resolve) => {
                 for (const name of ["execution_success", "execution_error", "execution_interrupted"])
                     app.api.addEventListener(name, (e) => resolve([name, e.detail]), { once: true });
             });
-            if (!(await app.queuePrompt(0))) window.ended = ["refused", app.lastNodeErrors];
         }"""
     )
+
+
+def start(page):
+    _watch_for_the_end(page)
+    page.evaluate("async () => { if (!(await app.queuePrompt(0))) window.ended = ['refused', app.lastNodeErrors]; }")
+
+
+def press_save(page, which=0):
+    _watch_for_the_end(page)
+    page.locator(".weightloom-save").nth(which).click()
+    return finish(page)
+
+
+def values_of(page, kind):
+    """The inputs of the one node of this kind, as they would be queued."""
+    (inputs,) = (node["inputs"] for node in prompt_of(page)["output"].values() if node["class_type"] == kind)
+    return inputs
 
 
 def finish(page, expected="execution_success"):
@@ -128,3 +146,18 @@ def press(page, key):
 
 def prompt_of(page):
     return page.evaluate("async () => JSON.parse(JSON.stringify(await app.graphToPrompt()))")
+
+
+def is_shown(page, node_id, name, expected):
+    """Wait until a node's widget is on show, or is not."""
+    if "vue" in page.label:
+        label = page.locator(f'[data-node-id="{node_id}"]').get_by_text(name, exact=True)
+        expect(label).to_have_count(int(expected))
+    else:
+        page.wait_for_function(
+            """([id, name, expected]) => {
+                const node = app.graph.getNodeById(id);
+                return node.isWidgetVisible(node.widgets.find((widget) => widget.name === name)) === expected;
+            }""",
+            arg=[node_id, name, expected],
+        )

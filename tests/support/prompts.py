@@ -15,6 +15,7 @@ CHANGES = {
     "Make a LoRA": {"model_name": "anima.safetensors", "Fine-tune.model_name": "anima_tuned.safetensors"} | TWO_LORAS,
     "Convert to FP8": {"file_name": "diffusion_models/anima.safetensors", "loras": lora_rows("anima.safetensors")},
 }
+EVERY_RUN = {"save_when": "every run"}
 SAVE = {"filename_prefix": "served/model", "precision": "keep", "layout": "native"}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -15,7 +16,7 @@ from ...core.report import Report
 from ...families import FAMILIES
 from ...families.all_in_one import mismatch
 from ...families.base import Family
-from ...families.blocks import as_bars
+from ...families.blocks import as_bars, by_block
 from ...families.checkpoint import Checkpoint
 from ...files.stored import SourceFile
 from ...jobs.inspection import Inspection, inspect
@@ -27,6 +28,8 @@ from ...recipe.lora import Lora, OtherModel
 from ...recipe.tree import FromFile
 from . import dropdowns
 from .lora_stack import LoraName
+
+_BLOCK_RANGES = 7
 
 
 @dataclass
@@ -159,6 +162,21 @@ def _most_blocks(models: Sequence[_WiredModel]) -> int:
     """The depth of the deepest diffusion model, or 0 if there is none."""
     depths = [model.target.depth for model in models if not model.target.text]
     return max(depths, default=0)
+
+
+def block_groups(wired: Sequence[str]) -> list[str]:
+    """The parts of the connected model that Compare turns off in turn: a few ranges of blocks, and its other groups."""
+    models = [model.checkpoint for model in _wired_models(wired) if not model.target.text]
+    if not models:
+        return []
+    parts = by_block(models[0].weights, models[0].family_or_generic)
+    blocks = [part for part in parts if part.isdigit()]
+    length = max(1, math.ceil(len(blocks) / _BLOCK_RANGES))
+    ranges = []
+    for start in range(0, len(blocks), length):
+        in_range = blocks[start : start + length]
+        ranges.append(in_range[0] if len(in_range) == 1 else f"{in_range[0]}-{in_range[-1]}")
+    return ranges + [part for part in parts if part in models[0].family_or_generic.blocks.groups]
 
 
 def _is_for_a_known_family(inspection: Inspection) -> bool:

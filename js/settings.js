@@ -1,0 +1,92 @@
+// The settings that Compare offers to vary, and the values that each starts with.
+
+import { api } from "../../scripts/api.js";
+import { evenSteps, nameOf, valueIn } from "./axes.js";
+import { namedParts } from "./controls.js";
+import { wiredTo } from "./graph.js";
+import { loraNames, shortName } from "./picker.js";
+import { parseRows } from "./rows.js";
+
+const SUGGESTED = "Suggested";
+const SUGGESTED_INPUTS = ["ratio", "method", "strength_model", "lora_name", "precision", "model_name"];
+const BLOCK_INPUTS = ["block_ratios", "block_weights"];
+const FROM_0_TO_1 = ["ratio", "strength", "strength_model", "strength_clip"];
+const PRECISIONS = ["keep", "int8_convrot", "fp8_scaled"];
+const ROW_FIELDS = {
+  strength: { label: "strength", kind: "number", isSuggested: true },
+  name: { label: "file", kind: "choice", options: loraNames, isSuggested: true },
+  strength_clip: { label: "CLIP strength", kind: "number" },
+  on: { label: "off and on", kind: "choice", options: () => [false, true] },
+  block_weights: { label: "block weights", kind: "text" },
+};
+
+function kindOf(widget, declared) {
+  if (typeof widget.value === "boolean") return { kind: "choice", options: () => [false, true] };
+  const options = widget.options?.values;
+  if (options) return { kind: "choice", options: () => (typeof options === "function" ? options(widget) : options) };
+  if (typeof widget.value === "number") return { kind: "number", whole: declared === "INT" };
+  return typeof widget.value === "string" ? { kind: "text" } : null;
+}
+
+function firstValues(name, current) {
+  if (FROM_0_TO_1.includes(name)) return evenSteps(0, 1, 5);
+  if (name.endsWith("seed") && Number.isInteger(current)) return evenSteps(current, current + 3, 4);
+  if (name === "precision" && PRECISIONS.includes(current)) return PRECISIONS;
+  return typeof current === "boolean" ? [false, true] : [current];
+}
+
+/** The text as it is, and then with each group of blocks turned off, or kept alone. */
+async function blockValues(models, current, level, keepsOnly) {
+  const reply = await api.fetchApi(`/weightloom/blocks?${new URLSearchParams(models.map((one) => ["wired_to", one]))}`);
+  const groups = await reply.json();
+  if (!groups.length) throw new Error("Connect a model and choose its file, so that its blocks are known.");
+  const named = namedParts(current);
+  const change = (group) => (keepsOnly ? ["all=0", `${group}=${level}`] : [...named, `${group}=0`]);
+  return [named, ...groups.map(change)].map((list) => list.join(", "));
+}
+
+function ofWidgets(entry) {
+  const { required, optional } = entry.node.constructor.nodeData?.input ?? {};
+  return Object.keys(entry.values).flatMap((input) => {
+    const widget = entry.node.widgets.find(({ name }) => name === input);
+    const kind = widget && kindOf(widget, { ...required, ...optional }[input]?.[0]);
+    const isSuggested = entry.node.comfyClass?.startsWith("Weightloom") && SUGGESTED_INPUTS.includes(input);
+    return kind ? [{ ...kind, label: input, isSuggested, place: { input } }] : [];
+  });
+}
+
+function ofRows(entry) {
+  return (parseRows(entry.values.loras) ?? []).flatMap(({ name }, row) =>
+    Object.entries(ROW_FIELDS).map(([field, about]) => ({
+      ...about,
+      owner: shortName(name),
+      place: { input: "loras", row, field },
+    })),
+  );
+}
+
+/** Each has its `target` as in an axis, a `group` and a `label` for the list, a `kind`, and `suggest` for values. */
+export function settingsOf(entries, compare, upstream) {
+  const all = [];
+  for (const entry of upstream) {
+    const title = `${entry.node.title.replace(" (Weightloom)", "")} #${entry.node.id}`;
+    for (const found of entry.node.comfyClass === "WeightloomLoras" ? ofRows(entry) : ofWidgets(entry)) {
+      const name = found.place.field ?? found.place.input;
+      const current = valueIn(entry.values, found.place);
+      const setting = { ...found, entry, target: { node: nameOf(entry, compare), ...found.place } };
+      const named = (label) => `${found.owner ?? title}: ${label}`;
+      const group = found.isSuggested ? SUGGESTED : title;
+      all.push({ ...setting, group, label: named(found.label), suggest: () => firstValues(name, current) });
+      if (!BLOCK_INPUTS.includes(name) || !entry.node.comfyClass?.startsWith("Weightloom")) continue;
+      for (const [label, keepsOnly] of [
+        ["turn off each group of blocks", false],
+        ["keep only each group of blocks", true],
+      ]) {
+        const suggest = () => blockValues(wiredTo(entries, entry), current, entry.values.ratio ?? 1, keepsOnly);
+        all.push({ ...setting, group: SUGGESTED, label: named(label), suggest, isPreset: true });
+      }
+    }
+  }
+  const rank = ({ group, place }) => (group !== SUGGESTED ? 2 : ["ratio", "loras"].includes(place.input) ? 0 : 1);
+  return all.sort((a, b) => rank(a) - rank(b));
+}
