@@ -1,4 +1,4 @@
-"""Start a real ComfyUI on loopback, and draw each stage of the main job: load, apply a LoRA, merge, save, load again.
+"""Start a real ComfyUI on loopback, and run the main job: load, merge, apply a LoRA, compare, save, load again.
 
 It uses the miniature, a tiny trained test model, unless you give files of your own.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 
 from comfy_server import PromptError, Server, serve
 from environment import ROOT, copy_pack, enter
-from workflows import example, lora_rows, node
+from workflows import axis, example, lora_rows, node
 
 Graph = dict[str, Any]
 
@@ -88,89 +88,89 @@ def _own_files(args: argparse.Namespace, paths_file: Path) -> Setup:
         loras=[lora.name for lora in args.lora],
         prompts=["masterpiece, best quality, safe, a red fox asleep in fresh snow"],
         side=1024,
-        sampler={"seed": 1, "steps": 30, "cfg": 4.0, "sampler_name": "er_sde", "scheduler": "simple"},
+        sampler={"seed": 1, "steps": 30, "cfg": 4.0, "sampler_name": "euler", "scheduler": "simple"},
     )
 
 
-def _run(server: Server, graph: Graph, shown: set[str]) -> Graph:
-    """Run a graph, print the reports that are not in `shown` yet, and return each node's output."""
+def _run(server: Server, graph: Graph) -> Graph:
+    """Run a graph, and return each node's output."""
     try:
-        outputs = server.run(graph)
+        return server.run(graph)
     except PromptError as error:
         raise SystemExit(str(error)) from None
-    for output in outputs.values():
-        for report in output.get("weightloom", []):
-            text = "\n  ".join([report["summary"], *report["warnings"]])
-            if text not in shown:
-                shown.add(text)
-                print(text, flush=True)
-    return outputs
 
 
-def _stages(server: Server, setup: Setup, shown: set[str]) -> Iterator[tuple[str, Graph, list[Any], list[Any]]]:
-    """Yields each stage's label, its graph, and the links to its model and its text encoder."""
+def _print_report(output: Graph) -> None:
+    report = output["weightloom"][0]
+    print("\n  ".join([report["summary"], *report["warnings"]]), flush=True)
+
+
+def _building(setup: Setup) -> tuple[Graph, list[Any], list[Any]]:
+    """Return the nodes that merge and apply the LoRAs, and the links to their model and their text encoder."""
     graph = {
         "base": node("WeightloomAnimaLoader", model_name=setup.model, precision="keep"),
         "encoder": node("WeightloomQwen3Loader", encoder_name=setup.encoder, precision="keep"),
     }
     model, clip = ["base", 0], ["encoder", 0]
-    yield "The model", graph, model, clip
-
+    if setup.fine_tune:
+        graph["fine-tune"] = node("WeightloomAnimaLoader", model_name=setup.fine_tune, precision="keep")
+        graph["merged"] = node("WeightloomMerge", method="blend", ratio=1.0, model_a=model, model_b=["fine-tune", 0])
+        model = ["merged", 0]
     if setup.loras:
         graph["loras"] = node("WeightloomLoras", loras=lora_rows(*setup.loras))
         graph["applied"] = node("WeightloomApplyLoras", model=model, clip=clip, lora_stack=["loras", 0])
         model, clip = ["applied", 0], ["applied", 1]
-        yield "With the LoRA", graph, model, clip
-
-    if setup.fine_tune:
-        graph["fine-tune"] = node("WeightloomAnimaLoader", model_name=setup.fine_tune, precision="keep")
-        models = {"model_a": model, "model_b": ["fine-tune", 0], "model_c": ["base", 0]}
-        graph["merged"] = node("WeightloomMerge", method="add_difference", ratio=1.0, **models)
-        model = ["merged", 0]
-        yield "Merged with\nthe fine-tune", graph, model, clip
-
-    save = node("WeightloomSaveModel", model=model, filename_prefix="demo", precision="fp8_scaled", layout="native")
-    _run(server, graph | {"save": save}, shown)
-    saved = max((server.base / "output/diffusion_models").glob("demo_*.safetensors"))
-    print(f"Model: {saved}")
-    graph["saved"] = node("WeightloomAnimaLoader", model_name=saved.name, precision="keep")
-    yield "Saved as FP8,\nand loaded again", graph, ["saved", 0], clip
+    return graph, model, clip
 
 
-def _drawing(setup: Setup, label: str, model: list[Any], clip: list[Any]) -> Graph:
-    """The nodes that draw every prompt. The one that saves a prompt's picture has the prompt for its id."""
-    graph = {
+def _drawing(setup: Setup, model: list[Any], clip: list[Any]) -> Graph:
+    links = {"model": model, "positive": ["prompt", 0], "negative": ["negative", 0], "latent_image": ["latent", 0]}
+    return {
         "vae": node("WeightloomVAELoader", vae_name=setup.vae),
         "latent": node("EmptyLatentImage", width=setup.side, height=setup.side, batch_size=1),
+        "prompt": node("CLIPTextEncode", clip=clip, text=setup.prompts[0]),
         "negative": node("CLIPTextEncode", clip=clip, text="worst quality, low quality, blurry"),
+        "sampler": node("KSampler", denoise=1.0, **links, **setup.sampler),
+        "decode": node("VAEDecode", samples=["sampler", 0], vae=["vae", 0]),
     }
-    for index, prompt in enumerate(setup.prompts):
-        text, sampler, decode = (f"{part} {index}" for part in ("text", "sampler", "decode"))
-        links = {"model": model, "positive": [text, 0], "negative": ["negative", 0], "latent_image": ["latent", 0]}
-        graph[text] = node("CLIPTextEncode", clip=clip, text=prompt)
-        graph[sampler] = node("KSampler", denoise=1.0, **links, **setup.sampler)
-        graph[decode] = node("VAEDecode", samples=[sampler, 0], vae=["vae", 0])
-        graph[prompt] = node("SaveImage", images=[decode, 0], filename_prefix=f"{label} - {prompt}")
-    return graph
 
 
-def _draw_stages(server: Server, setup: Setup) -> None:
-    import torch
-    from support.pictures import read_picture, save_sheet
+def _compare(server: Server, graph: Graph, name: str, x: str, y: str) -> None:
+    """Leave a labelled grid under this name, and its cells one by one in the output folder."""
+    comparing = {
+        "compare": node("WeightloomCompare", image=["decode", 0], x=x, y=y),
+        "cells": node("SaveImage", images=["compare", 1], filename_prefix=name),
+    }
+    output = _run(server, graph | comparing)["compare"]
+    _print_report(output)
+    (grid,) = output["images"]
+    kept = shutil.copy(server.base / "temp" / grid["subfolder"] / grid["filename"], server.base / f"{name}.png")
+    print(f"Pictures: {kept}", flush=True)
 
-    columns, shown = {}, set[str]()
-    for number, (label, graph, model, clip) in enumerate(_stages(server, setup, shown), 1):
-        outputs = _run(server, graph | _drawing(setup, f"{number} {' '.join(label.split())}", model, clip), shown)
-        files = [server.base / "output" / outputs[prompt]["images"][0]["filename"] for prompt in setup.prompts]
-        columns[f"{number}. {label}"] = torch.stack([read_picture(file) for file in files])
-    save_sheet(columns, setup.prompts, server.base / "stages.png", side=max(160, setup.side // 2))
-    print(f"Pictures: {server.base / 'stages.png'}, and one by one in {server.base / 'output'}")
+
+def _run_main_job(server: Server, setup: Setup) -> None:
+    graph, model, clip = _building(setup)
+    ratios = axis("merged", "ratio", [0, 0.25, 0.5, 0.75, 1]) if setup.fine_tune else ""
+    strengths = axis("loras", "loras", [0, 1], row=0, field="strength") if setup.loras else ""
+    if ratios or strengths:
+        _compare(server, graph | _drawing(setup, model, clip), "merges", ratios, strengths)
+
+    save = node("WeightloomSaveModel", model=model, filename_prefix="demo", precision="fp8_scaled", layout="native")
+    output = _run(server, graph | {"save": save})["save"]
+    _print_report(output)
+    saved = server.base / "output" / output["weightloom"][0]["notes"][0].partition(": ")[2]
+    print(f"Model: {saved}")
+
+    graph["saved"] = node("WeightloomAnimaLoader", model_name=saved.name, precision="keep")
+    prompts = axis("prompt", "text", setup.prompts)
+    files = axis("saved", "model_name", [setup.model, saved.name])
+    _compare(server, graph | _drawing(setup, ["saved", 0], clip), "saved", prompts, files)
 
 
 def _stay(server: Server, setup: Setup) -> None:
     """Leave the Anima template, set to these files, among the user's workflows, and wait."""
     changes = setup.sampler | {"model_name": setup.model, "encoder_name": setup.encoder, "vae_name": setup.vae}
-    changes |= {"loras": lora_rows(*setup.loras), "string_a": setup.prompts[0]}
+    changes |= {"loras": lora_rows(*setup.loras), "Prompt.text": setup.prompts[0]}
     changes |= {"width": setup.side, "height": setup.side, "WeightloomSaveModel.precision": "fp8_scaled"}
     workflow = example("Anima with LoRAs", server.request("/object_info"), changes)
     folder = server.base / "user/default/workflows"
@@ -197,7 +197,7 @@ def main() -> None:
         setup = _miniature(base)
     print("Starting ComfyUI", flush=True)
     with serve(base, cpu=not has_gpu, options=options) as server:
-        _draw_stages(server, setup)
+        _run_main_job(server, setup)
         if args.stay:
             _stay(server, setup)
 

@@ -28,9 +28,8 @@ def example(name: str, schemas: Json, changes: Mapping[str, Any]) -> Json:
 
 
 def changed(workflow: Json, schemas: Json, changes: Mapping[str, Any]) -> Json:
-    """With nothing muted, and some widgets set, each named `input`, `Node title.input` or `NodeType.input`."""
+    """With some widgets set, each named `input`, `Node title.input` or `NodeType.input`."""
     for entry in workflow["nodes"]:
-        entry["mode"] = 0
         if entry["type"] not in schemas:
             continue
         for index, widget in enumerate(_widget_names(schemas[entry["type"]])):
@@ -48,6 +47,11 @@ def node(kind: str, **inputs: Any) -> Json:
 def lora_rows(*names: str, **settings: Any) -> str:
     """The text of a LoRAs node."""
     return json.dumps([{"name": name, **settings} for name in names])
+
+
+def axis(node_id: object, input_name: str, values: object, **row_and_field: object) -> str:
+    """The text of one of Compare's axes."""
+    return json.dumps({"node": node_id, "input": input_name, "values": values, **row_and_field})
 
 
 def as_prompt(workflow: Json, schemas: Json) -> Json:
