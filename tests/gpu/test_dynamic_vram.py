@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.files import read, relative_error
-from support.prompts import CHANGES, SAVE, loader, node, samples, sampling, saved_name, stack
+from support.prompts import CHANGES, EVERY_RUN, SAVE, loader, node, samples, sampling, saved_name, stack
 from support.random_models import STOCK_ANIMA, main_layers, random_lora, write
 from workflows import as_prompt, example
 
@@ -17,10 +17,10 @@ def dynamic_loads(dynamic_server):
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_template_runs(name, dynamic_server):
     schemas, before = dynamic_server.request("/object_info"), dynamic_loads(dynamic_server)
-    prompt = as_prompt(example(name, schemas, CHANGES[name]), schemas)
+    prompt = as_prompt(example(name, schemas, CHANGES[name] | EVERY_RUN), schemas)
     outputs = dynamic_server.run(prompt)
     for key, entry in prompt.items():
-        if entry["class_type"] == "SaveImage":
+        if entry["class_type"] in ("SaveImage", "WeightloomCompare"):
             assert len(outputs[key]["images"]) == 1
             assert dynamic_loads(dynamic_server) > before
         elif entry["class_type"] in ("WeightloomSaveModel", "WeightloomConvert"):
@@ -64,3 +64,20 @@ def test_a_model_that_the_stock_loader_casts_to_fp8_is_known_to_be_quantised(dyn
     )
     assert saved[name].dtype == torch.float8_e4m3fn
     assert relative_error(saved[name].float() * saved[f"{name}_scale"], source[name]) < 0.028  # rounded once
+
+
+def test_two_merges_in_one_run_under_dynamic_vram(dynamic_server):
+    def graph(ratio):
+        merged = node("WeightloomMerge", model_a=["a", 0], model_b=["b", 0], method="blend", ratio=ratio)
+        return sampling("anima") | {"a": loader("anima"), "b": loader("anima", "anima_b.safetensors"), "model": merged}
+
+    alone = [samples(dynamic_server, dynamic_server.run(graph(ratio))) for ratio in (0.15, 0.85)]
+    both = graph(0.15) | {"other": graph(0.85)["model"]}
+    sampler = both["sampler"]["inputs"]
+    both["sampler"] = node("KSampler", **sampler | {"negative": ["zero", 0]})  # unused at cfg 1, but not cached
+    both["zero"] = node("ConditioningZeroOut", conditioning=["text", 0])
+    both["second"] = node("KSampler", **both["sampler"]["inputs"] | {"model": ["other", 0]})
+    both["second samples"] = node("SaveLatent", samples=["second", 0], filename_prefix="served/latent")
+    outputs = dynamic_server.run(both)
+    assert torch.equal(samples(dynamic_server, outputs), alone[0])
+    assert torch.equal(samples(dynamic_server, {"samples": outputs["second samples"]}), alone[1])

@@ -22,3 +22,14 @@ def test_a_group_gives_the_plain_patchers_results_in_every_state(group, compute,
 
 def test_every_node_is_in_the_table(under_the_rig):
     assert under_the_rig("unused_nodes") == []
+
+
+def test_an_sdxl_checkpoint_is_saved_and_extracted_from_as_under_the_plain_patcher(under_the_rig):
+    plain, _ = under_the_rig("sdxl_saved_and_extracted", False)
+    assert under_the_rig("sdxl_saved_and_extracted", True) == (plain, [])
+
+
+def test_a_model_that_is_not_loaded_takes_the_same_lora_names_under_dynamic_vram(under_the_rig):
+    plain = under_the_rig("names_of_unloaded_models", False)
+    assert all(plain.values()) and plain["flux as int8"] == plain["flux"]
+    assert under_the_rig("names_of_unloaded_models", True) == plain

@@ -35,13 +35,18 @@ class Vram:
         return 0
 
     def alloc(self, size):
+        address, self._end = self._end, self._end + size + 1
+        return self, address, size
+
+    def tensor_at(self, address, size):
+        """Memory is taken at its first use, as on the GPU."""
         import comfy.model_management
         import torch
 
-        device = comfy.model_management.get_torch_device()
-        address, self._end = self._end, self._end + size + 1
-        self.memory[address] = torch.zeros(size, dtype=torch.uint8, device=device)
-        return self, address, size
+        if address not in self.memory:
+            device = comfy.model_management.get_torch_device()
+            self.memory[address] = torch.zeros(size, dtype=torch.uint8, device=device)
+        return self.memory[address]
 
 
 def _stand_in_for_the_driver():
@@ -55,7 +60,7 @@ def _stand_in_for_the_driver():
     vbar.vbar_unpin = lambda allocation: None
     vbar.vbars_analyze = lambda device=None: 0
     vbar.vbars_reset_watermark_limits = lambda: None
-    comfy_aimdo.torch.aimdo_to_tensor = lambda allocation, device: allocation[0].memory[allocation[1]]
+    comfy_aimdo.torch.aimdo_to_tensor = lambda allocation, device: allocation[0].tensor_at(*allocation[1:])
 
     buffer = comfy_aimdo.host_buffer.HostBuffer
     truncate = buffer.truncate

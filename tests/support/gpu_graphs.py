@@ -111,7 +111,7 @@ def _save(host, *node, **inputs):
 
 
 def _apply(host, model, *names, clip=None, **options):
-    stack, _ = host.ours("Loras", loras=lora_rows(*(f"{name}.safetensors" for name in names), strength=0.8))
+    stack, *_ = host.ours("Loras", loras=lora_rows(*(f"{name}.safetensors" for name in names), strength=0.8))
     return host.ours("ApplyLoras", model=model, clip=clip, lora_stack=stack, **options)[clip is not None]
 
 
@@ -236,6 +236,7 @@ def vae_rows(host, family, precision):
     yield Row("stock loader", partial(decode, host.stock("VAELoader", vae_name=f"{family}.safetensors")))
     yield Row("loader", partial(decode, vae), "stock loader", save=partial(_save, host, "SaveVAE", vae=vae))
     host.ours("Inspect", file_name=name)
+    host.ours("EditFile", file_name=name, filename_prefix="scratch/edited", card={"modelspec.title": "Mine"})
     converted = host.ours("VAELoader", vae_name=host.save("Convert", file_name=name)[1])
     yield Row("Convert, loader", partial(decode, converted), "stock loader")
 

@@ -8,12 +8,16 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 
 from support import shortcuts
 from support.gpu_graphs import GROUPS, write_models
-from support.gpu_table import run_group
+from support.gpu_states import computing_in, dynamic_vram
+from support.gpu_table import digest_and_delete, run_group
 from support.in_process import Host
+from support.other_models import OTHERS, know_small_models, load_checkpoint, published
+from support.random_models import random_lora
 
 
 @cache
@@ -38,4 +42,45 @@ def cells(group, compute):
 def unused_nodes():
     for group in range(len(GROUPS)):
         cells(group, "float32")
-    return sorted(_host().nodes.keys() - _host().used)
+    return sorted(_host().nodes.keys() - _host().used - {"Compare"})  # which needs a server; it has the rig's
+
+
+@torch.inference_mode()
+def sdxl_saved_and_extracted(dynamic):
+    """The usual SDXL job, after sampling. It gives the digests of the checkpoint and the LoRA, and the warnings."""
+    host = _host()
+    with pytest.MonkeyPatch.context() as monkeypatch, computing_in("bf16"), dynamic_vram(dynamic):
+        know_small_models(monkeypatch)
+        base = host.base / "models/checkpoints" / host.put("checkpoints", f"sdxl_{dynamic}", published("sdxl"))
+        model, clip, vae = load_checkpoint(base)
+        assert model.is_dynamic() == clip.patcher.is_dynamic() == dynamic
+        lora = random_lora({"input_blocks.1.1.transformer_blocks.0.attn1.to_q": (64, 64)})
+        for wrapper, width in (("lora_te1", 32), ("lora_te2", 64)):
+            lora |= random_lora({"text_model.encoder.layers.0.mlp.fc1": (64, width)}, wrapper)
+        stack = host.stack(host.put("loras", f"sdxl_{dynamic}", lora))
+        tuned, tuned_clip = host.ours("ApplyLoras", model=model, clip=clip, lora_stack=stack)
+        assert host.encode(tuned_clip)[0].isfinite().all()
+        assert host.sample(tuned, foreign=OTHERS["sdxl"]).isfinite().all()
+
+        results = [digest_and_delete(host.save("SaveCheckpoint", model=tuned, clip=tuned_clip, vae=vae)[0])]
+        warnings = host.report["warnings"]
+        pairs = {"model": tuned, "base_model": model, "clip": tuned_clip, "base_clip": clip}
+        results.append(digest_and_delete(host.save("ExtractLora", rank=4, **pairs)[0]))
+        return results, warnings + host.report["warnings"]
+
+
+def names_of_unloaded_models(dynamic):
+    """The names that the host accepts in a LoRA, for each other model's file."""
+    from weightloom import convert, open_checkpoint
+    from weightloom.loaders.host.lora.spellings import spellings_for_file
+
+    host, names = _host(), {}
+    with pytest.MonkeyPatch.context() as monkeypatch, dynamic_vram(dynamic):
+        know_small_models(monkeypatch)
+        for kind in OTHERS:
+            path = host.base / "models/checkpoints" / host.put("checkpoints", f"names_{kind}", published(kind))
+            names[kind] = sorted(spellings_for_file(open_checkpoint(path)))
+        flux = path.with_name("names_flux.safetensors")
+        convert(flux, flux.with_stem("names_int8"), precision="int8", force=True)
+        names["flux as int8"] = sorted(spellings_for_file(open_checkpoint(flux.with_stem("names_int8"))))
+    return names
