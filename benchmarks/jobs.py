@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import json
 import os
 import shutil
@@ -211,6 +212,40 @@ def strengths(patcher: str, precision: str) -> None:
             RESULT[key] = statistics.median(seconds[1:])
             host.management.unload_all_models()
             del model
+
+
+def tries(what: str) -> None:
+    """Four tries under dynamic VRAM, all kept, as the host's cache keeps them. Each is sampled for one step."""
+    import psutil
+
+    host, settings = gpu_host(dynamic=True)
+    from support.gpu_states import STREAMED, held
+
+    def private_bytes() -> int:
+        """Resident memory, less maps of files and the host's pinned copy, which both give way when RAM is short."""
+        ctypes.CDLL(None).malloc_trim(0)  # or glibc's free memory would count
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared - host.management.TOTAL_PINNED_MEMORY
+
+    with settings, held(STREAMED):  # so that the stand-in's "VRAM" is never written to, and takes no RAM
+        a, b = (host.model(f"{name}.safetensors") for name in ("anima", "anima_b"))
+        ways = {
+            "merge": lambda n: host.ours("Merge", model_a=a, model_b=b, method="blend", ratio=0.2 + n / 10),
+            "stock": lambda n: host.stock("ModelMergeSimple", model1=a, model2=b, ratio=0.2 + n / 10),
+            "loader": lambda n: host.model("anima.safetensors", lora_stack=host.stack("anima_0.safetensors", 1 + n)),
+        }
+        host.sample(a, steps=1, size=32)  # what any sampling takes is not the tries'
+        host.management.unload_all_models()
+        before = private_bytes()
+        kept, seconds, held_bytes = [], [], []
+        for number in range(4):
+            start = time.perf_counter()
+            kept.append(ways[what](number))
+            host.sample(kept[-1], steps=1, size=32)
+            seconds.append(time.perf_counter() - start)
+            held_bytes.append(private_bytes() - before)
+        RESULT["part_seconds"] = statistics.median(seconds[1:])
+        RESULT["result"] = max(held_bytes) / a.model_size()
 
 
 def doras(count: str) -> None:

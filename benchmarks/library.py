@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import math
 import os
 import shutil
 import statistics
@@ -11,9 +13,10 @@ from pathlib import Path
 
 from comfy_server import Server, serve
 from environment import copy_pack
-from support.random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
+from support.random_models import BY_NAME, STOCK_ANIMA, main_layers, random_lora, random_model, write
 
 LORAS, FOLDERS, REPOSITORIES, CHAINED, ROUNDS = 5000, 25, 300, 20, 21
+LAYOUTS = 100
 
 
 def _name(number: int) -> str:
@@ -81,3 +84,25 @@ def measure() -> dict[str, tuple[float, float]]:
                 found[label] = statistics.median(seconds[0][1:]), statistics.median(seconds[1][1:])
             assert len(ours.request("/weightloom/loras")) == LORAS + REPOSITORIES
     return found
+
+
+def fill_with_real_headers(folder: Path) -> None:
+    """LoRAs with a real-size Anima's 840 tensors, in 100 layouts, each with its own metadata. One in 100 is cut short.
+
+    Their data is never read, and is left as holes.
+    """
+    layers = main_layers("anima", **BY_NAME["anima"].published[0])
+    for number in range(LORAS):
+        rank = 1 + number % LAYOUTS
+        header: dict[str, object] = {"__metadata__": {"ss_output_name": str(number), "ss_tag_frequency": "x" * 20_000}}
+        end = 0
+        for name, (rows, columns) in layers.items():
+            module = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
+            for role, shape in (("lora_down.weight", [rank, columns]), ("lora_up.weight", [rows, rank]), ("alpha", [])):
+                start, end = end, end + 2 * math.prod(shape)
+                header[f"{module}.{role}"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        path = folder / _name(number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(len(text).to_bytes(8, "little") + text)
+        os.truncate(path, 8 + len(text) + end - (number % 101 == 0))

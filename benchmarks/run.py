@@ -1,4 +1,4 @@
-"""Time whole processes side by side on real-size random-weight files. Needs 50 GB of disk and 20 GB of RAM."""
+"""Time whole processes side by side on real-size random-weight files. Needs 50 GB of disk and 24 GB of RAM."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
@@ -153,6 +155,18 @@ def strengths(bench: Bench) -> None:
             target(f"{patcher}, {precision}, times stock's time", found.part_seconds / found.result, at_most=1)
 
 
+def tries(bench: Bench) -> None:
+    bench.model("anima_b")
+    commands = {f"four tries, {what}": bench.job("tries", what) for what in ("merge", "stock", "loader")}
+    merge, stock, loader = bench.compare(commands, bench.model("anima"))
+    target("four merges, models' worth of RAM", merge.result, at_most=1.3)
+    target("four loads with another LoRA strength, models' worth of RAM", loader.result, at_most=1.3)
+    print(f"  ModelMergeSimple holds {stock.result:.2f} models")
+    target(
+        "a new ratio's first step, times ModelMergeSimple's time", merge.part_seconds / stock.part_seconds, at_most=1
+    )
+
+
 def doras(bench: Bench) -> None:
     few, many = bench.compare({f"{count} DoRAs": bench.job("doras", str(count)) for count in (5, 20)})
     target("20 DoRAs by column, times 5's time", many.part_seconds / few.part_seconds, at_most=4)
@@ -164,6 +178,19 @@ def library(bench: Bench) -> None:
     for (label, (stock, ours)), most in zip(measure().items(), (3, 1.3), strict=True):
         print(f"  {label}: {ours:.3f} s, stock {stock:.3f} s")
         target(f"{label}, times stock's time", ours / stock, at_most=most)
+
+
+def problems(bench: Bench) -> None:
+    from library import fill_with_real_headers
+
+    with tempfile.TemporaryDirectory() as folder:
+        fill_with_real_headers(Path(folder))
+        began = time.perf_counter()
+        command = [sys.executable, ROOT, "inspect", folder, "--problems"]
+        last_line = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()[-1]
+        seconds = time.perf_counter() - began
+    assert last_line == "50 of 5000 files will not load.", last_line
+    target("inspect --problems on 5,000 LoRAs, seconds", seconds, at_most=60)
 
 
 def start(bench: Bench) -> None:
@@ -212,7 +239,9 @@ PARTS = {
         modules,
         steps,
         strengths,
+        tries,
         library,
+        problems,
         start,
         fidelity,
     )
