@@ -22,8 +22,10 @@ from workflows import as_prompt, example, lora_rows
 
 _FILE_TESTS = [
     "tests/loaders/files",
+    "tests/loaders/jobs/test_edit.py",
     "tests/loaders/jobs/test_repack.py",
     "tests/loaders/jobs/test_verify.py",
+    "tests/loaders/jobs/test_whole_folders.py",
     "tests/loaders/lora_export",
     "tests/loaders/quant/test_gguf.py",
     "tests/loaders/recipe",
@@ -69,6 +71,7 @@ def _run_in_comfyui(route: str, base: Path, python: Path, host: Path | None = No
     names = {"model_name": "anima", "encoder_name": "qwen3", "vae_name": "vae"}
     changes = {key: f"{name}.safetensors" for key, name in names.items()} | {"width": 64, "height": 64, "steps": 2}
     changes |= {"loras": lora_rows("lora.safetensors"), "WeightloomSaveModel.precision": "fp8_scaled"}
+    changes |= {"save_when": "every run"}
     with serve(base, python=python, host=host) as server:
         schemas = server.request("/object_info")
         server.run(as_prompt(example("Anima with LoRAs", schemas, changes), schemas))
