@@ -27,8 +27,9 @@ def pytest_unconfigure():
 
 
 def pytest_collection_modifyitems(items):
-    """The GPU's stand-ins take minutes, so they start at once and the short files fill in around them."""
-    items.sort(key=lambda item: item.path.parent.name != "gpu")
+    """The folders with long files start at once, and the short files fill in around them."""
+    places = {folder: place for place, folder in enumerate(("gpu", "js", "nodes", "host", "project"))}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +56,8 @@ def base():
     (folder / "input").mkdir()
     Image.radial_gradient("L").resize((64, 64)).save(folder / "input/picture.png")
     copy_pack(folder / "custom_nodes" / "ComfyUI-Weightloom")
+    for pack in ("probe_pack.py", "quick_python.py"):
+        shutil.copy(Path(__file__).parent / "support" / pack, folder / "custom_nodes")
     return folder
 
 
@@ -63,8 +66,9 @@ def _host(base):
     from support import shortcuts
     from support.in_process import Host
 
+    started = Host(base)
     shortcuts.install(gpu=False)
-    return Host(base)
+    return started
 
 
 @pytest.fixture

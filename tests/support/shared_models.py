@@ -47,6 +47,8 @@ def write_shared_models(models):
     write(diffusion / "z_image_b.safetensors", random_model("z_image", seed=2))
     write(models / "model_patches/control.safetensors", random_model("z_image_control"))
     write(models / "text_encoders/qwen3.safetensors", random_model("qwen3"), "model.")
+    # For tests that encode no text, since the vocabulary is nearly all of the file.
+    write(models / "text_encoders/qwen3_small.safetensors", random_model("qwen3", vocabulary=64), "model.")
     write(models / "text_encoders/qwen3_4b.safetensors", random_model("qwen3", **QWEN3_4B), "model.")
     write(models / "text_encoders/umt5.safetensors", random_model("umt5") | {"spiece_model": as_tensor(spiece_model())})
     write(models / "vae/wan.safetensors", random_model("wan2.1_vae"))

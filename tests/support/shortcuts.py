@@ -1,6 +1,4 @@
-"""Quicker ways to the same results, in torch and transformers. They take minutes off the tests on an ordinary CPU."""
-
-from functools import cache
+"""Quicker ways to the same results, in torch. They take minutes off the tests on an ordinary CPU."""
 
 import torch
 
@@ -36,23 +34,10 @@ def _int8_product(a, b, multiply=torch._int_mm):
     return (a.double() @ b.double()).int()
 
 
-def _shared(load):
-    """ComfyUI reads Qwen's vocabulary again for every text encoder, which takes a second."""
-
-    @cache
-    def load_once(path, **options):
-        tokenizer = load(path, **options)
-        tokenizer.get_vocab = cache(tokenizer.get_vocab)
-        return tokenizer
-
-    return load_once
-
-
 def install(*, gpu=True):
     """Only a process with a stand-in for the `gpu` computes in 16 bits."""
-    from transformers import Qwen2Tokenizer
+    from support import quick_python  # noqa: F401
 
-    Qwen2Tokenizer.from_pretrained = _shared(Qwen2Tokenizer.from_pretrained)
     torch._int_mm = _int8_product
     if gpu:
         for owner, names in ((torch.nn.functional, ("linear", "conv2d", "conv3d")), (torch, ("bmm", "baddbmm"))):

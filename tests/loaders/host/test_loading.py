@@ -225,8 +225,11 @@ def test_loaded_fp8_is_within_the_bound_of_base_plus_lora(host):
         with_kohya_lora(random_model("anima"), lora, 0.8),
     )
     assert all(0.02 < relative_error(weights[name], expected[name]) < 0.028 for name in main_layers("anima"))
-    clip = host.ours("Qwen3Loader", encoder_name="qwen3.safetensors", precision="fp8_scaled", lora_stack=stack)
-    weights, expected = host.weights(clip.patcher), with_kohya_lora(random_model("qwen3"), lora, 0.8, "lora_te")
+    clip = host.ours("Qwen3Loader", encoder_name="qwen3_small.safetensors", precision="fp8_scaled", lora_stack=stack)
+    weights, expected = (
+        host.weights(clip.patcher),
+        with_kohya_lora(random_model("qwen3", vocabulary=64), lora, 0.8, "lora_te"),
+    )
     assert all(
         0.02 < relative_error(weights[f"qwen3_06b.transformer.model.{n}"], expected[n]) < 0.028
         for n in main_layers("qwen3")
