@@ -14,8 +14,7 @@ def main() -> None:
     run(sys.executable, "-m", "ruff", "format", "--check", cwd=ROOT)
     copy_pack(ROOT / ".typecheck" / "weightloom")  # mypy needs the package under its own name
     mypy = [sys.executable, "-m", "mypy", "--config-file", str(ROOT / "pyproject.toml"), "-p", "weightloom"]
-    # Two processes, each taking whole files, since the tests of one file share their servers and models.
-    in_parallel = ("-n", "2", "--dist", "loadfile", "--no-loadscope-reorder")
+    in_parallel = ("-n", "2", "--dist", "loadgroup", "--no-loadscope-reorder")  # tests/conftest.py makes the groups
     with subprocess.Popen(mypy, cwd=ROOT / ".typecheck") as type_check:  # it uses one core, so the tests need not wait
         run(sys.executable, "-m", "pytest", *in_parallel, *sys.argv[1:], cwd=ROOT)
     if type_check.returncode:

@@ -26,10 +26,20 @@ def pytest_unconfigure():
     shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
+def _group_of(item):
+    """The tests of a group run in one process. So each server starts once, and so does what a file's tests share."""
+    if item.path.parent.name == "nodes" or {"server", "dynamic_server"} & set(item.fixturenames):
+        return "servers"
+    return item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     """The folders with long files start at once, and the short files fill in around them."""
     places = {folder: place for place, folder in enumerate(("gpu", "js", "nodes", "host", "project"))}
     items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
 
 
 @pytest.fixture(autouse=True)
