@@ -6,8 +6,8 @@ import json
 import struct
 from collections.abc import Mapping
 
-from .container import Container, parse_json
-from .formats import PADDING_FIELD, SAFETENSORS_LENGTH_BYTES, framed, pack_field
+from .container import Container, unchecked_header
+from .formats import PADDING_FIELD, framed, pack_field
 from .gguf_reading import MAGIC, raw_header
 from .stored import padding_after
 
@@ -21,9 +21,7 @@ def edited_header(container: Container, changes: Changes) -> bytes:
         return container.file.read_bytes(0, container.data_start)
     if container.is_gguf:
         return _gguf_header(container, changes)
-    length = container.data_start - SAFETENSORS_LENGTH_BYTES
-    tensors = parse_json(container.file.read_bytes(SAFETENSORS_LENGTH_BYTES, length))
-    tensors.pop("__metadata__", None)
+    tensors, _, _ = unchecked_header(container.file)
     metadata = {key: value for key, value in {**container.metadata, **changes}.items() if value is not None}
     return framed(json.dumps({"__metadata__": metadata, **tensors}, separators=(",", ":")).encode("ascii"))
 
