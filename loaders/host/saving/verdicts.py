@@ -43,9 +43,9 @@ class ModelCheck:
     has_key_prefix: bool
 
     def __call__(self, path: Path, report: Report) -> str:
-        source = self._detect(self.checkpoint.weights, self.checkpoint.metadata)
         # The host may misjudge one of our families at a size that it does not expect, so its source is the measure.
         is_live = self.patcher is not None and self.checkpoint.family is None
+        source = None if is_live else self._detect(self.checkpoint.weights, self.checkpoint.metadata)
         if is_live:
             config = self.patcher.model.model_config
         elif source:
