@@ -42,6 +42,8 @@ class _Drawn:
     pictures: list[torch.Tensor]
     seconds: float
     loading_seconds: float
+    distance: float | None
+    """From the first cell. None if their sizes differ."""
     warnings: list[str]
 
 
@@ -102,7 +104,9 @@ class Comparison:
             measurement = measurement_of(graph, node_id)
             seconds[loads(node)] += measurement.seconds
             warnings += measurement.warnings
-        self._drawn[position] = _Drawn(pictures, seconds[False], seconds[True], warnings)
+        first = self._drawn[self._order[0]].pictures if self._drawn else pictures
+        apart = distance(pictures[0], first[0])
+        self._drawn[position] = _Drawn(pictures, seconds[False], seconds[True], apart, warnings)
 
         thumbnail = as_image(pictures[0])
         thumbnail.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
@@ -145,9 +149,6 @@ class Comparison:
                 return "; ".join(axis.label(axis.values[index]) for index in indices)
         return "; ".join(map(self._label, positions))
 
-    def _distance(self, position: Position) -> float | None:
-        return distance(self._drawn[position].pictures[0], self._drawn[self._order[0]].pictures[0])
-
     def _captions(self, position: Position) -> list[str]:
         drawn = self._drawn[position]
         time = f"{drawn.seconds:.1f} s"
@@ -155,8 +156,7 @@ class Comparison:
             time += f" + {drawn.loading_seconds:.1f} s to load"
         if position == self._order[0]:
             return [time, "the first"]
-        apart = self._distance(position)
-        return [time, "another size" if apart is None else f"{apart:.2%} from the first"]
+        return [time, "another size" if drawn.distance is None else f"{drawn.distance:.2%} from the first"]
 
     def _show(self) -> None:
         earlier = self.shown.get("comparison", {}).get("cells", [{}] * len(self._order))
@@ -178,7 +178,7 @@ class Comparison:
         if position in self._drawn:
             cell["seconds"] = self._drawn[position].seconds
             cell["loading_seconds"] = self._drawn[position].loading_seconds
-            cell["distance"] = self._distance(position)
+            cell["distance"] = self._drawn[position].distance
             cell["captions"] = self._captions(position)
             cell["picture"] = self._temporary_file(position)
         return cell
