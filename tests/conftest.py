@@ -113,6 +113,11 @@ def dynamic_server(base):
         yield running
 
 
+@pytest.fixture(scope="module")
+def schemas(server):
+    return server.request("/object_info")
+
+
 @pytest.fixture(scope="module", params=["canvas-dark", "vue-light"])
 def page(request, server):
     """The real frontend, in each renderer and each theme. WEIGHTLOOM_SWAP_THEMES gives the other two pairs."""

@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from playwright.sync_api import expect
 from support import miniature
 from support.browser import build, edit, load, press, press_save, run, screenshot, values_of
@@ -13,11 +12,6 @@ from support.shapes import SIDE
 from workflows import example, lora_rows
 
 COMPARE = "WeightloomCompare"
-
-
-@pytest.fixture(scope="module")
-def schemas(server):
-    return server.request("/object_info")
 
 
 def x_of(page):

@@ -24,11 +24,6 @@ def _markup(base):
     write(base / "models/loras/markup.safetensors", random_lora(main_layers("anima")), metadata={"trigger": MARKUP})
 
 
-@pytest.fixture(scope="module")
-def schemas(server):
-    return server.request("/object_info")
-
-
 @pytest.fixture
 def convert(schemas):
     """LoRA Stack, Convert and Inspect, as the first release saved them."""
