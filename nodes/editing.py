@@ -33,8 +33,8 @@ class WeightloomEditFile(Writer):
         ]
 
     @classmethod
-    def validate_inputs(cls, filename_prefix: object, file_name: object = None) -> bool | str:
-        return cls.check(file_name=file_name, filename_prefix=filename_prefix)
+    def validate_inputs(cls, filename_prefix: object, save_when: object = None, file_name: object = None) -> bool | str:
+        return cls.check(file_name=file_name, filename_prefix=filename_prefix, save_when=save_when)
 
     @classmethod
     def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:

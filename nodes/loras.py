@@ -18,7 +18,7 @@ from ..loaders.host.catalog.dropdowns import ListedFile
 from ..loaders.host.catalog.lora_rows import Row, read_rows
 from ..loaders.host.catalog.lora_stack import LoraName, entries_on, loras_in, warn_of_repeats
 from ..loaders.host.catalog.lora_tags import TaggedFiles, find_lora, hashes_of, read_tags, tags_of, without_tags
-from ..loaders.host.graph import is_used, patch_readers
+from ..loaders.host.graph import is_used
 from ..loaders.host.lora.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.jobs.inspection import inspect
 from ..loaders.lora.plan import open_lora
@@ -209,7 +209,6 @@ class WeightloomApplyLoras(Node):
     ABOUT = "Put LoRAs on a model and its text encoder. Changing a strength does not load the model again."
     ALIASES = ("lora", "apply lora stack", "lora loader", "bypass lora")
     OUTPUTS = (io.Model, io.Clip)
-    HIDDEN = (io.Hidden.unique_id,)
 
     @classmethod
     def inputs(cls) -> list[Any]:
@@ -232,15 +231,9 @@ class WeightloomApplyLoras(Node):
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
         loras = loras_in(inputs["lora_stack"], report, allow_unmatched=inputs.get("allow_unmatched", False))
         on_quantised = inputs.get("on_quantised", ON_QUANTISED[0])
-        return apply_in_graph(inputs["model"], inputs.get("clip"), loras, on_quantised, report, cls.readers())
-
-    @classmethod
-    def readers(cls) -> dict[str, list[str]]:
-        """The later nodes, such as stock savers and merges, that see only the patches of each output."""
-        node_id = cls.node_id()
-        return {"model": patch_readers(node_id, 0, "MODEL"), "text_encoder": patch_readers(node_id, 1, "CLIP")}
+        return apply_in_graph(inputs["model"], inputs.get("clip"), loras, on_quantised, report)
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
-        """A value that changes when a stock saver or merge is wired after this node, or a job met a changed source."""
-        return f"{cls.readers()} {SourceChangedError.count}"
+        """A value that changes once a job has met a changed source, which another pack's stack would not notice."""
+        return str(SourceChangedError.count)

@@ -174,9 +174,15 @@ class WeightloomConvert(_ModelWriter):
 
     @classmethod
     def validate_inputs(
-        cls, filename_prefix: object, file_name: object = None, llm_adapter_name: object = None
+        cls,
+        filename_prefix: object,
+        save_when: object = None,
+        file_name: object = None,
+        llm_adapter_name: object = None,
     ) -> bool | str:
-        return cls.check(file_name=file_name, llm_adapter_name=llm_adapter_name, filename_prefix=filename_prefix)
+        return cls.check(
+            file_name=file_name, llm_adapter_name=llm_adapter_name, filename_prefix=filename_prefix, save_when=save_when
+        )
 
     @classmethod
     def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:

@@ -10,14 +10,16 @@ from comfy_api.latest import io
 
 from ..loaders.core.report import Report
 from ..loaders.host.saving.request import SaveRequest, workflow_metadata
-from ..loaders.host.saving.saved_files import SAVE_WHEN, earlier_report, remember, save_signature
 from ..loaders.recipe.model_card import THUMBNAIL_FIELD, read_card
 from ..loaders.sinks.options import SaveOptions
 from .common import Node
 from .model_card import Card
 
+SAVE_WHEN = "save_when"
 EVERY_RUN = "every run"
 WHEN_PRESSED = "I press Save"
+NOW = "now"
+"""What the Save button sends as save_when. It is no choice in the list."""
 _ALWAYS = "always"
 _IF_TAKEN = "if taken"
 _RUNS = itertools.count()
@@ -28,7 +30,6 @@ class Writer(Node):
     """The base of every node that writes a file. A subclass gives `own_inputs` and `write`."""
 
     ALWAYS_RUNS = True
-    HIDDEN = (io.Hidden.unique_id,)
 
     @classmethod
     def own_inputs(cls) -> list[Any]:
@@ -65,39 +66,28 @@ class Writer(Node):
     @classmethod
     def check_lazy_status(cls, **inputs: Any) -> list[str]:
         """Return the inputs that the host has yet to make, or none if nothing will be written."""
-        if inputs.get(SAVE_WHEN) == WHEN_PRESSED or earlier_report(cls._signature(inputs)):
-            return []
-        return list(inputs)
+        return [] if inputs.get(SAVE_WHEN) == WHEN_PRESSED else list(inputs)
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        signature = cls._signature(inputs)
-        earlier = earlier_report(signature)
-        if earlier:
-            report.summary = earlier.summary.replace("Saved ", "Already saved as ", 1)
-            report.take_over(earlier)
-            report.charts = earlier.charts
-            report.written = earlier.written
-            return []
         if inputs.get(SAVE_WHEN) == WHEN_PRESSED:
-            report.summary = "Not saved. Press Save to keep it."
+            report.summary = "Not saved by a run. Press Save to keep it."
             return []
-
         options = SaveOptions(card=_checked_card(inputs.get("card") or {}), workflow=cls._workflow(inputs))
         always_numbered = inputs.get("add_number", _ALWAYS) == _ALWAYS
-        request = SaveRequest(inputs["filename_prefix"], options, report, always_numbered)
-        cls.write(request, inputs)
-        if signature:
-            remember(signature, request.read, report)
+        is_pressed = inputs.get(SAVE_WHEN) == NOW
+        cls.write(SaveRequest(inputs["filename_prefix"], options, report, always_numbered, is_pressed), inputs)
         return []
 
     @classmethod
-    def _signature(cls, inputs: dict[str, Any]) -> str | None:
-        return save_signature(cls.node_id(), super().fingerprint_inputs(**inputs))
+    def validate_inputs(cls, filename_prefix: object, save_when: object = None) -> bool | str:
+        return cls.check(filename_prefix=filename_prefix, save_when=save_when)
 
     @classmethod
-    def validate_inputs(cls, filename_prefix: object) -> bool | str:
-        return cls.check(filename_prefix=filename_prefix)
+    def check(cls, **values: object) -> bool | str:
+        if values.get(SAVE_WHEN) not in (None, EVERY_RUN, WHEN_PRESSED, NOW):
+            return f"{str(values[SAVE_WHEN])[:40]!r} is no choice for save_when. Choose {EVERY_RUN} or {WHEN_PRESSED}."
+        return super().check(**values)
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:

@@ -39,6 +39,8 @@ class Report:
     """A picture of the file that it is about, as a data URL."""
     written: list[Path] = field(default_factory=list)
     """The files and folders that the job saved."""
+    already_saved: bool = False
+    """Whether an earlier job had saved those, so that this one wrote nothing."""
 
     def note(self, text: str) -> None:
         line = one_line(text)

@@ -91,7 +91,7 @@ def _as_diffusion_model(tensors: dict[str, torch.Tensor], metadata: Mapping[str,
             config = host("comfy.model_detection:model_config_from_diffusers_unet")(tensors)
         else:
             tensors = converted
-            config = _config_from(tensors, "", {})
+            config = _config_from(tensors, "", metadata)
     return None if config is None else Detected(config, tensors, "")
 
 

@@ -29,12 +29,6 @@ def free_gpu_memory(size: int) -> None:
         host("comfy.model_management:free_memory")(size, device)
 
 
-def free_ram() -> int:
-    """The bytes of RAM that can be had without swapping. The host gives back what it has pinned when RAM runs short."""
-    available = host("comfy.model_management:get_free_memory")(torch.device("cpu"))
-    return int(available + host("comfy.model_management:TOTAL_PINNED_MEMORY"))
-
-
 def progress_bar() -> Progress:
     """A callback that moves the running node's progress bar, and raises if the user has pressed Cancel."""
     bar = host("comfy.utils:ProgressBar")(_BAR_STEPS)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ..core.errors import WeightloomError
 from .api import host
-from .prompts import Prompt, links_of, signatures_of
+from .prompts import Prompt, links_of
 
-# The host's savers and merges, and other packs' that are named after them. They see patches and nothing else.
-_READS_PATCHES = re.compile(r"^(Model|CLIP)(Merge|Add$|Subtract|Save)|CheckpointSave|^LoraSave")
-_BAKES_ITS_INPUTS = "WeightloomMerge"
 _being_queued: ContextVar[dict[str, Any] | None] = ContextVar("weightloom_being_queued", default=None)
 
 
@@ -24,11 +20,6 @@ class _Job(NamedTuple):
     prompt_id: str = ""
     prompt: Mapping[str, Any] = {}
     extra: Mapping[str, Any] = {}
-
-
-class _Output(NamedTuple):
-    node_id: str
-    slot: int
 
 
 def _job_from(entry: Sequence[Any]) -> _Job:
@@ -80,16 +71,6 @@ def workflow_of(prompt_id: str) -> object:
     return png_info.get("workflow")
 
 
-def _slots_carrying(class_type: str, kind: str) -> list[int]:
-    """The output slots of a node class that a value of this kind could come out of."""
-    node_class = host("nodes:NODE_CLASS_MAPPINGS").get(class_type)
-    slots = []
-    for slot, output_type in enumerate(getattr(node_class, "RETURN_TYPES", ())):
-        if str(output_type) in (kind, "*") or "MATCHTYPE" in str(output_type):
-            slots.append(slot)
-    return slots
-
-
 def _original_id(node_id: str | None) -> str:
     """A node's id in the prompt. A copy that Compare has made does as its original would."""
     if node_id is None or node_id in _running_job().prompt:
@@ -102,27 +83,6 @@ def is_used(node_id: str | None, slot: int) -> bool:
     prompt = _running_job().prompt
     original = _original_id(node_id)
     return original not in prompt or any((original, slot) in links_of(node) for node in prompt.values())
-
-
-def patch_readers(node_id: str | None, slot: int, kind: str) -> list[str]:
-    """The savers and merges that this output, a MODEL or a CLIP, reaches through any number of other nodes."""
-    prompt = _running_job().prompt
-    consumers: dict[_Output, list[str]] = {}
-    for consumer, node in prompt.items():
-        for output in links_of(node):
-            consumers.setdefault(_Output(*output), []).append(consumer)
-    readers = set()
-    to_follow = [_Output(_original_id(node_id), slot)]
-    while to_follow:
-        output = to_follow.pop()
-        for consumer in consumers.pop(output, ()):  # popped, so that no output is followed twice
-            class_type = prompt[consumer].get("class_type", "")
-            if _READS_PATCHES.search(class_type):
-                readers.add(class_type)
-            elif not class_type.startswith(_BAKES_ITS_INPUTS):
-                for onward_slot in _slots_carrying(class_type, kind):
-                    to_follow.append(_Output(consumer, onward_slot))
-    return sorted(readers)
 
 
 def running_step() -> Any:
@@ -148,20 +108,9 @@ def nodes_in(graph: Any) -> Prompt:
     return {node_id: graph.get_node(node_id) for node_id in graph.all_node_ids()}
 
 
-def running_signature() -> str | None:
-    """The signature of the node that is executing."""
+def running_node_id() -> str | None:
+    """The id of the node that is executing, or for a copy in a loop or a cell, of its original. None outside a run."""
     step = running_step()
     if step is None:
         return None
-    return signatures_of(running_prompt(), [step.node_id]).get(step.node_id)
-
-
-def needed_signatures() -> set[str]:
-    """The signatures of the nodes that are needed now: the workflow's, or in a cell of Compare, that cell's."""
-    graph = running_graph()
-    if graph is None:
-        return set()
-    prompt = running_prompt()
-    parent = graph.get_parent_node_id(running_step().node_id)
-    siblings = [node_id for node_id in prompt if graph.get_parent_node_id(node_id) == parent]
-    return set(signatures_of(prompt, siblings).values())
+    return str(running_graph().get_display_node_id(step.node_id))

@@ -25,7 +25,7 @@ from .detection import copy_of_config
 from .loading.deferred import children_of
 from .loading.diffusion import empty_model, fill_model
 from .loading.origin import Origin
-from .loading.residency import admit, fill_when_used, ram_shortage
+from .loading.residency import fill_when_used, ram_shortage, register, reserve_freed_memory
 from .loading.state_dict import new_patcher, store_for_host
 
 
@@ -111,8 +111,9 @@ def _waiting_model(
     shortage = ram_shortage(stored)
     if shortage:
         report.warn(shortage)
-    admit(patcher, stored, origin.record, "diffusion_model")
+    register(patcher, stored, origin.record, "diffusion_model")
     fill_when_used(model, partial(fill_model, stored=stored, record=origin.record, dynamic=patcher.is_dynamic()))
+    reserve_freed_memory(model)
     return patcher
 
 

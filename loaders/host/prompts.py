@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 Node = Mapping[str, Any]
@@ -39,13 +39,8 @@ def upstream_of(prompt: Prompt, node_ids: Iterable[str]) -> list[str]:
     return ordered
 
 
-def signatures_of(
-    prompt: Prompt, node_ids: Iterable[str], more: Callable[[Node], object] = lambda node: None
-) -> dict[str, str]:
-    """A hash for these nodes and all that feed them. It is equal for nodes that are set and fed alike, under any ids.
-
-    `more` gives whatever else about a node is to count.
-    """
+def signatures_of(prompt: Prompt, node_ids: Iterable[str]) -> dict[str, str]:
+    """A hash for these nodes and all that feed them. It is equal for nodes set and fed alike, under any ids."""
     signatures: dict[str, str] = {}
     for node_id in upstream_of(prompt, node_ids):
         node = prompt[node_id]
@@ -53,6 +48,6 @@ def signatures_of(
         for name, value in inputs.items():
             if is_link(value):
                 inputs[name] = [signatures.get(value[0]), value[1]]
-        text = json.dumps([node.get("class_type"), inputs, more(node)], sort_keys=True, default=str)
+        text = json.dumps([node.get("class_type"), inputs], sort_keys=True, default=str)
         signatures[node_id] = hashlib.sha256(text.encode()).hexdigest()
     return signatures

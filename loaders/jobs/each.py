@@ -7,7 +7,6 @@ import filecmp
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
@@ -16,12 +15,12 @@ from pathlib import Path
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..files.container import SUFFIXES
+from ..files.receipts import Receipt, find_receipt
 from ..files.shards import entries, is_index
 from ..files.sources import Source, files_behind, find_sidecar, has_library_name, locate, models_in
 from ..files.staging import staged
 from ..files.stored import SourceFile
 from ..lora.peft import CONFIG_FILE
-from .receipt import receipt_place
 
 _SHARD_NUMBER = re.compile(r"-[0-9]+-of-[0-9]+$")
 _STATES_A_HASH = ".sha256"
@@ -109,14 +108,11 @@ def state_of(path: Path) -> str:
 
 
 def _do(batch: Batch, model: Path, output: Path, *, force: bool) -> tuple[Ending, Report]:
-    receipt = receipt_place("each", [state_of(model), batch.settings, str(output)])
-    with suppress(OSError, ValueError, WeightloomError):
-        if not force and receipt.read_text("ascii") == state_of(output):
-            return Ending.DONE_BEFORE, Report()
+    identity = ["each", state_of(model), batch.settings, str(output)]
+    if not force and find_receipt(identity):
+        return Ending.DONE_BEFORE, Report()
     report = batch.run(model, output)
-    with suppress(OSError):  # without it, a second run says that the output exists
-        receipt.parent.mkdir(parents=True, exist_ok=True)
-        receipt.write_text(state_of(output), "ascii")
+    Receipt.of([output]).store(identity)
     return Ending.SAVED, report
 
 

@@ -95,7 +95,7 @@ def save_edited(job: SaveJob, container: Container, removals: Sequence[str]) -> 
     with job.staging(size) as path:
         copy_file(path, job.output.path.name, header, data, job.advance, Gguf() if container.is_gguf else SAFETENSORS)
 
-    report.summary = " · ".join([f"Saved {job.path.name}", f"{file.name}, edited", size_text(size), VERIFIED])
+    job.summarise([f"{file.name}, edited", size_text(size)], VERIFIED)
     _report_changes(changes, report)
     report.note("Read back from the disk and compared: every byte. Its tensors are unchanged.")
     _warn_of_sidecars(file.path, job.path, changes, report)

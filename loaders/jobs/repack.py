@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from ..families.identify import find_components
 from ..files.container import open_container
 from ..files.output import Output, remove_source
 from ..files.proof import PROOF_FIELD
+from ..files.receipts import Receipt, find_receipt
 from ..files.shards import open_set
 from ..files.sources import Source, components_of, files_behind, locate, one_set
 from ..files.stored import SourceFile, bytes_of
@@ -27,8 +28,7 @@ from ..recipe.metadata import RECIPE_FIELD, provenance
 from ..recipe.model_card import with_card
 from ..recipe.tree import Provenance
 from ..sinks.options import SaveKeywords, SaveOptions, key_prefix
-from ..sinks.save_job import Header, SaveJob, start_save
-from .receipt import Receipt, read_receipt, receipt_place
+from ..sinks.save_job import VERIFIED, Header, SaveJob, start_save
 from .repack_contents import ShardSet, joined_metadata, named_tensors, not_wholly_copied
 from .verify import verify
 
@@ -46,6 +46,25 @@ class Part:
     prefix: str = ""
     precision: str | None = None
     """A cast for this source alone."""
+
+
+@dataclass
+class _Record:
+    """What a repack read and which of it may go. It is kept as a receipt, so that a stopped removal can be finished."""
+
+    proof: str
+    """The proof in the output's header."""
+    recipe: str
+    sources: dict[str, str]
+    """Each file's path and SHA-256. A removal rests on that, and not on a size and a time."""
+    removable: list[str]
+    reasons_to_keep: list[str]
+    """Why the sources that are not removable must stay."""
+    removing: bool = False
+    """Whether removal has begun, which alone explains a source that is missing."""
+
+    def store(self, identity: object) -> None:
+        Receipt.of([], asdict(self)).store(identity)
 
 
 def repack(
@@ -67,18 +86,19 @@ def repack(
         raise WeightloomError(f"A repack needs at least one source, and a precision from {', '.join(CASTS)}.")
     options = SaveOptions.from_keywords(**save_keywords)
     output = Output.at(out, force=options.force, named=[part.source for part in parts])
-    place = _receipt_place(parts, output, options)
+    identity = _identity(parts, output, options)
 
     with start_save(output, options) as job:
-        receipt = read_receipt(place)
-        if receipt and _is_done(job, receipt, parts, resumes_removal=remove_sources and receipt.removing):
+        receipt = find_receipt(identity)
+        record = _Record(**receipt.details) if receipt else None
+        if record and _is_done(job, record, parts, resumes_removal=remove_sources and record.removing):
             job.report.summary = f"{output.path.name} is already the verified repack of these sources."
         else:
-            receipt = _write(job, parts, place)
+            record = _write(job, parts, identity)
         if remove_sources:
-            receipt.removing = True
-            receipt.store(place)
-            _remove_sources(job, receipt)
+            record.removing = True
+            record.store(identity)
+            _remove_sources(job, record)
     return job.report
 
 
@@ -87,13 +107,13 @@ def _as_part(source: Part | Source, precision: str) -> Part:
     return Part(part.source, key_prefix(part.prefix), part.precision or precision)
 
 
-def _receipt_place(parts: Sequence[Part], output: Output, options: SaveOptions) -> Path:
-    """Return where this very job's receipt is kept: any other source, prefix, cast or model card has another."""
-    description = [str(output.path)]
+def _identity(parts: Sequence[Part], output: Output, options: SaveOptions) -> list[str]:
+    """Return what tells this job from one with any other source, prefix, cast or model card."""
+    description = ["repack", str(output.path)]
     for part in parts:
         description.append(f"{part.prefix}={os.path.abspath(os.path.expanduser(part.source))}:{part.precision}")
     description += [ascii(field) for field in options.card.items()]
-    return receipt_place("repacks", description)
+    return description
 
 
 def _open_part(part: Part) -> tuple[list[ShardSet], Provenance]:
@@ -119,7 +139,7 @@ def _open_part(part: Part) -> tuple[list[ShardSet], Provenance]:
     return sets, provenance(path.name, files, own_recipe)
 
 
-def _write(job: SaveJob, parts: Sequence[Part], place: Path) -> Receipt:
+def _write(job: SaveJob, parts: Sequence[Part], identity: object) -> _Record:
     """Write and compare the output. Its receipt is stored before it is published."""
     sets: list[ShardSet] = []
     sources: list[Provenance] = []
@@ -146,16 +166,16 @@ def _write(job: SaveJob, parts: Sequence[Part], place: Path) -> Receipt:
         _compare(job, copy.weights, originals, tensors)
         hashes = {str(file.path): job.hashes.result(file) for file in files}
         removable = _paths_in([shard_set for shard_set in sets if shard_set not in reasons_to_keep])
-        receipt = Receipt(written.proof, copy.metadata[RECIPE_FIELD], hashes, removable, list(reasons_to_keep.values()))
-        receipt.store(place)
+        record = _Record(written.proof, copy.metadata[RECIPE_FIELD], hashes, removable, list(reasons_to_keep.values()))
+        record.store(identity)
 
-    report.summary = f"Saved {name} · {counted(len(tensors), 'tensor')} · {size_text(size)} · verified"
+    job.summarise([counted(len(tensors), "tensor"), size_text(size)], VERIFIED)
     report.note("Every tensor was read back and compared with its source.")
     components, _ = find_components(copy.weights)
     objection = stock_objection(name, components)
     if objection:
         report.warn(objection)
-    return receipt
+    return record
 
 
 def _recipe(parts: Sequence[Part], sources: Sequence[Provenance], hash_of: HashOf) -> Json:
@@ -198,17 +218,17 @@ def _is_copy(job: SaveJob, copy: Plain, original: Plain, dtype: str) -> bool:
     return True
 
 
-def _is_done(job: SaveJob, receipt: Receipt, parts: Sequence[Part], *, resumes_removal: bool) -> bool:
+def _is_done(job: SaveJob, record: _Record, parts: Sequence[Part], *, resumes_removal: bool) -> bool:
     """Whether the output is this very job's intact result. If it `resumes_removal`, some sources may be gone by now."""
     if job.options.force and not resumes_removal:
         return False
     try:
         header = open_container(job.output.path).metadata
-        if header.get(PROOF_FIELD) != receipt.proof or header.get(RECIPE_FIELD) != receipt.recipe:
+        if header.get(PROOF_FIELD) != record.proof or header.get(RECIPE_FIELD) != record.recipe:
             return False
-        if not all(_is_in_receipt(part, receipt, may_be_gone=resumes_removal) for part in parts):
+        if not all(_is_in_record(part, record, may_be_gone=resumes_removal) for part in parts):
             return False
-        for path, sha256 in receipt.sources.items():
+        for path, sha256 in record.sources.items():
             if resumes_removal and not os.path.exists(path):
                 continue
             if job.hashes.result(SourceFile.at(Path(path))) != sha256:
@@ -219,24 +239,24 @@ def _is_done(job: SaveJob, receipt: Receipt, parts: Sequence[Part], *, resumes_r
     return True
 
 
-def _is_in_receipt(part: Part, receipt: Receipt, *, may_be_gone: bool) -> bool:
-    """Whether the receipt lists every file that this source has now."""
+def _is_in_record(part: Part, record: _Record, *, may_be_gone: bool) -> bool:
+    """Whether the record lists every file that this source has now."""
     try:
         files = files_behind(locate(part.source))
     except WeightloomError:  # a partly deleted set no longer opens
         return may_be_gone
-    return all(str(file.path) in receipt.sources for file in files)
+    return all(str(file.path) in record.sources for file in files)
 
 
-def _remove_sources(job: SaveJob, receipt: Receipt) -> None:
-    for reason in receipt.reasons_to_keep:
+def _remove_sources(job: SaveJob, record: _Record) -> None:
+    for reason in record.reasons_to_keep:
         job.report.warn(reason)
     removed = 0
-    for path in receipt.removable:
+    for path in record.removable:
         if not os.path.exists(path):
             continue
         file = SourceFile.at(Path(path))
-        is_as_copied = job.hashes.result(file) == receipt.sources[path]
+        is_as_copied = job.hashes.result(file) == record.sources[path]
         if remove_source(file, is_as_copied, job.report):
             removed += 1
     job.report.note(f"Removed {counted(removed, 'source file')}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -115,6 +115,8 @@ class Opaque:
     model: Recipe | None = None
     weights: Collection[str] = ()
     """The names that it changed. A save may learn of more while it streams; with none, it did not happen."""
+    checksum: Callable[[], str | None] = lambda: None
+    """Gives a checksum of what it did. That is empty if it did nothing, and None if it cannot be told."""
 
 
 IN_MEMORY = "a model in memory"

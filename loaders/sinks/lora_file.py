@@ -67,7 +67,7 @@ def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
 
     kind = "LoRA" if plan.family.is_generic else f"{plan.family.label} LoRA"
     facts = [kind, f"rank {ranks_of(results)}", size_text(file_size), _keeps(plan, results)]
-    job.report.summary = " · ".join([f"Saved {job.path.name}", *facts, verdict])
+    job.summarise(facts, verdict)
     job.report.note("Read back from the disk and compared: every tensor.")
     report_kept(results, len(plan.changes), recipe.format, job.report)
     lost = {fitted.change.values for fitted in results if not fitted.kept}

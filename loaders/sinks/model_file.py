@@ -29,7 +29,7 @@ from .folder import FolderPlan
 from .gguf_file import store_as_gguf
 from .options import ModelFormat, key_prefix
 from .readers import FOLDER, readers_of_model, report_model_readers
-from .save_job import Header, SaveJob
+from .save_job import VERIFIED, Header, SaveJob
 from .stored_model import StoredModel, store
 
 # A file has to run on any GPU.
@@ -155,7 +155,7 @@ def _save_folder(job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat
         folder.leave_tokenizers(job.output, contents.tensors, job.report)
         folder.write(path, contents.tensors, partial(job.write_file, header), model_format.shard_bytes)
 
-    job.report.summary = f"Saved {job.path.name} · {model.summary()} · verified"
+    job.summarise([model.summary()], VERIFIED)
     job.report.note("Read back from the disk and compared: every shard.")
     job.report_left_out(sources_in(checkpoint.recipe))
     report_model_readers(FOLDER, checkpoint.family_or_generic, job.report)
@@ -173,10 +173,10 @@ def _write_file(
 
     report = job.report
     has_companions = len(checkpoints) > 1
-    facts = [f"Saved {job.path.name}", contents.models[0].summary()]
+    facts = [contents.models[0].summary()]
     if has_companions:
         facts.append(f"with its text encoder and VAE, {size_text(contents.size)}")
-    report.summary = " · ".join([*facts, verdict])
+    job.summarise(facts, verdict)
     report.note(f"Read back from the disk and compared: every tensor. The SHA-256 of its data is {written.sha256}.")
     job.report_left_out(source for checkpoint in checkpoints for source in sources_in(checkpoint.recipe))
 

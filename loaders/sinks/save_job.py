@@ -55,7 +55,14 @@ class Original:
 class SaveJob:
     """One save, of one file or one folder. A sink calls `check_sources`, and then `write_file` inside `staging`."""
 
-    def __init__(self, output: Output, options: SaveOptions, report: Report, hashes: SourceHashes) -> None:
+    def __init__(
+        self,
+        output: Output,
+        options: SaveOptions,
+        report: Report,
+        hashes: SourceHashes,
+        ask_host: AskHost | None = None,
+    ) -> None:
         self.output = output
         self.options = options
         self.report = report
@@ -64,11 +71,12 @@ class SaveJob:
         """Set by a rebuild."""
         self.path = output.path
         """Where the result is, once it is published. Another save may have taken the first name meanwhile."""
+        self.description = ""
+        """The published result's name, what it is, and its verdict."""
         self.account = Account()
         self.is_last = True
         """False while more jobs are to come that share its account."""
-        self.ask_host: AskHost | None = None
-        """Set inside ComfyUI."""
+        self._ask_host = ask_host
         self.sources: list[SourceFile] = []
         self.holds_workflow = False
         self._sha256 = ""
@@ -115,11 +123,17 @@ class SaveJob:
         self.holds_workflow = any(metadata.get(key) for key in WORKFLOW_FIELDS)
         return written
 
+    def summarise(self, facts: Sequence[str], verdict: str) -> None:
+        """Give the report its first line, once the result is published."""
+        parts = [self.path.name, *facts]
+        if self.holds_workflow:
+            parts.append("holds a workflow and its prompts")
+        self.description = " · ".join([*parts, verdict])
+        self.report.summary = f"Saved {self.description}"
+
     def report_for_publishing(self) -> None:
         """Add to the finished report what matters to someone who is going to share the file."""
         if self.holds_workflow:
-            facts, separator, verdict = self.report.summary.rpartition(" · ")
-            self.report.summary = f"{facts} · holds a workflow and its prompts{separator}{verdict}"
             self.report.note(
                 "Whoever has the file can read the workflow and the prompts in it. "
                 "Edit File takes them out (weightloom edit --remove workflow)."
@@ -140,8 +154,8 @@ class SaveJob:
 
         `unchecked` is what only ComfyUI can tell about it, for a job that runs outside.
         """
-        if self.ask_host:
-            return self.ask_host(path, self.report)
+        if self._ask_host:
+            return self._ask_host(path, self.report)
         if unchecked:
             self.report.note(f"Not checked, since only ComfyUI can tell: {unchecked}.")
         return VERIFIED
@@ -167,9 +181,11 @@ class SaveJob:
 
 
 @contextmanager
-def start_save(output: Output, options: SaveOptions, report: Report | None = None) -> Iterator[SaveJob]:
-    """Yield a job, and stop its background hashing afterwards."""
+def start_save(
+    output: Output, options: SaveOptions, report: Report | None = None, ask_host: AskHost | None = None
+) -> Iterator[SaveJob]:
+    """Yield a job, and stop its background hashing afterwards. Only inside ComfyUI is there a host to ask."""
     with SourceHashes() as hashes:
-        job = SaveJob(output, options, Report() if report is None else report, hashes)
+        job = SaveJob(output, options, Report() if report is None else report, hashes, ask_host)
         yield job
         job.report_for_publishing()

@@ -16,8 +16,7 @@ from support.foreign_models import foreign_tensors
 from support.prompts import SAVE, loader, node, samples, sampling, saved_name, stack
 from support.random_models import main_layers, random_lora, random_model, write
 
-from weightloom import Report
-from weightloom.loaders.host.saving import saved_files
+CARD_FIELDS = ("title", "author", "description", "license", "trigger_phrase")
 
 
 def test_the_main_job_and_a_comfyui_without_the_pack_reloads_it(server, tmp_path):
@@ -149,21 +148,43 @@ def test_an_unchanged_model_is_saved_once_from_any_tab_and_only_when_asked(serve
         count = len(list(server.base.glob("output/diffusion_models/once/*")))
         return outputs[f"{tab} save"]["weightloom"][0]["summary"].split(" · ")[0], count, tab in outputs
 
-    assert run("a", save_when="I press Save") == ("Not saved. Press Save to keep it.", 0, False)
+    assert run("a", save_when="I press Save") == ("Not saved by a run. Press Save to keep it.", 0, False)
     assert run("a") == ("Saved model_00001_.safetensors", 1, True)
-    assert run("b")[:2] == run("c", save_when="I press Save")[:2] == ("Already saved as model_00001_.safetensors", 1)
+    for same in ({}, {"save_when": "now"}, {"filename_prefix": "once/model.safetensors"}):
+        assert run("b", **same)[:2] == ("Already saved as model_00001_.safetensors", 1)
     assert run("b", precision="fp16")[1] == 2
     write(source, random_model("anima", seed=5))
     assert run("b")[1] == 3
 
 
-def test_a_save_is_not_taken_for_done_once_a_file_that_no_input_names_has_changed(host):
-    lora = host.base / "models/loras" / host.put("loras", "retrained", random_lora(main_layers("anima")))
-    written, _ = host.save("SaveLora", lora_stack=host.stack("scratch/retrained.safetensors"), rank=0)
-    saved_files.remember("by a tag", [lora], Report("Saved", written=[written]))
-    assert saved_files.earlier_report("by a tag").written == [written]
-    write(lora, random_lora(main_layers("anima"), seed=4))
-    assert saved_files.earlier_report("by a tag") is None
+def test_a_new_thumbnail_alone_is_written_only_by_save(server):
+    def run(colour, **inputs):
+        graph = {
+            "model": loader("anima"),
+            "picture": node("EmptyImage", width=32, height=32, batch_size=1, color=colour),
+            "card": node("WeightloomModelCard", thumbnail=["picture", 0], **dict.fromkeys(CARD_FIELDS, "Mine")),
+        }
+        inputs |= SAVE | {"filename_prefix": "thumbnail/model"}
+        graph["save"] = node("WeightloomSaveModel", model=["model", 0], card=["card", 0], **inputs)
+        report = server.run(graph)["save"]["weightloom"][0]
+        return report["summary"].split(".")[0], any("Save will write" in text for text in report["warnings"])
+
+    assert run(1) == ("Saved model_00001_", False)
+    assert run(0xFF0000) == ("Already saved as model_00001_", True)
+    assert run(0xFF0000, save_when="now") == ("Saved model_00002_", False)
+    assert run(0xFF0000, save_when="now") == ("Already saved as model_00002_", False)
+
+
+def test_a_stock_save_and_an_unload_leave_a_model_whole(server):
+    def run(precision):
+        lora = node("LoraLoaderModelOnly", model=["base", 0], lora_name="anima.safetensors", strength_model=0.8)
+        graph = sampling("anima") | {"base": loader("anima", precision=precision), "model": lora}
+        return samples(server, server.run(graph | {"save": node("ModelSave", model=["model", 0], filename_prefix="s")}))
+
+    first = run("fp8_scaled")
+    server.request("/free", {"unload_models": True})
+    assert relative_error(run("int8"), first) < 0.1
+    assert torch.equal(run("fp8_scaled"), first)
 
 
 def test_running_again_works_after_the_source_of_a_cached_merge_was_touched(server, host):

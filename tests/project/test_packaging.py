@@ -9,6 +9,7 @@ from environment import ROOT, copy_pack
 from packaging.requirements import Requirement
 from support.miniature import WEIGHTS
 
+from weightloom.loaders.core.version import VERSION
 from weightloom.loaders.files.hashes import cache_folder
 
 if sys.version_info >= (3, 11):
@@ -65,3 +66,7 @@ def test_the_cache_folder_can_be_chosen(monkeypatch, tmp_path):
     assert cache_folder() == tmp_path / "my $HOME %é%"
     monkeypatch.delenv("WEIGHTLOOM_CACHE")
     assert (cache_folder().name, cache_folder().is_absolute()) == ("weightloom", True)
+
+
+def test_the_version_that_saves_remember_is_the_packages():
+    assert f'\nversion = "{VERSION}"\n' in (ROOT / "pyproject.toml").read_text("utf-8")

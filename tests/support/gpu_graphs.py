@@ -218,7 +218,7 @@ def encoder_rows(host, family, precision):
     applied = _apply(host, host.model("anima.safetensors"), family, clip=clip)
     yield row("loader", clip, base=None)
     yield row("stock LoRA", stock, None)
-    yield row("Apply LoRAs", applied, "stock LoRA" if precision == "keep" else "", saved=True)
+    yield row("Apply LoRAs", applied, "stock LoRA", saved=True)
     if family == "qwen3" and precision == "keep":
         others = {"model": host.model("anima.safetensors"), "vae": host.ours("VAELoader", vae_name="wan.safetensors")}
         yield replace(

@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import torch
 from environment import comfyui_path
@@ -74,6 +76,7 @@ class Host:
     def save(self, node="SaveModel", **inputs):
         """The saved file's path, and its name in the drop-downs."""
         defaults = {"filename_prefix": "scratch/saved"} if node.endswith("Lora") else _SAVE_DEFAULTS
+        shutil.rmtree(Path(os.environ["WEIGHTLOOM_CACHE"], "receipts"), ignore_errors=True)  # so that it does write
         self.ours(node, **defaults | inputs)
         relative = re.search("In the output folder: (.*)", self.report["text"])[1]
         return self.base / "output" / relative, relative.partition("/")[2]

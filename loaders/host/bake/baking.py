@@ -22,11 +22,11 @@ from ...lora.plan import LoraPlan
 from ...recipe.tree import PATCHED, Opaque
 from ..api import host
 from ..loading.origin import ORIGIN
-from ..loading.residency import is_as_made
-from ..lora.runtime_lora import CALLBACK_KEY, runtime_changes
+from ..loading.residency import is_untouched
 from ..patcher.live import Live, read_live
 from ..patcher.patches import LoraChanges, has_parameters, host_applies_patches, our_changes
 from .beyond_weights import with_markers
+from .checksums import checksum_of_patches
 from .settings import foreign_object_patches
 from .source_weights import unpatched_checkpoint
 
@@ -60,7 +60,7 @@ def bake(patcher: Any, kind: Kind, report: Report) -> Checkpoint:
     """Return a live MODEL, CLIP or VAE as a lazy checkpoint that has all its patches in its weights."""
     origin = patcher.attachments.get(ORIGIN)
     checkpoint: Checkpoint
-    if origin and origin.merged is not None and is_as_made(patcher):  # so it need not be computed in memory
+    if origin and origin.merged is not None and is_untouched(patcher):  # so it need not be computed in memory
         checkpoint = origin.merged
     else:
         checkpoint = _with_patches(patcher, kind, report)
@@ -97,7 +97,9 @@ def _with_patches(patcher: Any, kind: Kind, report: Report) -> Checkpoint:
     baked = record(replace(base, weights=weights), in_order)
     if foreign_keys:
         report.note(f"Baked in other nodes' changes to {counted(len(foreign_keys), 'weight')}.")
-        baked = replace(baked, recipe=Opaque(PATCHED, baked.recipe, foreign_keys))
+        changes = [_changes_to(patcher, key, bypass_adapters) for key in sorted(foreign_keys)]
+        step_of_others = Opaque(PATCHED, baked.recipe, foreign_keys, partial(checksum_of_patches, changes))
+        baked = replace(baked, recipe=step_of_others)
     return baked
 
 
@@ -112,12 +114,17 @@ def _steps_for(
     for entry in patcher.patches.get(key, ()):
         steps.append(our_changes(entry) or partial(calculate_weight, [entry], key=key))
     steps.extend(patcher.weight_wrapper_patches.get(key, ()))
-    runtime_lora = runtime_changes(patcher, key)
-    if runtime_lora:
-        steps.append(runtime_lora)
     for adapter in bypass_adapters.get(key, ()):
         steps.append(partial(_with_bypass, adapter))
     return steps
+
+
+def _changes_to(patcher: Any, key: str, bypass_adapters: Mapping[str, Sequence[Any]]) -> list[object]:
+    """The same changes as data. Ours are among them, since their place in the order counts."""
+    bypassed = [
+        (type(adapter).__name__, adapter.weights, adapter.multiplier) for adapter in bypass_adapters.get(key, ())
+    ]
+    return [key, list(patcher.patches.get(key, ())), list(patcher.weight_wrapper_patches.get(key, ())), bypassed]
 
 
 def _with_our_changes(weight: Weight, changes: LoraChanges, plans: dict[LoraPlan, LoraPlan]) -> Weight:
@@ -135,8 +142,6 @@ def _bypass_adapters(patcher: Any, label: str) -> dict[str, list[Any]]:
     """The adapters of the stock bypass LoRAs, by key. They are injections, not patches; any other is refused."""
     adapters: dict[str, list[Any]] = {}
     for name, injections in patcher.injections.items():
-        if name == CALLBACK_KEY:
-            continue
         for injection in injections:
             manager = _bypass_manager(injection)
             if manager is None:

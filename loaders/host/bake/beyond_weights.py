@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ...files.container import parse_json
 from ...recipe.tree import PATCHED, Opaque
 from ..api import host
 from ..detection import detect, differing_settings, header_tensors
+from .checksums import checksum_of_weights
 
 SAMPLING = "model_sampling"
 CONFIG_FIELD = "config"
@@ -82,7 +84,7 @@ def with_markers(checkpoint: Checkpoint, patcher: Any) -> Checkpoint:
     weights = {name: weight for name, weight in checkpoint.weights.items() if name not in own}
     recipe = checkpoint.recipe
     if is_read:
-        recipe = Opaque(PATCHED, recipe, {*own, *markers})
+        recipe = Opaque(PATCHED, recipe, {*own, *markers}, partial(checksum_of_weights, markers))
     return replace(checkpoint, weights=weights | markers, recipe=recipe)
 
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from types import MethodType
+from collections.abc import Collection, Mapping
 from typing import Any
-
-import torch
 
 from ...core.report import Report
 from ...core.wording import first_few
 from ..api import host
 from ..loading.origin import ORIGIN
 from ..loading.residency import RESIDENCY_KEY
-from ..lora.runtime_lora import CALLBACK_KEY, FORCE_FORWARD, without_runtime_lora
-from ..patcher.patches import OURS, has_parameters, layer_of
+from ..lora.runtime_lora import CALLBACK_KEY
+from ..patcher.patches import OURS
+from .rebinding import CannotRebindError, Rebinder
 
 _COMPILE_WRAPPER = "torch.compile"
 _COMPILE_OPTION = "torch_compile_kwargs"
@@ -26,16 +24,8 @@ _EventTable = dict[str, dict[str, Any]]
 
 
 def foreign_object_patches(patcher: Any) -> dict[str, Any]:
-    """The object patches that other nodes made, including any that one of our runtime LoRAs wraps."""
-    foreign = {}
-    for name, object_patch in patcher.object_patches.items():
-        if hasattr(object_patch, OURS) or name.endswith(FORCE_FORWARD):
-            continue
-        unwrapped = without_runtime_lora(object_patch)
-        is_only_a_runtime_lora = unwrapped is None and object_patch is not None
-        if not is_only_a_runtime_lora:
-            foreign[name] = unwrapped
-    return foreign
+    """The object patches that other nodes made."""
+    return {name: value for name, value in patcher.object_patches.items() if not hasattr(value, OURS)}
 
 
 def _without(table: _EventTable, *unwanted_keys: str) -> _EventTable:
@@ -72,40 +62,40 @@ def _option_names(model_options: dict[str, Any]) -> list[str]:
 
 
 def carry_settings(source: Any, result: Any, report: Report) -> None:
-    """Give a new model another's settings, except those that would go on running the other's layers."""
+    """Give a new model another's settings, acting on its own layers. A warning names those that cannot."""
+    rebinder = Rebinder(source, result)
+    left_out: list[str] = []
+
+    def rebound(settings: Mapping[Any, Any]) -> dict[Any, Any]:
+        carried = {}
+        for name, value in settings.items():
+            try:
+                carried[name] = rebinder.rebound(value)
+            except CannotRebindError:
+                left_out.append(str(name or "a wrapper"))
+        return carried
+
     copy_nested = host("comfy.patcher_extension:copy_nested_dicts")
-    result.model_options = copy_nested(source.model_options)
-    result.callbacks = _without(source.callbacks, CALLBACK_KEY, RESIDENCY_KEY)
-    result.wrappers = _without(source.wrappers, CALLBACK_KEY, _COMPILE_WRAPPER)
+    options = copy_nested(source.model_options)
+    if options.pop(_COMPILE_OPTION, None):
+        left_out.append("torch.compile")
+    transformer_options = rebound(options.pop("transformer_options", {}))
+    result.model_options = {**rebound(options), "transformer_options": transformer_options}
+    result.object_patches = rebound(foreign_object_patches(source))
+    for event, by_key in _without(source.callbacks, CALLBACK_KEY, RESIDENCY_KEY).items():
+        result.callbacks[event] = rebound(by_key)
+    for event, by_key in _without(source.wrappers, CALLBACK_KEY, _COMPILE_WRAPPER).items():
+        result.wrappers[event] = rebound(by_key)
+
     result.hook_patches = copy_nested(source.hook_patches)
     result.force_cast_weights = source.force_cast_weights
     result.attachments |= {key: value for key, value in source.attachments.items() if key != ORIGIN}
-    result.additional_models = {
-        key: list(models) for key, models in source.additional_models.items() if key != _MULTI_GPU
-    }
-
-    left_out = []
-    if result.model_options.pop(_COMPILE_OPTION, None):
-        left_out.append("torch.compile")
-    if source.additional_models.get(_MULTI_GPU):
-        left_out.append("the other GPUs")
-    left_out += _carry_object_patches(source, result)
+    for key, models in source.additional_models.items():
+        if key != _MULTI_GPU:
+            result.additional_models[key] = list(models)
+        elif models:
+            left_out.append("the other GPUs")
     if left_out:
         report.warn(
             f"The merge is a new model, so it lacks {first_few(left_out)}. Put the node that adds that after the merge."
         )
-
-
-def _carry_object_patches(source: Any, result: Any) -> list[str]:
-    """Give a new model other nodes' object patches, and return the names of those that it cannot have."""
-    left_out = []
-    for name, value in foreign_object_patches(source).items():
-        is_in_diffusion_model = name.partition(".")[0] == "diffusion_model"
-        is_weightless_module = isinstance(value, torch.nn.Module) and not has_parameters(value)
-        if isinstance(value, MethodType) and value.__self__ is layer_of(source, name):
-            result.add_object_patch(name, MethodType(value.__func__, layer_of(result, name)))
-        elif is_in_diffusion_model and callable(value) and not is_weightless_module:
-            left_out.append(name)  # it may go on running the source's layers
-        else:
-            result.add_object_patch(name, value)
-    return left_out

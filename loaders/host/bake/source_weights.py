@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ...core.report import Report
@@ -20,6 +21,7 @@ from ..loading.edits import LoadRecord, checksum, differs, unless_edited
 from ..loading.origin import ORIGIN, Origin
 from ..patcher.live import Live
 from ..patcher.original_weights import has_checksum, is_still_mapped
+from .checksums import checksum_of_weights
 from .stock_files import stock_source
 
 _EDITS_NAMED = 3
@@ -34,6 +36,7 @@ def unpatched_checkpoint(patcher: Any, live: Live[Weight], report: Report) -> Ch
         in_memory = Checkpoint(live.label, weights, family=live.family, sizes=sizes)
     else:
         in_memory = Checkpoint(live.label, live.weights, generic_kind=live.kind)
+    in_memory = replace(in_memory, recipe=Opaque(IN_MEMORY, checksum=partial(checksum_of_weights, in_memory.weights)))
     parameters = dict(patcher.model.named_parameters())
     left_out = [key for key in live.elsewhere if key in parameters]  # the host computes the buffers again
     if left_out:
@@ -70,6 +73,7 @@ def _with_edits(source: Checkpoint, in_memory: Checkpoint, record: LoadRecord, r
             report.warn("More weights were changed in place, and taken from memory too.")
 
     weights = dict(source.weights)
+    may_differ: dict[str, Callable[[], bool]] = {}  # for each weight that is or may be taken from memory
     for name, live in in_memory.weights.items():
         if is_attention_config(name):  # the one in memory may be another clone's
             continue
@@ -78,19 +82,34 @@ def _with_edits(source: Checkpoint, in_memory: Checkpoint, record: LoadRecord, r
         checksums = record.checksums.get(name)
         if original is None or not live.is_float:
             weights[name] = live
+            may_differ[name] = partial(_has_other_bytes, live, original)
         elif original.shape != live.shape or _quantised_was_edited(original, live, given_dtype, checksums):
             weights[name] = live
+            may_differ[name] = lambda: True
             on_edit(name)
         elif isinstance(live, Plain) and not is_still_mapped(live) and not isinstance(original, Quantised):
-            expected = checksums.get("weight") if checksums else None
-            weights[name] = unless_edited(
-                original,
-                live,
-                given_dtype,
-                on_edit=partial(on_edit, name),
-                is_intact=partial(has_checksum, live, expected),
-            )
-    return replace(source, weights=weights, recipe=Opaque(EDITED, source.recipe, edited))
+            is_intact = cache(partial(has_checksum, live, checksums.get("weight") if checksums else None))
+            weights[name] = unless_edited(original, live, given_dtype, partial(on_edit, name), is_intact)
+            may_differ[name] = partial(_is_edited, original, live, given_dtype, is_intact, partial(on_edit, name))
+
+    def checksum_of_edits() -> str:
+        return checksum_of_weights({name: in_memory.weights[name] for name, test in may_differ.items() if test()})
+
+    return replace(source, weights=weights, recipe=Opaque(EDITED, source.recipe, edited, checksum_of_edits))
+
+
+def _has_other_bytes(live: Weight, original: Weight | None) -> bool:
+    return original is None or checksum(live.read()) != checksum(original.read())
+
+
+def _is_edited(
+    original: Weight, live: Plain, given_dtype: str, is_intact: Callable[[], bool], on_edit: Callable[[], None]
+) -> bool:
+    """Compare a whole weight now, which a save would do as it streams."""
+    if is_intact() or not differs(original, live, given_dtype, rows=live.rows):
+        return False
+    on_edit()
+    return True
 
 
 def _quantised_was_edited(original: Weight, live: Weight, given_dtype: str, checksums: dict[str, str] | None) -> bool:
@@ -138,7 +157,7 @@ def _from_stock_loader(in_memory: Checkpoint, patcher: Any, report: Report) -> C
             used[name] = weight
     result = _with_edits(replace(source, weights=used), in_memory, LoadRecord(), report)
     if _lacks_a_matrix(source, in_memory):
-        result = replace(result, recipe=Opaque(IN_MEMORY))
+        result = replace(result, recipe=in_memory.recipe)
     loaded_as = None
     if _was_cast_to_fp8(source, in_memory):
         loaded_as = Precision("fp8_scaled")

@@ -72,6 +72,14 @@ class Cells:
         changed = [self._prompt[node_id] for node_id, indices in self._varied.items() if axis_index in indices]
         return sum(map(loads, changed)), len(changed)
 
+    def nodes_that_differ(self, position: Position, earlier: Position | None) -> list[str]:
+        """The workflow's nodes whose copies differ between two cells. With no earlier cell, all that are varied."""
+        differing = []
+        for node_id, indices in self._varied.items():
+            if earlier is None or any(position[index] != earlier[index] for index in indices):
+                differing.append(node_id)
+        return differing
+
     def graph_at(self, position: Position) -> CellGraph:
         copies = {self._copy_id(node_id, position): self._copy(node_id, position) for node_id in self._varied}
         image = self._link(self._image, position)

@@ -20,6 +20,7 @@ from ...core.report import Report
 from ...core.wording import counted
 from ..api import host
 from ..graph import running_graph
+from ..loading.residency import release_models_of
 from ..prompts import Prompt, is_link, upstream_of
 from .axes import Axis
 from .cells import COMPARE, Cells, Link, Position
@@ -82,7 +83,9 @@ class Comparison:
     def next_step(self) -> tuple[str, dict[str, Any]]:
         """Return the id of the next step, and the nodes to add for it."""
         graph = running_graph()
-        cell = self._cells.graph_at(self._order[len(self._drawn)])
+        position = self._order[len(self._drawn)]
+        release_models_of(self._cells.nodes_that_differ(position, next(reversed(self._drawn), None)))
+        cell = self._cells.graph_at(position)
         nodes = {node_id: node for node_id, node in cell.nodes.items() if not graph.has_node(node_id)}
         step_id = f"{self._compare_id}.step{len(self._drawn)}"
         never_cached = f"{self._name} {len(self._drawn)}"

@@ -24,7 +24,7 @@ from ..detection import Detected
 from .builders import DiffusionBuilder, builder_for, find_builder
 from .edits import LoadRecord
 from .origin import Origin
-from .residency import admit, room_for
+from .residency import register, room_for
 from .state_dict import check_fits, meta_tensors, new_patcher, refuse_packed, state_dict, store_for_host
 
 
@@ -44,7 +44,7 @@ def load_model(
     origin = Origin(source.recipe, precision, source.metadata)
     with room_for(stored):
         fill_model(model, stored, origin.record, dynamic=patcher.is_dynamic())
-    admit(patcher, stored, origin.record, "diffusion_model")
+    register(patcher, stored, origin.record, "diffusion_model")
     origin.attach(patcher, load_model, recipe, precision)
     stored.report_fidelity(report)
     return patcher
@@ -57,7 +57,7 @@ def _model_config(builder: DiffusionBuilder, stored: StoredModel, report: Report
         # The host reads these norms to judge whether fp16 is safe.
         if name.endswith("ffn_norm1.weight") and not weight.is_low_precision:
             tensors[name] = weight.data.read()
-    detected = host("comfy.model_detection:detect_unet_config")(tensors, "")
+    detected = host("comfy.model_detection:detect_unet_config")(tensors, "", metadata=dict(stored.source.metadata))
     unet_config = {**detected, **builder.unet_config(stored.source.sizes)}
     for setting, value in honoured(stored.source, builder.settings, report).items():
         unet_config[builder.settings[setting]] = value

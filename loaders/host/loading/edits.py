@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 
 import torch
 from blake3 import blake3
 
 from ...core import dtypes
-from ...core.weights import Computed, Fill, Plain, Reading, Weight
+from ...core.weights import Computed, Fill, Plain, Reading, Weight, fill_for
 from ...files.stored import bytes_of
 
 _INTEGER_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -106,7 +105,7 @@ class _ComputedUnlessEdited(Computed):
     def __init__(self, source: Weight, comparison: _Comparison, is_intact: Callable[[], bool]) -> None:
         super().__init__(source.shape, [source])
         self._comparison = comparison
-        self._is_intact = cache(is_intact)
+        self._is_intact = is_intact
 
     def filler(self, reading: Reading) -> Fill:
         from_source = reading.of(self.sources[0])
@@ -137,6 +136,11 @@ def differs(source: Weight, live: Plain, given_dtype: str, rows: int) -> bool:
         nonlocal is_edited
         is_edited = True
 
-    # Reading the rows is what compares them.
-    unless_edited(source, live, given_dtype, on_edit).slice(0, rows).values(torch.device("cpu"))
+    compared = unless_edited(source, live, given_dtype, on_edit)
+    if compared.shape and rows < compared.rows:
+        compared = compared.slice(0, rows)
+    cpu = torch.device("cpu")
+    fill = fill_for(compared, cpu)
+    for start, stop in compared.spans():  # reading the rows is what compares them
+        fill(torch.empty(stop - start, compared.columns, dtype=torch.float32, device=cpu), start)
     return is_edited

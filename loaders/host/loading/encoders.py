@@ -19,7 +19,7 @@ from ..api import host
 from .builders import EncoderBuilder, builder_for
 from .by_family.text_encoders import T5_BY_TYPE
 from .origin import Origin
-from .residency import admit, room_for
+from .residency import register, room_for
 from .state_dict import check_fits, loading, refuse_packed, state_dict, store_for_host
 
 T5_TYPES = tuple(T5_BY_TYPE)
@@ -57,7 +57,7 @@ def load_encoder(
         )
     path = f"{_transformer_path(clip)}.{builder.submodule}".rstrip(".")
     check_fits(clip.patcher.model.get_submodule(path), stored.source)
-    admit(clip.patcher, stored, origin.record, path)
+    register(clip.patcher, stored, origin.record, path)
     origin.attach(clip.patcher, _load_patcher, recipe, precision, t5_type)
     stored.report_fidelity(report)
     return clip

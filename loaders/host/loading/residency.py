@@ -1,13 +1,14 @@
-"""Keep in RAM the computed weights of only those models that the running workflow needs.
+"""Let the models whose weights we computed give them up, and compute them again if they are ever used again.
 
-ComfyUI's cache holds on to a node's earlier results. So before a merge or a loader computes weights, earlier ones give
-theirs up. They compute them again if they are ever used again.
+Such a model is called resident. ComfyUI's cache drops the models of earlier runs by itself. Those that it keeps, such
+as a loop's or a list's, give way here when RAM is short. Compare says when it has finished with a cell's.
 """
 
 from __future__ import annotations
 
+import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,83 +20,109 @@ import torch
 from ...core.wording import size_text
 from ...sinks.stored_model import StoredModel
 from ..api import host
-from ..execution import free_ram, warn_in_browser
-from ..graph import needed_signatures, running_signature, running_step
+from ..execution import warn_in_browser
+from ..graph import running_node_id, running_step
+from . import ram
 from .deferred import defer, is_waiting
 from .edits import LoadRecord, checksum, is_read_only
-from .recycling import recycling
+from .recycling import is_any_in_use, keep_blocks_for, recycling, spare_bytes
 from .state_dict import computed_weights, state_dict
 
 RESIDENCY_KEY = "weightloom residency"
-"""The key of our callback on a patcher."""
-_ORDER = itertools.count()
+"""The key of our callbacks on a patcher."""
+_CLOCK = itertools.count()
 _EVERYTHING = 1e30  # bytes
+_WORTH_COLLECTING = 10**8  # bytes
 
 
 @dataclass(eq=False)
-class _Tenant:
+class _Resident:
     """What it takes to compute one model's weights again. It must not refer to that model."""
 
     stored: StoredModel
     record: LoadRecord
     path: str
     """Where in the host's model the checkpoint's names start."""
-    signature: str | None = field(default_factory=running_signature)
+    node_id: str | None = field(default_factory=running_node_id)
     """Of the node that made it."""
-    order: int = field(default_factory=lambda: next(_ORDER))
-    filled_in: object = field(default_factory=running_step)
-    is_fresh: bool = True
-    """Whether it has not been sampled since it was filled."""
+    last_used: int = field(default_factory=lambda: next(_CLOCK))
+    used_in: object = field(default_factory=running_step)
+    """The node that last computed or loaded it."""
+    is_awaiting_sampler: bool = True
+    """Whether it has not been sampled since then."""
+    is_released: bool = False
+    """Whether it gives way to the next model of its kind, however much RAM is free."""
     is_unedited: bool = True
     """Whether, when it last gave up its weights, none was found edited."""
 
-    @property
-    def kind(self) -> str:
-        return self.stored.source.family_or_generic.kind
+    def mark_used(self) -> None:
+        self.last_used = next(_CLOCK)
+        self.used_in = running_step()
+        self.is_awaiting_sampler = True
+        self.is_released = False
 
 
-_tenants: WeakKeyDictionary[Any, _Tenant] = WeakKeyDictionary()
+_residents: WeakKeyDictionary[Any, _Resident] = WeakKeyDictionary()
 
 
-def admit(patcher: Any, stored: StoredModel, record: LoadRecord, path: str) -> None:
+def register(patcher: Any, stored: StoredModel, record: LoadRecord, path: str) -> None:
     """Let a new model give up its weights when a later one needs the room."""
-    _tenants[patcher.model] = _Tenant(stored, record, path)
-    patcher.add_callback_with_key(
-        host("comfy.patcher_extension:CallbacksMP").ON_CLEANUP, RESIDENCY_KEY, _after_sampling
-    )
+    _residents[patcher.model] = _Resident(stored, record, path)
+    events = host("comfy.patcher_extension:CallbacksMP")
+    for event in (events.ON_LOAD, events.ON_PRE_RUN):
+        patcher.add_callback_with_key(event, RESIDENCY_KEY, _on_use)
+    patcher.add_callback_with_key(events.ON_CLEANUP, RESIDENCY_KEY, _after_sampling)
+
+
+def _on_use(patcher: Any, *details: object) -> None:
+    if patcher.model in _residents:
+        _residents[patcher.model].mark_used()
 
 
 def _after_sampling(patcher: Any) -> None:
-    if patcher.model in _tenants:
-        _tenants[patcher.model].is_fresh = False
+    if patcher.model in _residents:
+        _residents[patcher.model].is_awaiting_sampler = False
+
+
+def release_models_of(node_ids: Collection[str]) -> None:
+    """Have the models that these nodes or their copies have made give way to the next one."""
+    for resident in _residents.values():
+        if resident.node_id in node_ids:
+            resident.is_released = True
 
 
 def fill_when_used(model: Any, fill: Callable[[Any], None]) -> None:
-    """Put off `fill` until an admitted model is used, and make room for it then."""
-    tenant = _tenants[model]
+    """Put off `fill` until a registered model is used, and make room for it then."""
+    resident = _residents[model]
 
     def make_room_and_fill(waiting: Any) -> None:
-        tenant.filled_in = running_step()
-        tenant.is_fresh = True
-        with room_for(tenant.stored, apart_from=waiting):
+        resident.mark_used()
+        with room_for(resident.stored):
             fill(waiting)
 
-    defer(model, [tenant.path.partition(".")[0]], make_room_and_fill)
+    defer(model, [resident.path.partition(".")[0]], make_room_and_fill)
 
 
-def is_as_made(patcher: Any) -> bool:
+def reserve_freed_memory(model: Any) -> None:
+    """Keep the memory of models that go from now on, to compute this one into."""
+    keep_blocks_for(model, _block_sizes(_residents[model].stored))
+
+
+def is_untouched(patcher: Any) -> bool:
     """True if a model has no weights in memory, and nothing has been done to it that a save would have to keep."""
-    if not is_waiting(patcher.model) or not _tenants[patcher.model].is_unedited:
+    if not is_waiting(patcher.model) or not _residents[patcher.model].is_unedited:
         return False
-    changes_layers = any(name.startswith(_tenants[patcher.model].path) for name in patcher.object_patches)
+    changes_layers = any(name.startswith(_residents[patcher.model].path) for name in patcher.object_patches)
     changes = (patcher.patches, patcher.weight_wrapper_patches, patcher.injections, patcher.forced_hooks)
     return not changes_layers and not any(changes)
 
 
-def ram_shortage(stored: StoredModel, apart_from: Any = None) -> str:
-    """Say that a model will not fit in RAM, even once the earlier ones have gone. Empty if it will."""
+def ram_shortage(stored: StoredModel) -> str:
+    """Say that a model will not fit in RAM, even once the others have given way. Empty if it will."""
     needed = _computed_bytes(stored)
-    room = free_ram() + sum(_computed_bytes(_tenants[model].stored) for model in _unneeded(stored, apart_from))
+    room = ram.free_ram() + spare_bytes()
+    for model in _idle_models():
+        room += _computed_bytes(_residents[model].stored)
     if needed <= room:
         return ""
     return (
@@ -108,54 +135,75 @@ def _computed_bytes(stored: StoredModel) -> int:
     return sum(weight.nbytes for weight in computed_weights(stored))
 
 
+def _block_sizes(stored: StoredModel) -> list[int]:
+    return [weight.data.nbytes for weight in computed_weights(stored)]
+
+
 @contextmanager
-def room_for(stored: StoredModel, apart_from: Any = None) -> Iterator[None]:
-    """Have earlier models of this kind give up their weights, and warn if there is still too little RAM."""
-    sizes = [weight.data.nbytes for weight in computed_weights(stored)]
+def room_for(stored: StoredModel) -> Iterator[None]:
+    """Make room in RAM for a model's weights, which are computed meanwhile. It warns if there is too little."""
+    sizes = _block_sizes(stored)
     with recycling(sizes):
         if sizes:
-            shortage = ram_shortage(stored, apart_from)
-            if shortage:
-                warn_in_browser(shortage)
-            for model in _unneeded(stored, apart_from):
-                _give_up_weights(model)
+            _make_room(stored, sizes)
         yield
 
 
-def _unneeded(stored: StoredModel, apart_from: Any) -> list[Any]:
-    """The models of this kind that hold weights, and that neither the workflow nor the running node needs."""
-    tenants = sorted(_tenants.items(), key=lambda entry: entry[1].order)
-    latest = {tenant.signature: model for model, tenant in tenants}  # a node runs again when its file has changed
-    needed = [latest[signature] for signature in needed_signatures() if signature in latest]
+def _make_room(stored: StoredModel, sizes: list[int]) -> None:
+    def still_needed() -> int:
+        return sum(sizes) - spare_bytes()
 
-    unneeded = []
-    for model, tenant in tenants:
+    kind = stored.source.family_or_generic.kind
+    for model in _idle_models():
+        if _residents[model].is_released and _residents[model].stored.source.family_or_generic.kind == kind:
+            _give_up_weights(model)
+    if still_needed() > _WORTH_COLLECTING and is_any_in_use(max(sizes)):
+        gc.collect()  # a layer whose forward was ever patched refers to itself, and outlives its model
+
+    shortage = ram_shortage(stored)
+    if shortage:
+        warn_in_browser(shortage)
+    ram.ask_host_for(still_needed())
+    for model in _idle_models():
+        if still_needed() and ram.shortfall(still_needed()):
+            _give_up_weights(model)
+
+
+def _idle_models() -> list[Any]:
+    """The models that hold weights and that the running node is not using, the longest unused first."""
+    idle = []
+    for model, resident in sorted(_residents.items(), key=lambda entry: entry[1].last_used):
         is_being_sampled = getattr(model, "current_patcher", None) is not None
-        is_about_to_be = tenant.is_fresh and tenant.filled_in == running_step()
-        if model is apart_from or model in needed or is_being_sampled or is_about_to_be or is_waiting(model):
-            continue
-        if tenant.kind == stored.source.family_or_generic.kind:
-            unneeded.append(model)
-    return unneeded
+        is_about_to_be = resident.is_awaiting_sampler and resident.used_in == running_step()
+        if not (is_being_sampled or is_about_to_be or is_waiting(model)):
+            idle.append(model)
+    return idle
 
 
 def _give_up_weights(model: Any) -> None:
-    """Drop each weight that we computed and nobody has edited since."""
-    tenant = _tenants[model]
-    names = [name for name, checksums in tenant.record.checksums.items() if "weight" in checksums]
+    """Drop each weight that we computed and nobody has edited since.
+
+    All that can fail comes before the first is dropped, so that no model is left with a gap.
+    """
+    resident = _residents[model]
+    names = [name for name, checksums in resident.record.checksums.items() if "weight" in checksums]
     if not names:
         return
     _unload(model)
-    inner = model.get_submodule(tenant.path)
+    inner = model.get_submodule(resident.path)
     parameters = dict(inner.named_parameters(remove_duplicate=False))
     dropped = {}
     for name in names:
-        if name in parameters and _is_as_computed(parameters[name], tenant.record.checksums[name]):
-            dropped[name] = _drop(inner, name)
-    kept = [parameters[name] for name in tenant.stored.weights if name in parameters and name not in dropped]
-    tenant.is_unedited = all(type(tensor) is torch.nn.Parameter and is_read_only(tensor) for tensor in kept)
-    if dropped:
-        fill_when_used(model, partial(_compute_again, dropped=dropped))
+        if name in parameters and _is_as_computed(parameters[name], resident.record.checksums[name]):
+            dropped[name] = _Form(parameters[name].dtype, parameters[name].device)
+    kept = [parameters[name] for name in resident.stored.weights if name in parameters and name not in dropped]
+    resident.is_unedited = all(type(tensor) is torch.nn.Parameter and is_read_only(tensor) for tensor in kept)
+    if not dropped:
+        return
+
+    fill_when_used(model, partial(_compute_again, dropped=dropped))
+    for name in dropped:
+        _drop(inner, name)
 
 
 def _unload(model: Any) -> None:
@@ -167,7 +215,7 @@ def _unload(model: Any) -> None:
 
 
 def _is_as_computed(parameter: Any, checksums: dict[str, str]) -> bool:
-    parts = {"weight": parameter.detach()}
+    parts = {"weight": parameter}
     if isinstance(parameter, host("comfy.quant_ops:QuantizedTensor")):
         parts = parameter.state_dict("weight")
     return all(checksum(tensor) == checksums.get(suffix) for suffix, tensor in parts.items())
@@ -180,19 +228,18 @@ class _Form(NamedTuple):
     device: torch.device
 
 
-def _drop(inner: torch.nn.Module, name: str) -> _Form:
+def _drop(inner: torch.nn.Module, name: str) -> None:
     layer, _, attribute = name.rpartition(".")
     parameter = inner.get_parameter(name)
     gap = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
     setattr(inner.get_submodule(layer), attribute, torch.nn.Parameter(gap, requires_grad=False))
-    return _Form(parameter.dtype, parameter.device)
 
 
 def _compute_again(model: Any, dropped: dict[str, _Form]) -> None:
-    tenant = _tenants[model]
-    inner = model.get_submodule(tenant.path)
-    stored = replace(tenant.stored, weights={name: tenant.stored.weights[name] for name in dropped})
-    tensors = state_dict(stored, tenant.record, cast=lambda name: dropped[name].dtype)
+    resident = _residents[model]
+    inner = model.get_submodule(resident.path)
+    stored = replace(resident.stored, weights={name: resident.stored.weights[name] for name in dropped})
+    tensors = state_dict(stored, resident.record, cast=lambda name: dropped[name].dtype)
     for name, weight in stored.weights.items():
         path, _, attribute = name.rpartition(".")
         layer = inner.get_submodule(path)

@@ -40,7 +40,7 @@ def load_vae(recipe: Recipe, report: Report) -> Any:
     if is_decoder_only:
         tensors |= builder.encoder_stand_ins(source.sizes)
     with loading(source):
-        vae = host("comfy.sd:VAE")(sd=tensors)
+        vae = host("comfy.sd:VAE")(sd=tensors, metadata=dict(source.metadata))
     if vae.first_stage_model is None:
         raise unbuildable(source, "it does not recognise them")
     if is_decoder_only:

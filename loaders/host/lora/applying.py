@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...core.meter import Meter
 from ...core.report import Report
 from ...core.weights import Described
-from ...core.wording import counted, first_few
+from ...core.wording import counted
 from ...families.base import Kind
 from ...families.generic import generic_family
 from ...lora.maths import grown_shape
@@ -20,25 +20,15 @@ from ...sinks.fidelity import report_fidelity
 from ..patcher.live import Live, read_live_shapes
 from ..patcher.patches import OURS, LoraChange, LoraChanges, add_patches, layer_of
 from .lora_cache import prepare_for
-from .runtime_lora import add_runtime_loras, can_take_runtime_lora, runtime_changes
+from .runtime_lora import can_take_runtime_lora
+from .sampling import add_patches_to_keep_beside
 from .spellings import host_spellings
 
 ON_QUANTISED = ("keep_beside", "merge")
 
 
-def apply_in_graph(
-    model: Any,
-    clip: Any,
-    loras: Sequence[Lora],
-    on_quantised: str,
-    report: Report,
-    readers: Mapping[str, Sequence[str]] | None = None,
-) -> tuple[Any, Any]:
-    """Return clones of a MODEL and a CLIP with the LoRAs on them. `clip` may be None.
-
-    `readers` names the nodes after this one, for the model and for the text encoder, that see only patches.
-    """
-    readers = readers or {}
+def apply_in_graph(model: Any, clip: Any, loras: Sequence[Lora], on_quantised: str, report: Report) -> tuple[Any, Any]:
+    """Return clones of a MODEL and a CLIP with the LoRAs among their patches. `clip` may be None."""
     model = model.clone()
     patchers: dict[Kind, Any] = {"model": model}
     other = OtherModel.ELSEWHERE
@@ -53,7 +43,7 @@ def apply_in_graph(
         live = read_live_shapes(patcher, kind)
         target = target_in_graph(patcher, live, frozenset(taken))
         plans, changes = prepare_for(patcher.model, live, loras, target, report, other=other, taken=frozenset(taken))
-        _add_changes(patcher, live, changes, report, on_quantised=on_quantised, readers=readers.get(kind, ()))
+        _add_changes(patcher, live, changes, on_quantised, report)
         for plan in plans:
             _set_attention(patcher, live.prefix, plan, report)
             applied.add(plan.effect.name)
@@ -81,46 +71,41 @@ def target_in_graph(patcher: Any, live: Live[Described], taken: Collection[str])
 
 
 def _add_changes(
-    patcher: Any,
-    live: Live[Described],
-    all_changes: Sequence[LoraChange],
-    report: Report,
-    *,
-    on_quantised: str,
-    readers: Sequence[str],
+    patcher: Any, live: Live[Described], all_changes: Sequence[LoraChange], on_quantised: str, report: Report
 ) -> None:
-    """Add each weight's changes as a runtime LoRA where that spares it a second rounding, and otherwise as a patch."""
-    allows_runtime_loras = on_quantised == "keep_beside" and not readers
-    runtime_loras = {}
-    patches = {}
+    """Add each weight's changes as a patch. Samplers keep it beside the weight where that spares a second rounding."""
+    may_keep_beside = on_quantised == "keep_beside" and live.kind == "model"
+    kept_beside = {}
+    merged = {}
     rounded_twice = 0
     for name, changes in _by_weight(all_changes).items():
         weight = live.weights[name]
         key = live.prefix + name
         # ComfyUI-GGUF patches at each step, and never rounds again.
         patch_would_round = weight.is_low_precision and not is_ggml(weight)
-        is_after_runtime_lora = runtime_changes(patcher, key) is not None  # a patch would act before that one
         shape = weight.shape
         for change in changes:
             shape = grown_shape(shape, change.update)
         if shape != weight.shape:
-            patches[key] = LoraChanges(changes, grown_to=shape)
+            merged[key] = LoraChanges(changes, grown_to=shape)
         elif not patch_would_round:
-            patches[key] = LoraChanges(changes)
-        elif is_after_runtime_lora or (allows_runtime_loras and can_take_runtime_lora(patcher, key, weight.shape)):
-            runtime_loras[key] = LoraChanges(changes)
+            merged[key] = LoraChanges(changes)
+        elif may_keep_beside and can_take_runtime_lora(patcher, key, weight.shape):
+            kept_beside[key] = LoraChanges(changes, keep_beside=True)
         else:
-            patches[key] = LoraChanges(changes)
+            merged[key] = LoraChanges(changes)
             rounded_twice += 1
-    add_runtime_loras(patcher, runtime_loras)
-    add_patches(patcher, patches)
+    add_patches(patcher, merged)
+    add_patches_to_keep_beside(patcher, kept_beside)
 
-    if runtime_loras:
-        layers = counted(len(runtime_loras), "quantised layer")
-        report.note(f"The LoRAs are kept beside {layers}, so none of their detail is lost.")
+    if kept_beside:
+        report.note(
+            f"In ComfyUI's samplers the LoRAs are kept beside {counted(len(kept_beside), 'quantised layer')}, so "
+            "none of their detail is lost. A stock merge or saver, or a sampler with code of its own, merges them in."
+        )
     if rounded_twice:
         layers = counted(rounded_twice, "quantised layer")
-        remedy = _remedy_for_rounding(on_quantised, readers)
+        remedy = _remedy_for_rounding(on_quantised, live.kind)
         report.warn(f"The LoRAs were merged into {layers}, and so rounded a second time. {remedy}")
 
 
@@ -131,14 +116,11 @@ def _by_weight(changes: Sequence[LoraChange]) -> dict[str, list[LoraChange]]:
     return by_weight
 
 
-def _remedy_for_rounding(on_quantised: str, readers: Sequence[str]) -> str:
+def _remedy_for_rounding(on_quantised: str, kind: Kind) -> str:
+    if kind == "text_encoder":
+        return "They are the text encoder's. To round them once, give the stack to its loader, and unplug clip here."
     if on_quantised != "keep_beside":
         return "Choose keep_beside, or give the stack to the loader, for an accurate result."
-    if readers:
-        return (
-            f"That is because {first_few(readers)} would miss a LoRA that is kept beside the weights. "
-            "Weightloom's own save and merge nodes do not, and round only once."
-        )
     return "They are norms or biases that were cast to FP8; a Weightloom loader's fp8_scaled spares those."
 
 

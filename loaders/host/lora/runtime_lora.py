@@ -1,5 +1,7 @@
 """Runtime LoRAs: they stay out of a quantised layer's weight and act at every step, so that nothing is rounded again.
 
+Only the clone that sampling.py makes for one sampling run has them.
+
 Each takes the place of its layer's `forward`. The host's fused kernels may go around that, but they apply the layer's
 weight functions, so while the model is loaded each LoRA is one of those too. Its own `forward` takes that function
 out for the call, because a layer with any weight function loses its quantised kernel.
@@ -10,24 +12,22 @@ them before the patches.
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from ...core.errors import WeightloomError
 from ...core.wording import counted, first_few
 from ...lora.maths import with_strength_as_data
 from ..api import host
 from ..execution import warn_in_browser
-from ..patcher.patches import OURS, LoraChange, LoraChanges, layer_of
+from ..patcher.patches import LoraChange, LoraChanges, layer_of
 
 CALLBACK_KEY = "weightloom"
-"""What our callbacks, wrappers and injections are filed under in a patcher."""
-FORCE_FORWARD = "comfy_force_forward"
+"""What our LoRAs' callbacks, wrappers and injections are filed under in a patcher."""
+_FORCE_FORWARD = "comfy_force_forward"
 """A newer host's switch that keeps its fused kernels from going around a layer's forward."""
 
 WeightFunction = Callable[[torch.Tensor], torch.Tensor]
@@ -146,48 +146,28 @@ class _PlainRuntimeLora(_RuntimeLora):
 
 def can_take_runtime_lora(patcher: Any, key: str, shape: tuple[int, ...]) -> bool:
     """Whether a weight can take a runtime LoRA. A norm's cannot: the host's attention reads it directly."""
+    if key in patcher.weight_wrapper_patches:  # which must come after the LoRA, and would come before
+        return False
     return key.endswith(".weight") and len(shape) > 1 and hasattr(layer_of(patcher, key), "weight_function")
 
 
-def _forward_key(key: str) -> str:
-    return key.removesuffix("weight") + "forward"
-
-
-def add_runtime_loras(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
-    """Add these changes to a patcher as runtime LoRAs, after any that its layers have already."""
-    if not by_key:
-        return
-    for key, added in by_key.items():
+def add_runtime_loras(patcher: Any, by_key: Mapping[str, Sequence[LoraChange]]) -> None:
+    """Add these changes to a patcher as runtime LoRAs, and have the host tell us when it loads and samples it."""
+    for key, changes in by_key.items():
         layer = layer_of(patcher, key)
-        inner = patcher.object_patches.get(_forward_key(key))
-        changes = list(added.changes)
-        earlier = _runtime_lora_in(inner)
-        if earlier:
-            changes = [*earlier.changes, *changes]
-            inner = earlier.inner
+        path = key.removesuffix("weight")
         is_plain = all(change.factors.keys() == {"down", "up"} for change in changes)
         kind = _PlainRuntimeLora if is_plain and hasattr(layer, "in_features") else _RuntimeLora
-        patcher.add_object_patch(_forward_key(key), kind(layer, changes, inner).forward)
-        if hasattr(layer, FORCE_FORWARD):
-            patcher.add_object_patch(key.removesuffix("weight") + FORCE_FORWARD, True)
-    # A newer host chooses the layers to fuse again only when this id changes. It depends on the layers alone, so
-    # that a new strength does not send the model to the GPU again.
-    patcher.patches_uuid = uuid.uuid5(patcher.patches_uuid, " ".join(sorted(by_key)))
-    _register_with(patcher)
+        inner = patcher.object_patches.get(path + "forward")
+        patcher.add_object_patch(path + "forward", kind(layer, changes, inner).forward)
+        if hasattr(layer, _FORCE_FORWARD):
+            patcher.add_object_patch(path + _FORCE_FORWARD, True)
 
-
-def runtime_changes(patcher: Any, key: str) -> LoraChanges | None:
-    """The changes that a runtime LoRA makes to this weight, if it has one."""
-    if not key.endswith(".weight"):
-        return None
-    lora = _runtime_lora_in(patcher.object_patches.get(_forward_key(key)))
-    return LoraChanges(lora.changes) if lora else None
-
-
-def without_runtime_lora(object_patch: object) -> object:
-    """What another node had put where this object patch is, if it is one of ours; otherwise the patch itself."""
-    lora = _runtime_lora_in(object_patch)
-    return lora.inner if lora else object_patch
+    patcher.set_injections(CALLBACK_KEY, [host("comfy.patcher_extension:PatcherInjection")(_attach, _detach)])
+    events = host("comfy.patcher_extension:CallbacksMP")
+    patcher.add_callback_with_key(events.ON_PRE_RUN, CALLBACK_KEY, _hold)
+    patcher.add_callback_with_key(events.ON_CLEANUP, CALLBACK_KEY, _release)
+    patcher.add_callback_with_key(events.ON_CLONE, CALLBACK_KEY, _follow_deep_clone)
 
 
 def _runtime_lora_in(function: object) -> _RuntimeLora | None:
@@ -204,21 +184,6 @@ def _runtime_loras(patcher: Any) -> dict[str, _RuntimeLora]:
         if lora:
             found[name] = lora
     return found
-
-
-def _register_with(patcher: Any) -> None:
-    """Have the host tell us when it loads, samples, clones or saves this model."""
-    if CALLBACK_KEY in patcher.injections:
-        return
-    patcher.set_injections(CALLBACK_KEY, [host("comfy.patcher_extension:PatcherInjection")(_attach, _detach)])
-    events = host("comfy.patcher_extension:CallbacksMP")
-    patcher.add_callback_with_key(events.ON_PRE_RUN, CALLBACK_KEY, _hold)
-    patcher.add_callback_with_key(events.ON_CLEANUP, CALLBACK_KEY, _release)
-    patcher.add_callback_with_key(events.ON_CLONE, CALLBACK_KEY, _follow_deep_clone)
-    sampling = host("comfy.patcher_extension:WrappersMP").OUTER_SAMPLE
-    patcher.add_wrapper_with_key(sampling, CALLBACK_KEY, _sample_and_check)
-    if hasattr(patcher.model, "state_dict_for_saving"):
-        patcher.add_object_patch("state_dict_for_saving", _refuse_stock_save)
 
 
 def _attach(patcher: Any) -> None:
@@ -247,36 +212,22 @@ def _release(patcher: Any) -> None:
 
 
 def _follow_deep_clone(original: Any, clone: Any) -> None:
-    """Move a clone's runtime LoRAs onto its layers, if it has its own, as for compiling or for hooks."""
+    """Move a clone's runtime LoRAs onto its layers, if it has its own, as on a second GPU."""
     if clone.model is not original.model:
         for name, lora in _runtime_loras(clone).items():
             clone.add_object_patch(name, type(lora)(layer_of(clone, name), lora.changes, lora.inner).forward)
 
 
-def _sample_and_check(
-    sample: Any, noise: Any, latent: Any, sampler: Any, sigmas: torch.Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    """Sample, and then warn of any runtime LoRA that the host never ran."""
-    loras = _runtime_loras(sample.class_obj.model_patcher)
-    for lora in loras.values():
-        lora.has_run = False
-    result = sample(noise, latent, sampler, sigmas, *args, **kwargs)
-    skipped = {name.removesuffix(".forward"): lora for name, lora in loras.items() if not lora.has_run}
-    if skipped and len(sigmas) > 1:  # one noise level means no step
-        files = dict.fromkeys(change.update.source for lora in skipped.values() for change in lora.changes)
-        warn_in_browser(
-            f"{first_few(files)} did nothing in {counted(len(skipped), 'layer')} that ComfyUI did not run in the usual "
-            f"way: {first_few(skipped, 2)}. If this workflow uses those layers, "
-            "set on_quantised to merge in Apply LoRAs."
-        )
-    return result
-
-
-def _refuse_stock_save(*args: object, **kwargs: object) -> NoReturn:
-    raise WeightloomError(
-        "This node would save the model without its LoRAs, because Apply LoRAs keeps them beside the quantised "
-        "layers. Use Save Model (Weightloom), which bakes them in, or set on_quantised to merge."
+def warn_of_skipped_layers(patcher: Any) -> None:
+    """After sampling, warn of any runtime LoRA that the host never ran."""
+    skipped = {}
+    for name, lora in _runtime_loras(patcher).items():
+        if not lora.has_run:
+            skipped[name.removesuffix(".forward")] = lora
+    if not skipped:
+        return
+    files = dict.fromkeys(change.update.source for lora in skipped.values() for change in lora.changes)
+    warn_in_browser(
+        f"{first_few(files)} did nothing in {counted(len(skipped), 'layer')} that ComfyUI did not run in the usual "
+        f"way: {first_few(skipped, 2)}. If this workflow uses those layers, set on_quantised to merge in Apply LoRAs."
     )
-
-
-setattr(_refuse_stock_save, OURS, True)

@@ -17,6 +17,8 @@ from ..api import host
 
 OURS = "weightloom_made"
 """An attribute that marks the object patches which we add."""
+_DORA_SCALE_AT = {"lora": 4, "loha": 7, "lokr": 8}
+"""The host's adapters that add to a weight, and where each holds a DoRA's scale. After that comes any new shape."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +32,13 @@ class LoraChange:
 
 @dataclass(frozen=True, eq=False)
 class LoraChanges:
-    """Several changes to one weight, made in turn in float32. It serves as a weight wrapper too."""
+    """Several changes to one weight, made in turn in float32. It serves as a weight function too."""
 
     changes: Sequence[LoraChange]
     grown_to: Shape | None = None
     """The weight's new shape, if they make it larger."""
+    keep_beside: bool = False
+    """Whether a sampler should run them as a runtime LoRA."""
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
         return self.in_float32(weight).to(weight.dtype)
@@ -144,3 +148,17 @@ def our_changes(entry: tuple[Any, ...]) -> LoraChanges | None:
         changes: LoraChanges = patch.weights[0]  # type: ignore[attr-defined]
         return changes
     return None
+
+
+def only_adds(entry: tuple[Any, ...]) -> bool:
+    """True if one of a patcher's entries adds the same to any weight. Such entries may be applied in any order."""
+    ours = our_changes(entry)
+    if ours:
+        return ours.grown_to is None and not any(change.update.needs_weight for change in ours.changes)
+    _strength, patch, strength_model = entry[:3]
+    if strength_model != 1:
+        return False
+    if isinstance(patch, tuple):  # a difference, which has options only if it makes the weight larger
+        return len(patch) == 1 or (patch[0] == "diff" and len(patch[1]) == 1)
+    position = _DORA_SCALE_AT.get(getattr(patch, "name", ""))
+    return position is not None and all(value is None for value in patch.weights[position:])

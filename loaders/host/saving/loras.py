@@ -18,6 +18,7 @@ from ...sinks.lora_file import save_new_lora
 from ..bake.baking import bake
 from ..bake.settings import settings_of
 from ..lora.spellings import host_spellings
+from .identity import identity_of_lora
 from .request import SaveRequest
 from .verdicts import LoraCheck
 
@@ -70,9 +71,13 @@ def _baked(patcher: Any, kind: Kind, input_name: str, report: Report) -> Checkpo
 
 
 def _save(request: SaveRequest, plan: NewLoraPlan, model: Any, clip: Any) -> None:
-    with request.start("loras", SUFFIX, _precision(plan)) as job:
-        job.ask_host = LoraCheck(plan, model.model if model else None, clip.patcher.model if clip else None)
-        save_new_lora(job, plan)
+    check = LoraCheck(plan, model.model if model else None, clip.patcher.model if clip else None)
+
+    def write() -> None:
+        with request.start("loras", SUFFIX, _precision(plan), check) as job:
+            save_new_lora(job, plan)
+
+    request.once(identity_of_lora(plan), write)
 
 
 def _precision(plan: NewLoraPlan) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -27,6 +28,7 @@ from ...sinks.account import Account
 from ...sinks.gguf_file import wants_gguf
 from ...sinks.model_file import save_all_in_one, save_model
 from ...sinks.options import ModelFormat
+from ...sinks.save_job import AskHost
 from ..bake.baking import bake
 from ..bake.beyond_weights import CONFIG_FIELD, SAMPLING, config_in, marks_a_nodes_sampling, with_settings
 from ..bake.settings import settings_of
@@ -34,6 +36,7 @@ from ..lora.spellings import spellings_for_file
 from ..patcher.live import read_live_shapes
 from .checkpoint_names import as_in_checkpoint, model_prefix
 from .filename_prefix import with_ending
+from .identity import identity_of_models
 from .lone_encoders import lone_encoders
 from .request import SaveRequest
 from .verdicts import EncoderCheck, ModelCheck, NoCheck
@@ -57,7 +60,8 @@ def save_live(request: SaveRequest, value: Any, kind: Kind, model_format: ModelF
         request.report.warn(f"{checkpoint.name} is too sensitive to quantise, so it stays in high precision.")
         model_format = replace(model_format, precision=KEEP)
     if kind == "text_encoder" and checkpoint.family is None:
-        _save_each_encoder(request, checkpoint, model_format)
+        contents = identity_of_models([checkpoint], model_format)
+        request.once(contents, partial(_save_each_encoder, request, checkpoint, model_format))
     else:
         _save(request, _FOLDER_BY_KIND.get(kind, _DIFFUSION_MODELS), checkpoint, model_format, value)
 
@@ -67,19 +71,16 @@ def _save_each_encoder(request: SaveRequest, encoders: Checkpoint, model_format:
     by_name = lone_encoders(encoders, request.report)
     if not by_name:
         raise WeightloomError(f"{encoders.name} holds no text encoder that has a file of its own. Use Save Checkpoint.")
-    summaries: list[str] = []
     account = Account()
-    for name, encoder in by_name.items():
+    for number, (name, encoder) in enumerate(by_name.items(), 1):
         own_request = request
         if len(by_name) > 1 and encoder.family is None:
             own_request = replace(request, filename_prefix=with_ending(request.filename_prefix, f"_{name}"))
-        with own_request.start(_CLIP, _suffix(encoder, model_format), _precision(encoder, model_format)) as job:
-            job.ask_host = EncoderCheck(encoder)
+        suffix, precision = _suffix(encoder, model_format), _precision(encoder, model_format)
+        with own_request.start(_CLIP, suffix, precision, EncoderCheck(encoder)) as job:
             job.account = account
-            job.is_last = len(summaries) == len(by_name) - 1
+            job.is_last = number == len(by_name)
             save_model(job, encoder, model_format)
-        summaries.append(request.report.summary)
-    request.report.summary = "; ".join(summaries)
 
 
 def save_checkpoint(request: SaveRequest, model: Any, clip: Any, vae: Any, model_format: ModelFormat) -> None:
@@ -96,9 +97,14 @@ def save_checkpoint(request: SaveRequest, model: Any, clip: Any, vae: Any, model
         autoencoder = as_in_checkpoint(autoencoder, config, is_vae=True)
         checkpoint = _with_settings_of(autoencoder, checkpoint)
 
-    with request.start(_CHECKPOINTS, SUFFIX, _precision(checkpoint, model_format)) as job:
-        job.ask_host = ModelCheck(checkpoint, model, as_checkpoint=True, has_key_prefix=False)
-        save_all_in_one(job, [checkpoint, encoder, autoencoder], prefixes, model_format)
+    checkpoints = [checkpoint, encoder, autoencoder]
+    check = ModelCheck(checkpoint, model, as_checkpoint=True, has_key_prefix=False)
+
+    def write() -> None:
+        with request.start(_CHECKPOINTS, SUFFIX, _precision(checkpoint, model_format), check) as job:
+            save_all_in_one(job, checkpoints, prefixes, model_format)
+
+    request.once(identity_of_models(checkpoints, model_format), write)
 
 
 def _under_host_keys(encoder: Checkpoint, clip: Any) -> Checkpoint:
@@ -145,8 +151,12 @@ def edit_file(request: SaveRequest, path: Path, listed_name: str, removals: Sequ
         folder = _FOLDER_BY_KIND.get(str(inspection.kind)) or _FOLDER_BY_SOURCE_FOLDER.get(
             source_folder, _DIFFUSION_MODELS
         )
-    with request.start(folder, suffix_of(container), inspection.precision or "") as job:
-        save_edited(job, container, removals)
+
+    def write() -> None:
+        with request.start(folder, suffix_of(container), inspection.precision or "", None) as job:
+            save_edited(job, container, removals)
+
+    request.once([container.file, sorted(removals)], write)
 
 
 def _baked(value: Any, kind: Kind, report: Report) -> Checkpoint:
@@ -190,11 +200,18 @@ def _suffix(checkpoint: Checkpoint, model_format: ModelFormat) -> str:
 
 def _save(request: SaveRequest, folder: str, checkpoint: Checkpoint, model_format: ModelFormat, live: Any) -> None:
     """Save one model. `live` is the MODEL, CLIP or VAE that it came from, if any."""
-    with request.start(folder, _suffix(checkpoint, model_format), _precision(checkpoint, model_format)) as job:
-        if folder == _CLIP:
-            job.ask_host = EncoderCheck(checkpoint)
-        elif folder in (_DIFFUSION_MODELS, _CHECKPOINTS):
-            job.ask_host = ModelCheck(checkpoint, live, folder == _CHECKPOINTS, bool(model_format.prefix))
-        else:
-            job.ask_host = NoCheck(checkpoint, bool(model_format.prefix))
-        save_model(job, checkpoint, model_format)
+    check: AskHost
+    if folder == _CLIP:
+        check = EncoderCheck(checkpoint)
+    elif folder in (_DIFFUSION_MODELS, _CHECKPOINTS):
+        check = ModelCheck(checkpoint, live, folder == _CHECKPOINTS, bool(model_format.prefix))
+    else:
+        check = NoCheck(checkpoint, bool(model_format.prefix))
+
+    suffix, precision = _suffix(checkpoint, model_format), _precision(checkpoint, model_format)
+
+    def write() -> None:
+        with request.start(folder, suffix, precision, check) as job:
+            save_model(job, checkpoint, model_format)
+
+    request.once(identity_of_models([checkpoint], model_format), write)

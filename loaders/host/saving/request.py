@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...core.report import Report
+from ...core.report import Chart, Report
+from ...core.version import VERSION
+from ...files.receipts import Receipt, find_receipt
+from ...recipe.model_card import THUMBNAIL_FIELD
 from ...sinks.options import SaveOptions
-from ...sinks.save_job import SaveJob, start_save
+from ...sinks.save_job import AskHost, SaveJob, start_save
 from ..api import host
 from ..execution import compute_device, free_gpu_memory, progress_bar
-from .filename_prefix import PRECISION_FIELD, new_output
+from .filename_prefix import PRECISION_FIELD, new_output, read_prefix
+from .identity import Identity
 
 
 @dataclass(frozen=True)
@@ -25,18 +29,56 @@ class SaveRequest:
     options: SaveOptions
     report: Report
     always_numbered: bool = True
-    read: list[Path] = field(default_factory=list)
-    """The files that its jobs have read."""
+    is_pressed: bool = False
+    """Whether it was asked for with the Save button, and not by a plain run."""
+    descriptions: list[str] = field(default_factory=list)
+    """Of the files that its jobs have written."""
+
+    def once(self, contents: Identity, write: Callable[[], None]) -> None:
+        """Call `write`, unless the same contents were saved with the same options and their files are still there."""
+        if contents is None:
+            write()
+            self.report.note("Another pack's change to this model cannot be compared, so each run saves it again.")
+            return
+        card = dict(self.options.card)
+        thumbnail = card.pop(THUMBNAIL_FIELD, "")
+        place = [host("folder_paths:get_output_directory")(), read_prefix(self.filename_prefix), self.always_numbered]
+        with_any_thumbnail = ["node", VERSION, contents, place, sorted(card.items()), bool(self.options.workflow)]
+        with_this_thumbnail = [with_any_thumbnail, thumbnail]
+
+        receipt = find_receipt(with_this_thumbnail)
+        if receipt is None and not self.is_pressed:  # or a thumbnail from the sampler would cost gigabytes a seed
+            receipt = find_receipt(with_any_thumbnail)
+            if receipt:
+                self.report.warn("Only the thumbnail is new, so nothing was written. Save will write a file with it.")
+        if receipt:
+            self._report_again(receipt)
+            return
+
+        write()
+        receipt = Receipt.of(self.report.written, {"descriptions": self.descriptions, "report": asdict(self.report)})
+        receipt.store(with_this_thumbnail)
+        receipt.store(with_any_thumbnail)
+
+    def _report_again(self, receipt: Receipt) -> None:
+        earlier = receipt.details["report"]
+        self.report.summary = "; ".join(f"Already saved as {one}" for one in receipt.details["descriptions"])
+        self.report.notes = list(dict.fromkeys([*earlier["notes"], *self.report.notes]))
+        self.report.warnings = list(dict.fromkeys([*self.report.warnings, *earlier["warnings"]]))
+        self.report.charts = [Chart(**chart) for chart in earlier["charts"]]
+        self.report.written = [Path(path) for path in receipt.files]
+        self.report.already_saved = True
 
     @contextmanager
-    def start(self, folder: str, suffix: str, precision: str) -> Iterator[SaveJob]:
+    def start(self, folder: str, suffix: str, precision: str, ask_host: AskHost | None) -> Iterator[SaveJob]:
         """Yield a job that writes under a new name in this part of the output folder, on the host's GPU."""
         prefix = self.filename_prefix.replace(PRECISION_FIELD, precision)
         output = new_output(prefix, folder, suffix, always_numbered=self.always_numbered)
         options = replace(self.options, device=compute_device(), free_memory=free_gpu_memory, progress=progress_bar())
-        with start_save(output, options, self.report) as job:
+        with start_save(output, options, self.report, ask_host) as job:
             yield job
-        self.read.extend(file.path for file in job.sources)
+        self.descriptions.append(job.description)
+        self.report.summary = "; ".join(f"Saved {one}" for one in self.descriptions)
         place = job.path.relative_to(host("folder_paths:get_output_directory")())
         self.report.notes.insert(0, f"In the output folder: {place.as_posix()}")
 

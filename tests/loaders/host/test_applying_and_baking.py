@@ -16,6 +16,7 @@ from support.files import (
     with_kohya_lora,
     write_shards,
 )
+from support.gpu_states import PARTLY_UNLOADED, held
 from support.random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
 from support.shared_models import as_tensor, spiece_model
 
@@ -88,9 +89,9 @@ def test_a_small_lora_on_a_quantised_model_is_kept_beside_it(host):
     stack = host.stack("anima_small.safetensors")
 
     def effect(base, **options):
-        before = host.denoise(base)
-        after = host.denoise(host.ours("ApplyLoras", model=base, lora_stack=stack, **options)[0])
-        assert torch.equal(host.denoise(base), before)
+        before = host.sample(base)
+        after = host.sample(host.ours("ApplyLoras", model=base, lora_stack=stack, **options)[0])
+        assert torch.equal(host.sample(base), before)
         return after - before
 
     true, quantised = effect(host.model("anima.safetensors", "fp32")), host.model("anima.safetensors", "fp8_scaled")
@@ -98,15 +99,17 @@ def test_a_small_lora_on_a_quantised_model_is_kept_beside_it(host):
     assert relative_error(effect(quantised, on_quantised="merge"), true) > 0.3
     assert "a second time" in host.report["warnings"][0]
     applied = host.ours("ApplyLoras", model=quantised, lora_stack=stack)[0]
-    assert torch.equal(host.denoise(applied), host.denoise(applied, memory=100_000))
+    expected = host.sample(applied)
+    with held(PARTLY_UNLOADED):
+        assert torch.equal(host.sample(applied), expected)
 
 
 def test_an_int8_layer_gains_exactly_the_loras_product(host):
     """Judged on one layer: the host rounds int8's inputs, so any change shifts the noise of all the later ones."""
     base, inputs, outputs = host.model("anima.safetensors", "int8"), torch.randn(2, 5, 64), []
+    layer = base.model.diffusion_model.blocks[0].mlp.layer1
     for model in (base, host.ours("ApplyLoras", model=base, lora_stack=host.stack("anima_small.safetensors"))[0]):
-        host.management.load_models_gpu([model])
-        outputs.append(model.model.diffusion_model.blocks[0].mlp.layer1(inputs))
+        host.sample(model, steps=1, on_step=lambda *step: outputs.append(layer(inputs)))
     change = with_kohya_lora(ANIMA, lora_file(host, "anima_small"))[MLP] - ANIMA[MLP]
     assert relative_error(outputs[1] - outputs[0], inputs.double() @ change.T) < 1e-4
 
@@ -118,8 +121,10 @@ def test_a_lora_is_kept_beside_a_format_that_only_the_host_reads(host):
     model = host.stock_model(host.put("diffusion_models", "w4a4", weight | packed, "net."))
     applied = host.ours("ApplyLoras", model=model, lora_stack=host.stack("anima_stock.safetensors"))[0]
     assert "kept beside 1 quantised layer," in host.report["text"]
-    assert f"diffusion_model.{name}" not in applied.patches
-    assert relative_error(host.denoise(applied), host.denoise(model)) > 0.01
+    patched = []
+    drawn = host.sample(applied, on_step=lambda *step: patched.extend(applied.model.current_patcher.patches))
+    assert patched and f"diffusion_model.{name}" not in patched
+    assert relative_error(drawn, host.sample(model)) > 0.01
 
 
 def test_stock_model_and_clip_get_what_the_stock_lora_loader_gives(host):

@@ -7,10 +7,9 @@ import pytest
 import torch
 from support.files import dequantised, read, relative_error, with_kohya_lora
 from support.foreign_models import FOREIGN, block_weights, foreign_tensors
+from support.gpu_states import PARTLY_UNLOADED, held
 from support.prompts import loader, node, samples, sampling, stack
 from support.random_models import main_layers, random_lora, random_model
-
-from weightloom import WeightloomError
 
 LAYERS = main_layers("z_image")
 QKV = "layers.0.attention.qkv.weight"
@@ -150,44 +149,79 @@ def test_the_int8_layers_that_newer_hosts_fuse_get_their_lora(family, layer, hos
     assert relative_error(found, expected) < relative_error(without, expected) / 4
 
 
+def sampled_id(host, model):
+    seen = []
+    host.sample(model, steps=1, on_step=lambda *step: seen.append(model.model.current_patcher.patches_uuid))
+    return seen[0]
+
+
 def test_the_host_is_told_of_new_layers_and_not_of_a_new_strength(host):
     """Newer hosts choose the layers to fuse, and all send the weights again, when patches_uuid changes."""
     base = int8_model(host)
-    assert base.patches_uuid != apply(host, base).patches_uuid == apply(host, base, strength=0.5).patches_uuid
+    weak = sampled_id(host, apply(host, base, strength=0.5))
+    assert sampled_id(host, base) != sampled_id(host, apply(host, base)) == weak
+    assert weak != sampled_id(host, apply(host, stock_lora(host, base), strength=0.5))
 
 
-def test_an_encoders_layers_have_a_weight_function_which_keeps_them_out_of_cuda_graphs(host):
-    clip = host.ours("Qwen3Loader", encoder_name="qwen3.safetensors", precision="int8")
-    inputs = {"model": host.model("anima.safetensors"), "clip": clip, "lora_stack": host.stack("anima.safetensors")}
-    applied = host.ours("ApplyLoras", **inputs)[1]
-    layer = clip.cond_stage_model.qwen3_06b.transformer.model.layers[0].mlp.up_proj
-    for loaded, functions in ((applied, 1), (applied, 1), (clip, 0)):
-        host.encode(loaded)
-        assert len(layer.weight_function) == functions
+def stock_lora(host, model):
+    return host.stock("LoraLoaderModelOnly", model=model, lora_name="z_image.safetensors", strength_model=0.3)
 
 
-def test_a_stock_saver_that_was_not_foreseen_stops(host):
+def test_a_stock_lora_after_ours_leaves_ours_beside_the_weights(host):
     base = host.model("z_image.safetensors", "fp8_scaled")
-    with pytest.raises(WeightloomError, match=r"without its LoRAs.*Save Model"):
-        host.stock("ModelSave", model=apply(host, base), filename_prefix="diffusion_models/scratch/stock")
-    host.stock("ModelSave", model=base, filename_prefix="diffusion_models/scratch/stock")
-    assert len(list(host.base.glob("output/diffusion_models/scratch/stock*"))) == 1
+    expected = host.sample(apply(host, stock_lora(host, base)))
+    assert torch.equal(host.sample(stock_lora(host, apply(host, base))), expected)
 
 
-def test_wiring_a_stock_saver_later_bakes_the_lora_in_and_says_so(server):
+def test_a_model_that_is_partly_unloaded_between_runs_has_its_lora_once(host):
+    applied = apply(host, host.model("z_image.safetensors", "fp8_scaled"))
+    expected = host.sample(applied)
+    gc.collect()
+    loaded = host.management.current_loaded_models[0].model
+    loaded.partially_unload(loaded.offload_device, loaded.model_size() * 0.8)
+    with held(PARTLY_UNLOADED):
+        assert relative_error(host.sample(applied), expected) < 1e-5
+
+
+def test_a_sampler_that_goes_around_the_guider_gets_the_lora_as_a_patch(host):
+    base = host.model("z_image.safetensors", "fp8_scaled")
+    merged = host.ours("ApplyLoras", model=base, lora_stack=host.stack("z_image.safetensors"), on_quantised="merge")[0]
+    applied = apply(host, base)
+    assert "a sampler with code of its own, merges them in" in host.report["text"]
+    host.sample(applied)
+    assert torch.equal(host.denoise(applied), host.denoise(merged))
+
+
+def test_both_models_of_a_guider_have_their_loras_beside_the_weights(host):
+    import comfy.sample
+    import comfy.samplers
+    from comfy_extras.nodes_custom_sampler import Guider_DualModel
+
+    def run(first, second, cfg):
+        prompt = [[torch.ones(1, 6, 2560), {}]]
+        guider = Guider_DualModel(first, second)
+        guider.set_conds(prompt, prompt)
+        guider.set_cfg(cfg)
+        noise = torch.randn(1, 16, 8, 8, generator=torch.Generator().manual_seed(0))
+        sampler = comfy.samplers.sampler_object("euler")
+        return guider.sample(noise, torch.zeros_like(noise), sampler, torch.tensor([1.0, 0.0]), disable_pbar=True)
+
+    a, b = (apply(host, host.model(f"{name}.safetensors", "fp8_scaled")) for name in ("z_image", "z_image_b"))
+    assert relative_error(run(a, b, cfg=0.0), run(b, a, cfg=1.0)) < 1e-5
+
+
+def test_stock_savers_get_the_lora_after_sampling_too(server):
     graph = sampling("anima", node("WeightloomQwen3Loader", encoder_name="qwen3.safetensors", precision="int8")) | {
         "base": loader("anima", precision="int8"),
         "stack": stack("anima"),
         "applied": node("WeightloomApplyLoras", model=["base", 0], clip=["clip", 0], lora_stack=["stack", 0]),
         "model": node("ModelSamplingAuraFlow", model=["applied", 0], shift=3.0),
     }
-    assert server.run(graph)["applied"]["weightloom"][0]["warnings"] == []
+    (warning,) = server.run(graph)["applied"]["weightloom"][0]["warnings"]
+    assert "a second time. They are the text encoder's" in warning
     graph["save"] = node("ModelSave", model=["model", 0], filename_prefix="wired/model")
     graph["save clip"] = node("CLIPSave", clip=["applied", 1], filename_prefix="wired/clip")
-    for warning, saver in zip(
-        server.run(graph)["applied"]["weightloom"][0]["warnings"], ("ModelSave", "CLIPSave"), strict=True
-    ):
-        assert f"a second time. That is because {saver} would miss" in warning
+    server.run(graph)
     lora = read(server.base / "models/loras/anima.safetensors")
     for saved, family, strength, wrapper, name in (
         ("model", "anima", 0.8, "lora_unet", "blocks.0.mlp.layer1.weight"),

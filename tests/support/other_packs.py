@@ -1,0 +1,127 @@
+"""Stand-ins for what other packs' nodes do. The test servers load it as a node pack."""
+
+from functools import partial
+from pathlib import Path
+
+
+def _node(required, returns, **attributes):
+    """Make a node class of a function."""
+
+    def make(function):
+        members = {
+            "INPUT_TYPES": classmethod(lambda cls: {"required": required}),
+            "RETURN_TYPES": returns,
+            "FUNCTION": "run",
+            "run": staticmethod(function),
+        }
+        NODE_CLASS_MAPPINGS[function.__name__] = type(function.__name__, (), members | attributes)
+        return function
+
+    return make
+
+
+NODE_CLASS_MAPPINGS = {}
+_MODEL = {"model": ("MODEL",)}
+
+
+@_node(_MODEL, ("PIPE",))
+def ToPipe(model):
+    return ({"model": model},)
+
+
+@_node({"pipe": ("PIPE",)}, ("MODEL",))
+def FromPipe(pipe):
+    return (pipe["model"],)
+
+
+@_node({"first": ("*",), "second": ("*",), "use_second": ("BOOLEAN", {})}, ("*",))
+def Switch(first, second, use_second):
+    return (second if use_second else first,)
+
+
+@_node({"numbers": ("STRING", {})}, ("FLOAT",), OUTPUT_IS_LIST=(True,))
+def FloatList(numbers):
+    return ([float(number) for number in numbers.split()],)
+
+
+@_node(_MODEL, (), OUTPUT_NODE=True)
+def ReadPatches(model):
+    """Shows what the patches add to one weight, as an extractor finds it."""
+    import comfy.lora
+    import torch
+
+    key = "diffusion_model.blocks.0.mlp.layer1.weight"
+    zeros = torch.zeros(model.model.get_parameter(key).shape)
+    return {"ui": {"change": [comfy.lora.calculate_weight(model.patches.get(key, []), zeros, key).tolist()]}}
+
+
+@_node(_MODEL | {"stem": ("STRING", {})}, ("MODEL",), IS_CHANGED=staticmethod(lambda **inputs: float("nan")))
+def LoraByStem(model, stem):
+    """Finds its file by a name without folder or suffix."""
+    import folder_paths
+
+    import nodes
+
+    name = next(name for name in folder_paths.get_filename_list("loras") if Path(name).stem == stem)
+    return nodes.LoraLoaderModelOnly().load_lora_model_only(model, name, 1.0)
+
+
+def _negated(block, *arguments, **options):
+    return -type(block).forward(block, *arguments, **options)
+
+
+@_node(_MODEL, ("MODEL",))
+def NegateMlp(model):
+    """Patches a layer with a function that holds that layer, as NegPip does."""
+    clone = model.clone()
+    path = "diffusion_model.blocks.0.mlp"
+    clone.add_object_patch(f"{path}.forward", partial(_negated, clone.get_model_object(path)))
+    return (clone,)
+
+
+@_node({"value": ("FLOAT", {"default": 0.0})}, ("FLOAT",))
+def LoopStart(value):
+    return (value,)
+
+
+class LoopEnd:
+    """Runs all that lies between LoopStart and itself again, with `step` added to the value, `turns` times in all."""
+
+    RETURN_TYPES = ("*",)
+    FUNCTION = "run"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        required = {"result": ("*",), "turns": ("INT", {"default": 2}), "step": ("FLOAT", {"max": 1e9})}
+        return {"required": required, "hidden": {"graph": "DYNPROMPT", "own_id": "UNIQUE_ID"}}
+
+    def run(self, result, turns, step, graph, own_id):
+        from comfy_execution.graph_utils import GraphBuilder, is_link
+
+        if turns == 1:
+            return (result,)
+        builder, copies = GraphBuilder(), {}
+
+        def copy_of(node_id):
+            """None for a node outside the loop."""
+            if node_id not in copies:
+                node = graph.get_node(node_id)
+                inputs = dict(node["inputs"])
+                if node["class_type"] == "LoopStart":
+                    inputs["value"] += step
+                for name, value in node["inputs"].items():
+                    if is_link(value) and copy_of(value[0]):
+                        inputs[name] = copy_of(value[0]).out(value[1])
+                copies[node_id] = None
+                if inputs != node["inputs"]:
+                    copies[node_id] = builder.node(node["class_type"], **inputs)
+                    copies[node_id].set_override_display_id(graph.get_display_node_id(node_id))
+            return copies[node_id]
+
+        end = copy_of(own_id)
+        end.set_input("turns", turns - 1)
+        return {"result": (end.out(0),), "expand": builder.finalize()}
+
+
+NODE_CLASS_MAPPINGS["LoopEnd"] = LoopEnd
