@@ -45,7 +45,7 @@ export class Panel {
     const Editor = EDITORS[node.comfyClass];
     this.editor = Editor && new Editor(node, onChange);
     this.more = new More(node, () => this.fit?.());
-    this.save = saveButton(node);
+    this.save = saveButton(node, onChange);
     const parts = [this.more.root, this.save?.root, this.editor?.root ?? this.file, this.report];
     this.content = element("div", "weightloom", ...parts.filter(Boolean));
     this.mount = element("div", "weightloom-mount", this.content);
@@ -113,7 +113,8 @@ export class Panel {
   changedFile(entries, entry) {
     const { submission } = outcomeOf(entry.id);
     const outcomes = upstreamOf(entries, entry).map(({ id }) => outcomeOf(id));
-    for (const { report } of outcomes.filter((outcome) => outcome?.submission === submission)) {
+    const ofThisRun = outcomes.filter((outcome) => outcome?.submission === submission);
+    for (const report of ofThisRun.flatMap(({ reports }) => reports ?? [])) {
       const [name] = changedFiles(report, this.onChange);
       if (name) return `${name} has been changed or removed`;
     }
@@ -128,13 +129,13 @@ export class Panel {
     this.save?.update(uses[0]);
     this.editor?.update(entries, uses[0], memory);
     const runs = uses.flatMap((entry) => {
-      const { report, errors, signature: then } = outcomeOf(entry.id) ?? {};
+      const { reports = [], errors, signature: then } = outcomeOf(entry.id) ?? {};
       if (!then) return [];
       const changed = then !== signatureOf(entries, entry) && "something has changed since this ran";
       const stale = entry.off ? `this node is ${entry.off}` : changed || this.changedFile(entries, entry);
       const place = uses.length > 1 && `In ${entry.path.map(({ title, id }) => `${title} #${id}`).join(", ")}:`;
-      const chosen = report?.comparison && chosenCell(entries, report.comparison);
-      return errors && stale ? [] : [{ report, errors, stale, place, chosen }];
+      const chosen = reports[0]?.comparison && chosenCell(entries, reports[0].comparison);
+      return errors && stale ? [] : [{ reports, errors, stale, place, chosen }];
     });
     const inRows = this.editor?.messages?.() ?? [];
     const state = { runs, inRows, file: this.describeFile(entries, uses[0]), off: uses.every(({ off }) => off) };
@@ -145,7 +146,7 @@ export class Panel {
   draw({ runs, inRows, file = { summary: "", problems: [], warnings: [] }, off }) {
     const current = runs.filter(({ stale }) => !stale);
     const hasFailed = current.some(({ errors }) => errors);
-    const said = current.flatMap(({ report }) => report?.warnings ?? []);
+    const said = current.flatMap(({ reports }) => reports).flatMap(({ warnings }) => warnings);
     // A run repeats what the header told us. Only what it cannot know, such as a wrong encoder, stays.
     const unsaid = {
       summary: "",
@@ -157,13 +158,16 @@ export class Panel {
     this.content.classList.toggle("weightloom-off", off);
   }
 
-  runView({ report, errors, stale, place, chosen }, inRows) {
+  runView({ reports, errors = [], stale, place, chosen }, inRows) {
     const labels = [place, stale && `Out of date: ${stale}.`].filter(Boolean);
-    const isNew = (text) => !inRows.includes(text);
-    const body = errors
-      ? errors.filter(isNew).map(problemView)
-      : reportView({ ...report, warnings: report.warnings.filter(isNew) }, this.open && !stale, this.isInspect);
-    if (report?.comparison) body.push(...gridView(report.comparison, chosen, this.onChange));
+    const said = new Set(inRows); // the items of a list often have the same warning
+    const isNew = (text) => !said.has(text) && said.add(text);
+    const body = errors.filter(isNew).map(problemView);
+    const isOpen = this.open && !stale && reports.length === 1;
+    for (const report of reports) {
+      body.push(...reportView({ ...report, warnings: report.warnings.filter(isNew) }, isOpen, this.isInspect));
+      if (report.comparison) body.push(...gridView(report.comparison, chosen, this.onChange));
+    }
     return element(
       "div",
       "weightloom-run",

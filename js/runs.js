@@ -24,7 +24,8 @@ function keyOf(workflow) {
   return JSON.stringify([workflow.id, settings.map((one) => JSON.stringify(one)).sort()]);
 }
 
-function submit() {
+/** Note how the workflow is set, for a job that is about to be queued. */
+export function submit() {
   const entries = flatten(app.rootGraph);
   const ours = [...entries.values()].filter(({ node }) => isOurs(node));
   const signatures = new Map(ours.map((entry) => [entry.id, signatureOf(entries, entry)]));
@@ -33,6 +34,7 @@ function submit() {
   submissions.delete(key);
   submissions.set(key, latest);
   if (submissions.size > MAX_REMEMBERED) submissions.delete(submissions.keys().next().value);
+  return latest;
 }
 
 let isSubmitting = false;
@@ -65,7 +67,7 @@ function keep(submission, id, outcome) {
     .set(id, { ...outcome, submission, signature: submission.signatures.get(id) });
 }
 
-/** {report} or {errors}, with the signature that the node had when it was queued. */
+/** {reports} or {errors}, with the signature that the node had when it was queued. */
 export function outcomeOf(id) {
   const outcome = outcomes.get(activeTab() ?? {})?.get(id);
   const isThisGraphs = outcome?.submission.graphId === app.rootGraph.id; // for a moment, a new graph has the old tab
@@ -92,17 +94,21 @@ export function collectRefusals() {
   const now = app.extensionManager?.lastNodeErrors ?? app.lastNodeErrors;
   if (now === refusals || latest?.tab !== activeTab()) return;
   refusals = now;
-  for (const [id, { errors }] of Object.entries(now ?? {})) {
+  keepRefusals(latest, now);
+}
+
+export function keepRefusals(submission, nodeErrors) {
+  for (const [id, { errors }] of Object.entries(nodeErrors ?? {})) {
     // The host repeats our one sentence for each input that was checked, after that input's name.
     const sentence = ({ type, message, details }) =>
       type === "custom_validation_failed" ? details.replace(/^\w+ - /, "") : `${message}: ${details}`;
-    keep(latest, id, { errors: [...new Set(errors.map(sentence))] });
+    keep(submission, id, { errors: [...new Set(errors.map(sentence))] });
   }
 }
 
 export function watchRuns({ onChange, onSaved }) {
   function jobOf(id) {
-    if (job?.id !== id) job = { id, comparisons: new Map() };
+    if (job?.id !== id) job = { id, comparisons: new Map(), reports: new Map() };
     return job;
   }
   async function record(promptId, id, outcome) {
@@ -110,19 +116,33 @@ export function watchRuns({ onChange, onSaved }) {
     onChange();
   }
   const on = (name, handle) => api.addEventListener(name, ({ detail }) => handle(detail));
+  on("progress_state", ({ prompt_id, nodes }) => (jobOf(prompt_id).progress = nodes));
   on("executed", ({ prompt_id, node, display_node, output }) => {
-    const sent = output?.weightloom?.flat()[0];
-    if (!sent) return;
-    const report = typeof sent === "string" ? JSON.parse(sent) : sent; // an object, if a program ran it first
-    if (display_node && node !== display_node && !report.comparison) return; // a copy, in one of Compare's cells
-    if (report.comparison) jobOf(prompt_id).comparisons.set(display_node ?? node, report);
-    if (report.summary.startsWith("Saved ")) onSaved();
-    record(prompt_id, display_node ?? node, { report });
+    // Each is an object if a program ran it first.
+    const sent = (output?.weightloom?.flat() ?? []).map((one) => (typeof one === "string" ? JSON.parse(one) : one));
+    if (!sent.length) return;
+    const id = display_node ?? node;
+    const { comparisons, reports } = jobOf(prompt_id);
+    if (sent[0].comparison) {
+      comparisons.set(id, sent[0]);
+      return record(prompt_id, id, { reports: [sent[0]] });
+    }
+    if ([...comparisons.keys()].some((compare) => node.startsWith(`${compare}.`))) return; // a copy, in a cell
+    if (sent.some(({ written, already_saved }) => written.length && !already_saved)) onSaved();
+    // There is one for each item of a list, and for each turn of a loop.
+    const all = [...(reports.get(id) ?? []), ...sent];
+    reports.set(id, [...new Map(all.map((one) => [JSON.stringify({ ...one, watch: "" }), one])).values()]);
+    record(prompt_id, id, { reports: reports.get(id) });
   });
-  function stop({ prompt_id, node_id, node_type }, message) {
+  function stop({ prompt_id, node_id }, message) {
     const report = jobOf(prompt_id).comparisons.get(node_id); // whose finished cells are still worth a look
-    if (report) record(prompt_id, node_id, { report: { ...report, warnings: [message, ...report.warnings] } });
-    else if (node_type?.startsWith("Weightloom")) record(prompt_id, node_id, { errors: [message] });
+    if (report) record(prompt_id, node_id, { reports: [{ ...report, warnings: [message, ...report.warnings] }] });
+    else {
+      // The host blames a failure inside a loop on the loop's own node.
+      const isFailed = ({ state, real_node_id }) => state === "running" && real_node_id === node_id;
+      const id = Object.values(jobOf(prompt_id).progress ?? {}).findLast(isFailed)?.display_node_id ?? node_id;
+      record(prompt_id, id, { errors: [message], reports: jobOf(prompt_id).reports.get(id) });
+    }
   }
   on("execution_error", (detail) => stop(detail, detail.exception_message.trim()));
   on("execution_interrupted", (detail) => stop(detail, "Cancelled before it finished."));

@@ -1,34 +1,36 @@
-// The Save button, which runs one node that writes, as if its save_when said "every run".
+// The Save button, which runs one node that writes, and changes nothing in the workflow.
 
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { flatten } from "./graph.js";
+import { keepRefusals, submit } from "./runs.js";
 import { button, element } from "./views.js";
 
-/** Returns {root, update}, or nothing for a node that does not write. */
-export function saveButton(node) {
-  const widget = node.widgets?.find(({ name }) => name === "save_when");
-  if (!widget) return undefined;
-  let isPressed = false;
-  let isSaving = false;
-  // The host queues in turn, so a run that was asked for earlier may be sent after the press.
-  widget.beforeQueued = ({ isPartialExecution } = {}) => {
-    isSaving = isPressed && isPartialExecution;
-    if (isSaving) isPressed = false;
-  };
-  widget.serializeValue = () => {
-    const value = isSaving ? "every run" : widget.value;
-    isSaving = false;
-    return value;
-  };
-  function save() {
-    const uses = [...flatten(app.rootGraph).values()].filter((entry) => entry.node === node && !entry.off);
-    const ids = uses.map(({ id }) => id);
-    isPressed = ids.length > 0;
-    if (isPressed) app.queuePrompt(0, 1, ids);
-    else app.extensionManager?.toast?.add({ severity: "warn", summary: "Turn this node on to save.", life: 4000 });
+const warn = (summary, detail) => app.extensionManager?.toast?.add({ severity: "warn", summary, detail, life: 8000 });
+
+/** Not through app.queuePrompt, which lets seeds move on, and drops a job while it is queueing another. */
+async function save(node, onChange) {
+  const uses = [...flatten(app.rootGraph).values()].filter((entry) => entry.node === node && !entry.off);
+  const ids = uses.map(({ id }) => id);
+  if (!ids.length) return warn("Turn this node on to save.");
+  const submission = submit();
+  try {
+    const prompt = await app.graphToPrompt();
+    for (const id of ids) prompt.output[id].inputs.save_when = "now";
+    await api.queuePrompt(0, prompt, { partialExecutionTargets: ids });
+  } catch (error) {
+    keepRefusals(submission, error.response?.node_errors);
+    warn("Nothing was saved.", String(error));
+    onChange();
   }
+}
+
+/** Returns {root, update}, or nothing for a node that does not write. */
+export function saveButton(node, onChange) {
+  if (!node.widgets?.some(({ name }) => name === "save_when")) return undefined;
   const always = element("p", "weightloom-label", "Run saves it too, whenever it has changed.");
-  const press = button("weightloom-save", "Save what is set now, without drawing a picture", save, "Save");
+  const label = "Save what is set now, without drawing a picture";
+  const press = button("weightloom-save", label, () => save(node, onChange), "Save");
   return {
     root: element("div", "", press, always),
     update: ({ values }) => (always.hidden = values.save_when !== "every run"),
