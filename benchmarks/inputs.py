@@ -21,8 +21,9 @@ MODELS = {
     "z_image_b": ("z_image", {}),
     **{f"narrow_{depth}": ("anima", {**NARROW, "depth": depth}) for depth in (28, 70, 140, 280)},
     "short": ("anima", {"depth": 3}),
+    "z_image_small": ("z_image", {"depth": 8, "width": 1024, "mlp_width": 2730}),
 }
-FINE_TUNES = ("anima_b", "anima_c", "anima_d", "short_b", "short_c", "short_d")
+FINE_TUNES = ("anima_b", "anima_c", "anima_d", "short_b", "short_c", "short_d", "z_image_small_b")
 """Each is its base with every weight moved by 2%."""
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import json
 import os
 import shutil
@@ -214,38 +213,44 @@ def strengths(patcher: str, precision: str) -> None:
             del model
 
 
-def tries(what: str) -> None:
-    """Four tries under dynamic VRAM, all kept, as the host's cache keeps them. Each is sampled for one step."""
-    import psutil
-
+def tries(what: str, name: str) -> None:
+    """Four runs under dynamic VRAM, each with a new value and sampled for one step; or Compare with six cells."""
     host, settings = gpu_host(dynamic=True)
+    from executor import Executor
     from support.gpu_states import STREAMED, held
+    from support.prompts import loader, node, stack
 
-    def private_bytes() -> int:
-        """Resident memory, less maps of files and the host's pinned copy, which both give way when RAM is short."""
-        ctypes.CDLL(None).malloc_trim(0)  # or glibc's free memory would count
-        memory = psutil.Process().memory_info()
-        return memory.rss - memory.shared - host.management.TOTAL_PINNED_MEMORY
+    family = "z_image" if "z_image" in name else "anima"
+    base = {"a": loader(family, f"{name}.safetensors"), "b": loader(family, f"{name}_b.safetensors")}
+    base["picture"] = node("OneStep", model=["model", 0])
+
+    def graph(value: float) -> dict:
+        if what == "stock":
+            return {"model": node("ModelMergeSimple", model1=["a", 0], model2=["b", 0], ratio=value)}
+        if what == "loader":
+            lora = stack(f"{name}_0")
+            lora["inputs"]["strength_model"] = value
+            return {"stack": lora, "model": loader(family, f"{name}.safetensors", lora_stack=["stack", 0])}
+        return {"model": node("WeightloomMerge", model_a=["a", 0], model_b=["b", 0], method="blend", ratio=value)}
 
     with settings, held(STREAMED):  # so that the stand-in's "VRAM" is never written to, and takes no RAM
-        a, b = (host.model(f"{name}.safetensors") for name in ("anima", "anima_b"))
-        ways = {
-            "merge": lambda n: host.ours("Merge", model_a=a, model_b=b, method="blend", ratio=0.2 + n / 10),
-            "stock": lambda n: host.stock("ModelMergeSimple", model1=a, model2=b, ratio=0.2 + n / 10),
-            "loader": lambda n: host.model("anima.safetensors", lora_stack=host.stack("anima_0.safetensors", 1 + n)),
-        }
-        host.sample(a, steps=1, size=32)  # what any sampling takes is not the tries'
+        executor = Executor(host)
+        executor.run(base | {"picture": node("OneStep", model=["a", 0])}, "picture")  # what any sampling takes
         host.management.unload_all_models()
-        before = private_bytes()
-        kept, seconds, held_bytes = [], [], []
-        for number in range(4):
-            start = time.perf_counter()
-            kept.append(ways[what](number))
-            host.sample(kept[-1], steps=1, size=32)
-            seconds.append(time.perf_counter() - start)
-            held_bytes.append(private_bytes() - before)
-        RESULT["part_seconds"] = statistics.median(seconds[1:])
-        RESULT["result"] = max(held_bytes) / a.model_size()
+        before = executor.private_bytes()
+        seconds = []
+        if what == "cells":
+            axis = json.dumps({"node": "model", "input": "ratio", "values": [0.1, 0.2, 0.3, 0.4, 0.6, 0.7]})
+            compare = node("WeightloomCompare", image=["picture", 0], x=axis, y="")
+            with measured():
+                executor.run(base | graph(0.5) | {"compare": compare}, "compare")
+        else:
+            for value in (0.2, 0.3, 0.4, 0.6):
+                start = time.perf_counter()
+                executor.run(base | graph(value), "picture")
+                seconds.append(time.perf_counter() - start)
+            RESULT["part_seconds"] = statistics.median(seconds[1:])
+        RESULT["result"] = (max(executor.held_bytes[1:]) - before) / (MODELS / f"{name}.safetensors").stat().st_size
 
 
 def doras(count: str) -> None:

@@ -156,15 +156,16 @@ def strengths(bench: Bench) -> None:
 
 
 def tries(bench: Bench) -> None:
-    bench.model("anima_b")
-    commands = {f"four tries, {what}": bench.job("tries", what) for what in ("merge", "stock", "loader")}
-    merge, stock, loader = bench.compare(commands, bench.model("anima"))
-    target("four merges, models' worth of RAM", merge.result, at_most=1.3)
-    target("four loads with another LoRA strength, models' worth of RAM", loader.result, at_most=1.3)
-    print(f"  ModelMergeSimple holds {stock.result:.2f} models")
-    target(
-        "a new ratio's first step, times ModelMergeSimple's time", merge.part_seconds / stock.part_seconds, at_most=1
-    )
+    for name in ("z_image_small", "anima"):
+        bench.model(f"{name}_b")
+        commands = {f"{name}, {what}": bench.job("tries", what, name) for what in ("merge", "stock", "loader", "cells")}
+        merge, stock, loader, cells = bench.compare(commands, bench.model(name))
+        print(f"  ModelMergeSimple holds {stock.result:.2f} models")
+        target("four merges, models' worth of RAM", merge.result, at_most=1.3)
+        target("four loads with another LoRA strength, models' worth of RAM", loader.result, at_most=1.3)
+        target("six cells, models' worth of RAM", cells.result, at_most=1.3)
+        ratio = merge.part_seconds / stock.part_seconds
+        target("a new ratio's first step, times ModelMergeSimple's time", ratio, at_most=1)
 
 
 def doras(bench: Bench) -> None:
