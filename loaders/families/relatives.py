@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 _STOCK_MODEL = "load it with the stock Load Diffusion Model"
+_GGUF_PACK = "load it with ComfyUI-GGUF's CLIP loader"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ _RELATIVES = (
     Relative("a pixel-space Z-Image", r"dec_net\.cond_embed\.weight", _STOCK_MODEL),
     Relative("a Z-Image with an image encoder (Omni)", r"siglip_embedder\.0\.weight", _STOCK_MODEL),
     Relative("a Lumina 2 model", r"noise_refiner\.0\.adaLN_modulation\.1\.weight", _STOCK_MODEL),
+    Relative("a Gemma text encoder, or one built like it", r"blk\.0\.post_ffw_norm\.weight", _GGUF_PACK),
+    Relative("a language model with experts (MoE)", r"blk\.\d+\.ffn_gate_exps\.weight", _GGUF_PACK),
     Relative(
         "an Anima ControlNet-LLLite",
         r"lllite_(conditioning1|dit_\w+)\..+",
