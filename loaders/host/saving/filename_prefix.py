@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import time
@@ -96,10 +97,16 @@ def new_output(filename_prefix: str, folder: str, suffix: str, *, always_numbere
     except Exception as error:  # the host's is a bare one
         raise WeightloomError(f"{what} follows a link that leads out of the output folder. Change it.") from error
 
-    def numbered(attempt: int) -> Path:
-        return Path(parent, f"{stem}_{counter + attempt:05}_{suffix}")
+    inside = Path(os.path.relpath(parent, Path(root, folder)))
+    listed_folders = [Path(listed, inside) for listed in host("folder_paths:get_folder_paths")(folder)]
 
-    plain = Path(parent, stem + suffix)
-    if always_numbered or os.path.lexists(plain):
-        return Output(numbered(0), another=numbered)
-    return Output(plain, another=lambda attempt: numbered(attempt - 1) if attempt else plain)
+    def is_free(name: str) -> bool:
+        """A file of the same name in another folder of the list would hide the new one."""
+        return not any(os.path.lexists(Path(place, name)) for place in (parent, *listed_folders))
+
+    def free_name(attempt: int) -> Path:
+        numbered = (f"{stem}_{number:05}_{suffix}" for number in itertools.count(counter + attempt))
+        plain = [] if always_numbered else [stem + suffix]
+        return Path(parent, next(filter(is_free, itertools.chain(plain, numbered))))
+
+    return Output(free_name(0), another=free_name)
