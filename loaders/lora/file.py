@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..core import dtypes
@@ -255,3 +255,8 @@ def describe_modules(modules: Iterable[Module]) -> tuple[str, str]:
     if len(ranks) == 1:
         return kinds, f"rank {ranks[0]}"
     return kinds, f"rank {ranks[0]}-{ranks[-1]}"
+
+
+def is_finite(tensors: Mapping[str, Plain]) -> bool:
+    """Read a module's tensors, and say whether they are free of NaN and infinity."""
+    return all(tensor.read().float().isfinite().all() for tensor in tensors.values())

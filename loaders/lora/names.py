@@ -19,6 +19,8 @@ from ..families import FAMILIES
 from ..families.base import Family, Part
 from ..families.layout import NATIVE, Layout
 
+NORM_SCALE = r"(?:(?<=_norm)|(?<=\.norms\.\d))\.scale$"
+"""Matches what follows a norm's name in the files that call its weight a scale."""
 _NUMBER = re.compile(r"(?<![^_])[0-9]+(?![^_])")
 _TEXT_WRAPPER = re.compile(r"(^|_)(te[0-9]?|text_encoders?|text_model|cond_stage_model)(_|$)")
 # What torch.compile, activation checkpointing and PEFT put in the middle of a name.
@@ -90,7 +92,7 @@ def is_doubtful(wrapper: str) -> bool:
 
 def _flat_module(weight_name: str) -> str:
     """The flattened name of the module that holds a weight."""
-    return flatten(re.sub(r"\.weight$|(?<=_norm)\.scale$", "", weight_name))
+    return flatten(re.sub(rf"\.weight$|{NORM_SCALE}", "", weight_name))
 
 
 def _templates_of(family: Family) -> set[str]:

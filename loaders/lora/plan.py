@@ -20,7 +20,7 @@ from ..quant.unreadable import refuse_unreadable
 from ..recipe.lora import Lora, OtherModel, telling_apart
 from ..recipe.metadata import provenance_of, stated_triggers, trigger_words, with_triggers
 from ..recipe.tree import Provenance
-from .file import LoraFile, Module, describe_modules, read_lora
+from .file import LoraFile, Module, describe_modules, is_finite, read_lora
 from .guess import family_of, made_for
 from .names import Placement, Target
 from .peft import PeftConfig, read_config
@@ -124,7 +124,7 @@ def plan_lora(
     tensors = open_lora(lora)
     source = label or tensors.name
     tensors = replace(tensors, name=source)
-    file = read_lora(tensors)
+    file = _without_unfilled_projection(read_lora(tensors), source, report)
 
     target, modules = _modules_for(target, file, other)
     if not modules:
@@ -181,6 +181,18 @@ def plan_lora(
         metadata=metadata,
         attention_configs=_place_attention_configs(source, file, target, report),
     )
+
+
+def _without_unfilled_projection(file: LoraFile, source: str, report: Report) -> LoraFile:
+    """Leave out a text_projection of NaN. The stock LoraSave extracts one from memory that SDXL never fills or uses."""
+    modules = []
+    for module in file.modules:
+        is_suspect = module.name.endswith("clip_l.transformer.text_projection")
+        if is_suspect and not is_finite(module.tensors):
+            report.note(f"Left out of {source}, since the model never uses it: {module.name}.")
+        else:
+            modules.append(module)
+    return replace(file, modules=modules)
 
 
 def _modules_for(target: Target, file: LoraFile, other: OtherModel) -> tuple[Target, list[Module]]:
@@ -245,13 +257,13 @@ def _plan_updates(
         if module.name not in places:
             continue
         slot = places[module.name].slot
-        scale = scaling.of(module)
-        if scale.origin not in planned.scale_origins:
-            planned.scale_origins.append(scale.origin)
         block_strength = strength * multipliers.get(slot.weight, 1.0)
         if block_strength == 0:
             planned.zeroed.append(slot.weight)
             continue
+        scale = scaling.of(module)
+        if scale.origin not in planned.scale_origins:
+            planned.scale_origins.append(scale.origin)
         for update in updates_of(source, module, slot, scale.factor, block_strength):
             if update.slot.weight in target.shapes:  # the model may lack the bias
                 planned.updates.append(update)
@@ -262,7 +274,7 @@ def _describe_format(modules: Sequence[Module], places: Mapping[str, Placement],
     """The adapter types, their ranks, how they are named and where their scales came from, as text."""
     kinds, rank = describe_modules(modules)
     origins = [origin for origin in scale_origins if origin != NO_ALPHA_BY_TYPE] or scale_origins
-    return f"{kinds}, {rank}, {_dialect(places)}, {' and '.join(origins)}"
+    return ", ".join(filter(None, [kinds, rank, _dialect(places), " and ".join(origins)]))
 
 
 def _dialect(places: Mapping[str, Placement]) -> str:

@@ -11,6 +11,7 @@ from ..core.weights import Shape
 from ..families.base import Family
 from ..families.layout import Layout
 from ..lora.keys import parse_key
+from ..lora.names import NORM_SCALE
 from ..lora.plan import LoraPlan
 from .other_models import cut_up, layer_names_of
 
@@ -53,7 +54,8 @@ def is_matrix(weight: str, shape: Shape) -> bool:
 
 
 def layer_of(weight: str) -> str:
-    return weight.removesuffix(".weight").removesuffix(".bias")
+    """A weight's module. ComfyUI renames the scale of Flux's and Chroma's norms to weight."""
+    return re.sub(rf"\.(weight|bias)$|{NORM_SCALE}", "", weight)
 
 
 def in_layout(family: Family, layout: Layout, module_for: Callable[[str], str], suffixes: Suffixes) -> Dialect:

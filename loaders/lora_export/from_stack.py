@@ -12,6 +12,7 @@ from ..core.meter import Meter
 from ..core.weights import Blank, Weight
 from ..core.wording import first_few
 from ..lora.apply import Adapted
+from ..lora.file import is_finite
 from ..lora.formulas import as_pair, rank_as_pair
 from ..lora.maths import grown_shape, read_factors
 from ..lora.names import Slot, Target
@@ -51,7 +52,7 @@ def unplaced_changes(plans: Sequence[LoraPlan]) -> list[Change]:
     changes = []
     for plan in plans:
         for module in plan.unplaced:
-            if module.needs_weight or not module.fits(module.own_shape):
+            if module.needs_weight or not module.fits(module.own_shape) or not is_finite(module.tensors):
                 continue
             slot = Slot(f"{module.name}.weight", 0, module.own_shape)
             scale = plan.scaling.of(module).factor
