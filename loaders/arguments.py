@@ -142,7 +142,7 @@ def _add_each(command: argparse.ArgumentParser) -> None:
 def _edit_command(command: argparse.ArgumentParser) -> None:
     _add_save_options(command)
     command.add_argument("source", metavar="FILE")
-    about = "a field to take out; workflow takes out the prompt too"
+    about = "a field to take out; or workflow, with its prompt; or training, for its folders, captions and settings"
     command.add_argument("--remove", action="append", default=[], metavar="KEY", help=about)
 
 

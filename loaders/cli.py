@@ -159,6 +159,7 @@ def _batch(args: argparse.Namespace, given: str | Lora) -> Batch:
     settings: dict[str, Any] = vars(for_one("", None)) | {"force": None, "device": None}
     shared_files = [settings.get(name) for name in ("model", "text_encoder", "vae", "llm_adapter")]
     shared_files += [lora.source for lora in settings["lora"]]
+    shared_files += [value for key, value in args.meta if "thumbnail" in key.lower() and os.path.isfile(value)]
     states = [state_of(locate(file)) for file in shared_files if file]
     source = given.source if isinstance(given, Lora) else given
     return Batch(source, lambda model, output: _run_job(for_one(model, output)), suffix, ascii([settings, states]))

@@ -14,7 +14,9 @@ from .writing import Writer
 class WeightloomEditFile(Writer):
     ID = "WeightloomEditFile"
     TITLE = "Edit File"
-    ABOUT = "Save a copy of a model or LoRA with another title or other trigger words, or without its workflow."
+    ABOUT = (
+        "Save a copy of a model or LoRA with another title or other trigger words, or without its workflow or training."
+    )
     ALIASES = ("edit metadata", "trigger words", "rename", "remove workflow", "strip metadata", "title", "thumbnail")
     FILES = {"file_name": "anything"}
 
@@ -33,10 +35,16 @@ class WeightloomEditFile(Writer):
         ]
 
     @classmethod
+    def inputs(cls) -> list[Any]:
+        tooltip = "Take out what the trainer recorded: your folders, captions and settings. The LoRA works as before."
+        remove_training = io.Boolean.Input("remove_training", default=False, optional=True, tooltip=tooltip)
+        return [*super().inputs(), remove_training]
+
+    @classmethod
     def validate_inputs(cls, filename_prefix: object, save_when: object = None, file_name: object = None) -> bool | str:
         return cls.check(file_name=file_name, filename_prefix=filename_prefix, save_when=save_when)
 
     @classmethod
     def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:
-        removals = ["workflow"] if inputs.get("remove_workflow") else []
+        removals = [name for name in ("workflow", "training") if inputs.get(f"remove_{name}")]
         edit_file(request, cls.path("file_name", inputs), inputs["file_name"], removals)

@@ -9,7 +9,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders.core.report import Report
-from ..loaders.host.saving.request import SaveRequest, workflow_metadata
+from ..loaders.host.graph import running_node_id
+from ..loaders.host.saving.request import SaveRequest
+from ..loaders.host.saving.workflow import Embedded, embedded_workflow
 from ..loaders.recipe.model_card import THUMBNAIL_FIELD, read_card
 from ..loaders.sinks.options import SaveOptions
 from .common import Node
@@ -73,10 +75,13 @@ class Writer(Node):
         if inputs.get(SAVE_WHEN) == WHEN_PRESSED:
             report.summary = "Not saved by a run. Press Save to keep it."
             return []
-        options = SaveOptions(card=_checked_card(inputs.get("card") or {}), workflow=cls._workflow(inputs))
+        options = SaveOptions(card=_checked_card(inputs.get("card") or {}))
         always_numbered = inputs.get("add_number", _ALWAYS) == _ALWAYS
         is_pressed = inputs.get(SAVE_WHEN) == NOW
-        cls.write(SaveRequest(inputs["filename_prefix"], options, report, always_numbered, is_pressed), inputs)
+        workflow = cls._workflow() if inputs.get("embed_workflow") else Embedded()
+        cls.write(
+            SaveRequest(inputs["filename_prefix"], options, report, always_numbered, is_pressed, workflow), inputs
+        )
         return []
 
     @classmethod
@@ -102,18 +107,23 @@ class Writer(Node):
 
     @classmethod
     def workflow_input(cls) -> Any:
-        tooltip = "Store this workflow in the file. Turn it off to keep your prompts private."
-        return io.Boolean.Input("embed_workflow", default=True, optional=True, advanced=True, tooltip=tooltip)
+        tooltip = "Store the nodes that lead to this one in the file, with their settings, for anyone to read."
+        return io.Boolean.Input("embed_workflow", default=False, optional=True, advanced=True, tooltip=tooltip)
 
     @classmethod
     def card_input(cls) -> Any:
         return Card.Input("card", optional=True, tooltip="Your title, name and picture for the file, from Model Card.")
 
     @classmethod
-    def _workflow(cls, inputs: dict[str, Any]) -> dict[str, str]:
-        if not inputs.get("embed_workflow", True) or cls.hidden is None:
-            return {}
-        return workflow_metadata(cls.hidden.prompt, cls.hidden.extra_pnginfo)
+    def _workflow(cls) -> Embedded:
+        node_id = running_node_id()
+        if node_id is None:
+            return Embedded()
+        prompt = dict(cls.hidden.prompt)
+        inputs = prompt[node_id]["inputs"]
+        if inputs.get(SAVE_WHEN) == NOW:  # which is no choice in the list, for whoever opens it
+            prompt[node_id] = {**prompt[node_id], "inputs": {**inputs, SAVE_WHEN: EVERY_RUN}}
+        return embedded_workflow(prompt, (cls.hidden.extra_pnginfo or {}).get("workflow"), node_id)
 
 
 def _checked_card(card: dict[str, Any]) -> dict[str, str]:

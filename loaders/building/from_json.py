@@ -143,12 +143,13 @@ def lora_from_json(values: Mapping[str, Any], locate: Locate, file_name: str) ->
     """Read a new LoRA's recipe. `file_name` is for errors."""
     fields = _Fields(values, file_name)
     inputs = ("extract",) if "extract" in fields else ("stack", "model", "text_encoder")
-    _check_top(fields, "this LoRA's recipe", "rank", "max_bytes", "diffs", "names", *inputs)
+    _check_top(fields, "this LoRA's recipe", "rank", "max_bytes", "header_bytes", "diffs", "names", *inputs)
     lora_format = LoraFormat(
         rank=fields.whole_number("rank"),
         max_bytes=fields.whole_number("max_bytes", 0),
         diffs=fields.get("diffs", bool, True),
         names=fields.get("names", str, NAMES[0]),
+        header_bytes=fields.whole_number("header_bytes", 0),
     )
     if "extract" in fields:
         return Extracted(lora_format, tuple(_read_pair(pair, locate) for pair in fields.each("extract")))

@@ -39,6 +39,8 @@ class Report:
     """A picture of the file that it is about, as a data URL."""
     written: list[Path] = field(default_factory=list)
     """The files and folders that the job saved."""
+    read: list[Path] = field(default_factory=list)
+    """The files that it made them from."""
     already_saved: bool = False
     """Whether an earlier job had saved those, so that this one wrote nothing."""
 
@@ -60,6 +62,7 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         """Return the report as JSON data, with the summary, each warning and each note on one line."""
         fields = asdict(self)
+        del fields["read"]
         fields["written"] = [path.name for path in self.written]
         fields["summary"] = one_line(self.summary)
         fields["warnings"] = [one_line(text) for text in self.warnings]

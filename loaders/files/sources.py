@@ -17,7 +17,8 @@ from .stored import SourceFile
 Source = str | os.PathLike[str]
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8\w*|ema|non_ema)[.-]")
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state\w*|random_states\w*)\.")
-_LIBRARY_STEMS = ("diffusion_pytorch_model", "pytorch_model", "adapter_model", "model")
+_LIBRARY_NAME = re.compile(r"(diffusion_pytorch_|pytorch_|adapter_)?model(\.|-[0-9]+-of-[0-9]+\.)")
+_CONFIGS = ("config.json", "adapter_config.json")
 _PIPELINE_INDEX = "model_index.json"
 
 
@@ -41,7 +42,7 @@ def locate(source: Source) -> Path:
 
 def has_library_name(path: Path) -> bool:
     """True if the file is named as transformers and diffusers name the one model in a folder."""
-    return path.name.startswith(_LIBRARY_STEMS)
+    return bool(_LIBRARY_NAME.match(path.name))
 
 
 def _is_weights_file(path: Path) -> bool:
@@ -114,22 +115,26 @@ def _models_under(path: Path, visited: set[Path]) -> list[Path]:
     visited.add(real_path)
     files = [entry for entry in entries(path) if _is_weights_file(entry)]
     subfolders = [entry for entry in entries(path) if entry.is_dir()]
-    if _is_one_model(path, files, subfolders):
+    if not files and _has_only_components(subfolders):
         return [path]
-    models = _first_file_of_each_set(path, files)
-    for subfolder in subfolders:
-        models += _models_under(subfolder, visited)
-    return models
+    below = [model for subfolder in subfolders for model in _models_under(subfolder, visited)]
+    if files and _is_component(path) and _are_its_own(path, below):
+        return [path]
+    return _first_file_of_each_set(path, files) + below
 
 
-def _is_one_model(folder: Path, files: list[Path], subfolders: list[Path]) -> bool:
-    """True if the folder is a component, or has its weights only in subfolders that are all components."""
-    if files:
-        return _is_component(folder)
+def _has_only_components(subfolders: list[Path]) -> bool:
+    """True if the subfolders that have weights are the components of one model."""
     with_weights = [subfolder for subfolder in subfolders if _holds_weights(subfolder)]
     if any(_is_peft_lora(subfolder) for subfolder in with_weights):  # a library of them
         return False
     return bool(with_weights) and all(_is_component(subfolder) for subfolder in with_weights)
+
+
+def _are_its_own(component: Path, below: list[Path]) -> bool:
+    """True if the models in a component's subfolders belong to it, as a trainer's checkpoints do."""
+    has_config = any((component / name).is_file() for name in _CONFIGS)
+    return all(has_config and model.is_dir() for model in below)
 
 
 def _is_peft_lora(folder: Path) -> bool:

@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-import bisect
-import filecmp
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..files.container import SUFFIXES
+from ..core.version import VERSION
+from ..files.output import CONFIG
 from ..files.receipts import Receipt, find_receipt
-from ..files.shards import entries, is_index
-from ..files.sources import Source, files_behind, find_sidecar, has_library_name, locate, models_in
-from ..files.staging import staged
+from ..files.shards import entries, open_set
+from ..files.sidecars import copy_sidecar, sidecars_of, stem_of
+from ..files.sources import (
+    Source,
+    components_of,
+    files_behind,
+    find_sidecar,
+    has_library_name,
+    locate,
+    models_in,
+    one_set,
+)
 from ..files.stored import SourceFile
 from ..lora.peft import CONFIG_FILE
+from ..lora.sidecars import sidecar_notes
+from ..recipe.metadata import read_recipe
 
 _SHARD_NUMBER = re.compile(r"-[0-9]+-of-[0-9]+$")
-_STATES_A_HASH = ".sha256"
 
 
 @dataclass(frozen=True)
@@ -57,93 +66,102 @@ class Outcome:
     report: Report
 
 
+class _Input(NamedTuple):
+    """One model, and its job."""
+
+    batch: Batch
+    model: Path
+    inside: Path
+    """Its path from the folder that was given."""
+
+    @property
+    def stem(self) -> str:
+        """Its name, less any suffix and shard number."""
+        return self.inside.name if self.model.is_dir() else _SHARD_NUMBER.sub("", self.inside.stem)
+
+    def output_in(self, folder: Path) -> Path:
+        return folder / self.inside.with_name(self.stem + self.batch.suffix(self.model))
+
+
 def each(batches: Sequence[Batch], out: Source, *, force: bool) -> Iterator[Outcome]:
     """Yield each file's outcome as it ends. A bad file stops nothing."""
     folder = Path(out).expanduser().absolute()
     if folder.is_file():
         raise WeightloomError(f"{folder.name} is a file, and --each writes into a folder. Choose a folder.")
-    sidecars = _Sidecars(force=force)
-    listed = []  # all before any is written, so that no result is taken for an input
+    inputs = []  # all before any is written, so that no result is taken for an input
     for batch in batches:
         try:
-            listed += [(batch, model, inside) for model, inside in _models_of(batch.source, folder)]
+            inputs += _inputs_of(batch, folder)
         except WeightloomError as error:
             yield Outcome(str(batch.source), Ending.FAILED, Report(str(error)))
 
-    inputs = {model.resolve() for _, model, _ in listed}
+    names_in = cache(lambda parent: sorted(path.name for path in entries(parent) if path.is_file()))
+    sidecars = {one.model: sidecars_of(one.model, names_in(one.model.parent)) for one in inputs}
+    protected = {path.resolve() for model, beside in sidecars.items() for path in (model, *beside)}
     taken: dict[Path, Path] = {}
-    for batch, model, inside in listed:
-        stem = inside.name if model.is_dir() else _SHARD_NUMBER.sub("", inside.stem)
+    for one in inputs:
         try:
-            output = folder / inside.with_name(stem + batch.suffix(model))
-            if output.resolve() in inputs:
+            output = one.output_in(folder)
+            if output.resolve() in protected:
                 raise WeightloomError(f"{output.name} is one of the inputs. Choose another folder for the results.")
-            if taken.setdefault(output, model) != model:
+            if taken.setdefault(output, one.model) != one.model:
                 raise WeightloomError(f"{taken[output]} is saved as {output.name} already. Rename one of the two.")
-            ending, report = _do(batch, model, output, force=force)
-            sidecars.copy(model, output.with_name(stem), report)
+            ending, report = _run_unless_done(one, output, force=force)
+            for sidecar in sidecars[one.model]:
+                target = output.with_name(one.stem + sidecar.name.removeprefix(stem_of(one.model)))
+                copy_sidecar(sidecar, target, report, force=force and target.resolve() not in protected)
         except (WeightloomError, OSError) as error:
             ending, report = Ending.FAILED, Report(str(error))
-        yield Outcome(str(inside), ending, report)
+        yield Outcome(str(one.inside), ending, report)
 
 
-def _models_of(source: Source, out: Path) -> list[tuple[Path, Path]]:
-    """Each model under a source, and its path from there. The output folder may be inside, and is passed over."""
-    root = locate(source)
+def _inputs_of(batch: Batch, out: Path) -> list[_Input]:
+    """Each model under a source. The output folder may be inside it, and then its earlier results are passed over."""
+    root = locate(batch.source)
     models = models_in(root)
     if models == [root]:
-        is_named_by_its_folder = root.is_file() and has_library_name(root) and (root.parent / CONFIG_FILE).exists()
-        return [(root, Path(root.parent.name + root.suffix if is_named_by_its_folder else root.name))]
-    out = out.resolve()
-    if root.resolve() in out.parents:
-        models = [model for model in models if out not in (model.resolve(), *model.resolve().parents)]
-    return [(model, model.relative_to(root)) for model in models]
+        name = root.name
+        if root.is_file() and has_library_name(root) and (root.parent / CONFIG_FILE).exists():
+            name = root.parent.name + root.suffix
+        return [_Input(batch, root, Path(name))]
+
+    found = [_Input(batch, model, model.relative_to(root)) for model in models]
+    if root.resolve() not in out.resolve().parents:
+        return found
+    by_output = {one.output_in(out).resolve(): one for one in found}
+    inputs = []
+    for one in found:
+        place = one.model.resolve()
+        if not (place.is_relative_to(out.resolve()) and _is_a_result(one.model, by_output.get(place))):
+            inputs.append(one)
+    return inputs
+
+
+def _is_a_result(model: Path, source: _Input | None) -> bool:
+    """True if Weightloom saved this model. If it is where a source's result goes, it must be made from that source."""
+    try:
+        component = next(iter(components_of(model).values()))
+        recipe = read_recipe(open_set(one_set(component)).metadata)
+        if recipe is None or source is None:
+            return recipe is not None
+        made_from = recipe["stack"][0] if "stack" in recipe else recipe["model"]
+        own_names = {file.path.name for file in files_behind(source.model)}
+        return any(file["name"] in own_names for file in made_from["files"])
+    except (WeightloomError, LookupError, TypeError):
+        return False
 
 
 def state_of(path: Path) -> str:
-    """A text that changes when a model does."""
+    """A text that changes when a model does, or when a file beside it comes or goes that a job would read."""
     files = files_behind(path) if path.is_dir() or _SHARD_NUMBER.search(path.stem) else [SourceFile.at(path)]
-    config = find_sidecar(path, CONFIG_FILE)
-    return ascii([*files, config and SourceFile.at(config)])
+    configs = [find_sidecar(path, name) for name in (CONFIG_FILE, CONFIG)]
+    return ascii([*files, *sidecar_notes(path).values(), *map(SourceFile.at, filter(None, configs))])
 
 
-def _do(batch: Batch, model: Path, output: Path, *, force: bool) -> tuple[Ending, Report]:
-    identity = ["each", state_of(model), batch.settings, str(output)]
+def _run_unless_done(one: _Input, output: Path, *, force: bool) -> tuple[Ending, Report]:
+    identity = ["each", VERSION, state_of(one.model), one.batch.settings, str(output)]
     if not force and find_receipt(identity):
         return Ending.DONE_BEFORE, Report()
-    report = batch.run(model, output)
-    Receipt.of([output]).store(identity)
+    report = one.batch.run(one.model, output)
+    Receipt.of([output, *report.read]).store(identity)
     return Ending.SAVED, report
-
-
-class _Sidecars:
-    """Copies the files that are named after a model: its previews, and what model managers note."""
-
-    def __init__(self, *, force: bool) -> None:
-        self._force = force
-        self._names_in = cache(lambda folder: sorted(path.name for path in entries(folder) if path.is_file()))
-
-    def _endings(self, model: Path) -> list[str]:
-        """What follows the model's name in each sidecar's. Those of a model called a.v2 are not a's."""
-        stem = model.name if model.is_dir() else model.stem
-        names = self._names_in(model.parent)
-        named_alike = names[bisect.bisect_left(names, f"{stem}.") : bisect.bisect_left(names, f"{stem}/")]
-        models = [name for name in named_alike if name.lower().endswith(SUFFIXES)]
-        longer = tuple(f"{Path(name).stem}." for name in models if Path(name).stem != stem)
-        own = [name for name in named_alike if name not in models and not name.startswith(longer)]
-        return [name.removeprefix(stem) for name in own if not is_index(Path(name))]
-
-    def copy(self, model: Path, output_stem: Path, report: Report) -> None:
-        for ending in self._endings(model):
-            source = model.with_name((model.name if model.is_dir() else model.stem) + ending)
-            target = output_stem.with_name(output_stem.name + ending)
-            if ending == _STATES_A_HASH:
-                report.warn(f"{source.name} was not copied, since it holds the old file's hash.")
-            elif target.exists() and filecmp.cmp(source, target):
-                continue
-            elif target.exists() and not self._force:
-                report.warn(f"{source.name} was not copied, since another {target.name} is there.")
-            else:
-                with staged(target, source.stat().st_size) as draft:
-                    shutil.copyfile(source, draft.path)
-                    draft.path.replace(target)

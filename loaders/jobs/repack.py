@@ -28,7 +28,7 @@ from ..recipe.metadata import RECIPE_FIELD, provenance
 from ..recipe.model_card import with_card
 from ..recipe.tree import Provenance
 from ..sinks.options import SaveKeywords, SaveOptions, key_prefix
-from ..sinks.save_job import VERIFIED, Header, SaveJob, start_save
+from ..sinks.save_job import READ_BACK, Header, SaveJob, start_save
 from .repack_contents import ShardSet, joined_metadata, named_tensors, not_wholly_copied
 from .verify import verify
 
@@ -169,7 +169,7 @@ def _write(job: SaveJob, parts: Sequence[Part], identity: object) -> _Record:
         record = _Record(written.proof, copy.metadata[RECIPE_FIELD], hashes, removable, list(reasons_to_keep.values()))
         record.store(identity)
 
-    job.summarise([counted(len(tensors), "tensor"), size_text(size)], VERIFIED)
+    job.summarise([counted(len(tensors), "tensor"), size_text(size)], READ_BACK)
     report.note("Every tensor was read back and compared with its source.")
     components, _ = find_components(copy.weights)
     objection = stock_objection(name, components)

@@ -153,11 +153,15 @@ def _check_file(container: Container, report: Report, advance: Advance) -> None:
         )
 
 
-def proof_with(container: Container, edited: Container) -> str:
-    """Return the proof of an intact file once its fields are edited. A damaged one raises, and so gets no new proof."""
-    digests = _digests(container, lambda size: None)
-    _check_proof(container, Report(), digests)
-    return proof_of(container.weights, digests, _all_fields(edited))
+def check_if_ours(container: Container, advance: Advance) -> None:
+    """Refuse a file that Weightloom saved and that is no longer intact."""
+    if HASH_FIELD in container.metadata or PROOF_FIELD in container.metadata:
+        _check_file(container, Report(), advance)
+
+
+def proof_for(container: Container, advance: Advance) -> str:
+    """Return the proof of a file's tensors with these fields."""
+    return proof_of(container.weights, _digests(container, advance), _all_fields(container))
 
 
 def _all_fields(container: Container) -> dict[str, object]:

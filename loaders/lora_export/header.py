@@ -11,6 +11,7 @@ from ..lora.depth import DEPTH_FIELD
 from ..lora.names import Target
 from ..lora.plan import LoraPlan
 from ..recipe.metadata import TAGS_FIELD, common_tags, inherited, is_made_anew, joined_triggers
+from ..recipe.privacy import without_paths
 from .other_models import base_model_of
 
 Header = Mapping[str, str]
@@ -37,6 +38,7 @@ def of_one_lora(target: Target, plans: Sequence[LoraPlan], bases: Sequence[Heade
     if left_out:
         report.note(f"Left out of its header, since they describe the old file: {first_few(left_out, len(untrue))}.")
     kept = {key: value for key, value in original.items() if key not in untrue and not is_made_anew(key)}
+    kept = without_paths(kept)
     licences = inherited([], licences_from=[original, *bases])
     return {**_base_model(target, []), **kept, **licences, **_depth(target)}
 

@@ -98,7 +98,7 @@ def lora_to_json(recipe: Stacked | Extracted, family: str, hash_of: HashOf) -> J
     fields: Json = {
         "family": family,
         "rank": lora_format.rank,
-        **_non_empty(max_bytes=lora_format.max_bytes),
+        **_non_empty(max_bytes=lora_format.max_bytes, header_bytes=lora_format.header_bytes),
         "diffs": lora_format.diffs,
     }
     fields["names"] = lora_format.names

@@ -32,6 +32,8 @@ class LoraFormat:
     diffs: bool = True
     """Whether changes to norms, biases and embedding tables go in."""
     names: str = NAMES[0]
+    header_bytes: int = 0
+    """The part of `max_bytes` that is left for the header's fields. With 0, it is measured."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.rank, int) or not 0 <= self.rank <= MAX_RANK:

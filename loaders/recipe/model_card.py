@@ -76,6 +76,7 @@ def _thumbnail(picture: Any) -> str:
     except (OSError, ValueError, AttributeError, Image.DecompressionBombError):
         raise WeightloomError(f"{label} cannot be read as a picture. Choose a PNG, JPEG or WebP file.") from None
     small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    small.info = {}  # Pillow would write the picture's comment, in which some programs keep the prompt
     jpeg = io.BytesIO()
     small.save(jpeg, "JPEG", quality=_JPEG_QUALITY)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

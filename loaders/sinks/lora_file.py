@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -24,7 +25,7 @@ from .save_job import Header, SaveJob
 
 _FITTING_SHARE = 0.9  # of the progress bar
 _MOST_SHORT_OF_ALL = 0.999  # so that a share does not round up to 100.0%
-_PROOF_BYTES = 500  # room for the proof and the hash, which the writer adds to the header
+_PROOF_BYTES = 500  # room for the proof, the hash and this size itself, which the draft lacks
 
 
 class _Identity(Stored):
@@ -40,6 +41,7 @@ class _Identity(Stored):
 
 def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
     """Fit a plan's changes into its rank or size, and write them."""
+    plan = _with_room_for_header(job, plan)
     recipe = plan.recipe
     job.check_sources(recipe.files())
     results, device = _fit(job, plan)
@@ -63,7 +65,7 @@ def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
     with job.staging(data_size) as path:
         job.write_file(header, path, job.output.path.name, tensors)
         file_size = path.stat().st_size
-        verdict = job.verdict(path, _unchecked(plan))
+        verdict = job.verdict(path)
 
     kind = "LoRA" if plan.family.is_generic else f"{plan.family.label} LoRA"
     facts = [kind, f"rank {ranks_of(results)}", size_text(file_size), _keeps(plan, results)]
@@ -75,12 +77,6 @@ def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
     job.report_left_out(recipe.inputs())
     places = [fitted.change.place for fitted in results if fitted.kept]
     report_lora_readers(plan.names, plan.family, places, job.report)
-
-
-def _unchecked(plan: NewLoraPlan) -> str:
-    if any(target.family.is_generic for target in plan.targets):
-        return "whether it finds a place for every layer"
-    return ""
 
 
 def _keeps(plan: NewLoraPlan, results: Sequence[Fitted]) -> str:
@@ -102,10 +98,18 @@ def _fit(job: SaveJob, plan: NewLoraPlan) -> tuple[list[Fitted], torch.device]:
     job.options.free_memory(working_bytes(largest, whole=True))
     device = usable_device(job.options.device, job.report)
     fitter = Fitter(plan.recipe.format, device, job.report, _part_of_the_bar(job, plan, 0, _FITTING_SHARE))
+    return fitter.fit(plan.changes, header_bytes=plan.recipe.format.header_bytes), fitter.device
+
+
+def _with_room_for_header(job: SaveJob, plan: NewLoraPlan) -> NewLoraPlan:
+    """Note in the recipe how much of a size limit the header takes. A rebuild may have another, and the same ranks."""
+    lora_format = plan.recipe.format
+    if not lora_format.max_bytes or lora_format.header_bytes:
+        return plan
     draft = job.metadata(_header(plan, plan.metadata), final=False)
-    draft = with_ranks(draft, [])  # they are not known yet, and a rebuild must find the same room
-    results = fitter.fit(plan.changes, header_bytes=len(json.dumps(draft)) + _PROOF_BYTES)
-    return results, fitter.device
+    draft = with_ranks(draft, [])  # they are not known yet
+    lora_format = replace(lora_format, header_bytes=len(json.dumps(draft)) + _PROOF_BYTES)
+    return replace(plan, recipe=replace(plan.recipe, format=lora_format))
 
 
 def _part_of_the_bar(job: SaveJob, plan: NewLoraPlan, start: float, end: float) -> Progress:

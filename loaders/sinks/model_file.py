@@ -24,12 +24,13 @@ from ..quant.quantised import Runner
 from ..recipe.as_json import SaveRecipe, to_json
 from ..recipe.metadata import inherited
 from ..recipe.model_card import without_identity
+from ..recipe.privacy import without_paths
 from ..recipe.tree import files_in, is_unchanged, sources_in
 from .folder import FolderPlan
 from .gguf_file import store_as_gguf
 from .options import ModelFormat, key_prefix
 from .readers import FOLDER, readers_of_model, report_model_readers
-from .save_job import VERIFIED, Header, SaveJob
+from .save_job import READ_BACK, Header, SaveJob
 from .stored_model import StoredModel, store
 
 # A file has to run on any GPU.
@@ -155,7 +156,7 @@ def _save_folder(job: SaveJob, checkpoint: Checkpoint, model_format: ModelFormat
         folder.leave_tokenizers(job.output, contents.tensors, job.report)
         folder.write(path, contents.tensors, partial(job.write_file, header), model_format.shard_bytes)
 
-    job.summarise([model.summary()], VERIFIED)
+    job.summarise([model.summary()], READ_BACK)
     job.report.note("Read back from the disk and compared: every shard.")
     job.report_left_out(sources_in(checkpoint.recipe))
     report_model_readers(FOLDER, checkpoint.family_or_generic, job.report)
@@ -169,7 +170,7 @@ def _write_file(
     header = _prepare(job, checkpoints, model_format, contents)
     with job.staging(contents.size) as path:
         written = job.write_file(header, path, job.output.path.name, contents.tensors, contents.kind)
-        verdict = job.verdict(path, _unchecked(checkpoints[0], model_format))
+        verdict = job.verdict(path)
 
     report = job.report
     has_companions = len(checkpoints) > 1
@@ -191,12 +192,6 @@ def _write_file(
         report.note(trouble)
     for model in contents.models:
         _report_on(model, report, has_config=False)
-
-
-def _unchecked(checkpoint: Checkpoint, model_format: ModelFormat) -> str:
-    if checkpoint.family is None or model_format.prefix:
-        return "whether it takes the file for the same model, sampled in the same way"
-    return ""
 
 
 def _prepare(job: SaveJob, checkpoints: Sequence[Checkpoint], model_format: ModelFormat, contents: _Contents) -> Header:
@@ -250,7 +245,7 @@ def _inherited_from(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
     """Return the main model's metadata and the others' licences. A changed model loses its title and author."""
     main, *companions = checkpoints
     licences = [companion.metadata for companion in companions]
-    metadata = {**main.metadata, **inherited([main.metadata], licences_from=licences)}
+    metadata = {**without_paths(main.metadata), **inherited([main.metadata], licences_from=licences)}
     if all(is_unchanged(checkpoint.recipe) for checkpoint in checkpoints):
         return metadata
     return without_identity(metadata)

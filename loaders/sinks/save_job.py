@@ -10,12 +10,14 @@ from pathlib import Path
 
 from ..core.report import Progress, Report
 from ..core.weights import Stored
-from ..files.formats import SAFETENSORS, Format
+from ..files.container import Container
+from ..files.editing import Changes, edited_header
+from ..files.formats import SAFETENSORS, Format, Gguf
 from ..files.hashes import SourceHashes, civitai_hash, sha256_of
 from ..files.output import Component, Output
 from ..files.staging import staged
-from ..files.stored import SourceFile
-from ..files.writer import UNKNOWN_HASH, Written, write_file
+from ..files.stored import Extent, SourceFile
+from ..files.writer import UNKNOWN_HASH, Written, copy_file, write_file
 from ..recipe.as_json import HashOf, Json, header_text, with_room_to_grow
 from ..recipe.metadata import RECIPE_FIELD, WORKFLOW_FIELDS
 from ..recipe.model_card import THUMBNAIL_FIELD, with_card
@@ -27,7 +29,7 @@ AskHost = Callable[[Path, Report], str]
 """Has ComfyUI look at a written file, reports whatever is amiss, and returns one of the three verdicts."""
 VERIFIED = "verified"
 READ_BACK = "read back"
-"""The bytes are right, and ComfyUI had no way to judge the rest."""
+"""The bytes are right, and ComfyUI was not asked about the rest, or had no way to judge it."""
 MISREAD = "not right for ComfyUI's own nodes"
 
 
@@ -77,7 +79,6 @@ class SaveJob:
         self.is_last = True
         """False while more jobs are to come that share its account."""
         self._ask_host = ask_host
-        self.sources: list[SourceFile] = []
         self.holds_workflow = False
         self._sha256 = ""
         self._progress = options.progress
@@ -87,7 +88,7 @@ class SaveJob:
     def check_sources(self, files: Sequence[SourceFile], components: Sequence[Component] = ()) -> None:
         """Refuse an output that may not be written, and start hashing the files that will be read."""
         self.output.check(files, components)
-        self.sources += files
+        self.report.read += [file.path for file in files]
         self.hashes.start(files)
         if self.original:
             self.original.check(files)
@@ -123,11 +124,21 @@ class SaveJob:
         self.holds_workflow = any(metadata.get(key) for key in WORKFLOW_FIELDS)
         return written
 
+    def copy_file(self, source: Container, changes: Changes, path: Path) -> None:
+        """Write a file's data again, under its header with these changes, and read it back."""
+        data = Extent(source.file, source.data_start, source.file.size - source.data_start)
+        kind = Gguf() if source.is_gguf else SAFETENSORS
+        self.expect(data.length)
+        copy_file(path, self.output.path.name, edited_header(source, changes), data, self.advance, kind)
+        fields = {**source.metadata, **changes}
+        self.account.add_file(source.weights, dict.fromkeys(fields, ""))  # the edit names what it was asked to remove
+        self.holds_workflow = any(fields.get(key) for key in WORKFLOW_FIELDS)
+
     def summarise(self, facts: Sequence[str], verdict: str) -> None:
         """Give the report its first line, once the result is published."""
         parts = [self.path.name, *facts]
         if self.holds_workflow:
-            parts.append("holds a workflow and its prompts")
+            parts.append("holds a workflow")
         self.description = " · ".join([*parts, verdict])
         self.report.summary = f"Saved {self.description}"
 
@@ -135,8 +146,8 @@ class SaveJob:
         """Add to the finished report what matters to someone who is going to share the file."""
         if self.holds_workflow:
             self.report.note(
-                "Whoever has the file can read the workflow and the prompts in it. "
-                "Edit File takes them out (weightloom edit --remove workflow)."
+                "Whoever has the file can read its workflow, with any prompts in it. "
+                "Edit File takes it out (weightloom edit --remove workflow)."
             )
         if self._sha256:
             self.report.note(
@@ -149,16 +160,9 @@ class SaveJob:
         if self.is_last:
             self.account.report_left_out(inputs, self.report)
 
-    def verdict(self, path: Path, unchecked: str = "") -> str:
-        """Return the last word of the summary for a file that has been read back.
-
-        `unchecked` is what only ComfyUI can tell about it, for a job that runs outside.
-        """
-        if self._ask_host:
-            return self._ask_host(path, self.report)
-        if unchecked:
-            self.report.note(f"Not checked, since only ComfyUI can tell: {unchecked}.")
-        return VERIFIED
+    def verdict(self, path: Path) -> str:
+        """Return the last words of the summary for a file that has been read back."""
+        return self._ask_host(path, self.report) if self._ask_host else READ_BACK
 
     def metadata(self, header: Header, final: bool) -> dict[str, str]:
         """Return a file's header fields. Unless they are `final`, the sources' hashes are placeholders."""

@@ -49,7 +49,7 @@ def test_a_first_merge_compares_five_ratios_and_saves_the_one_that_was_clicked(p
     expect(page.locator(".weightloom-stale .weightloom-grid")).to_have_count(0)
 
     job = press_save(page)
-    expect(page.locator(".weightloom-report", has_text="Saved mine_00001_")).to_contain_text("verified")
+    expect(page.locator(".weightloom-report", has_text="Saved mine_00001_")).to_contain_text("not right for ComfyUI")
     ran = server.request(f"/history/{job['prompt_id']}")[job["prompt_id"]]["outputs"]
     assert not any("comparison" in str(output) and "." in key for key, output in ran.items())
     screenshot(page, "First merge")

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 
 import pytest
@@ -92,7 +93,9 @@ def test_rows_are_added_changed_reordered_and_undone(page):
     assert state(page) == [paper, ink]
     run(page)
     expect(page.locator(".weightloom-report", has_text="2 of 2 LoRAs on")).to_contain_text("rough paper, ink wash")
-    expect(page.locator(".weightloom-report", has_text="verified")).to_contain_text("ink.safetensors at 0.7")
+    expect(page.locator(".weightloom-report", has_text=re.compile("[Ss]aved .*safetensors · "))).to_contain_text(
+        "ink.safetensors at 0.7"
+    )
 
     for key, names in (("z", "paper cat ink"), ("z", "ink paper cat"), ("y", "paper cat ink")):
         press(page, f"Control+{key}")
@@ -194,7 +197,9 @@ def test_inside_a_subgraph(page):
     screenshot(page, "Subgraph")
     rows.last.get_by_role("switch").click()
     page.evaluate("app.canvas.setGraph(app.rootGraph)")
-    expect(page.locator(".weightloom-report", has_text="verified")).to_contain_text("Out of date")
+    expect(page.locator(".weightloom-report", has_text=re.compile("[Ss]aved .*safetensors · "))).to_contain_text(
+        "Out of date"
+    )
     edit(page, 2, filename_prefix="rows_again")
     run(page)
     expect(page.locator(".weightloom-report", has_text="rows_again")).to_contain_text("paper.safetensors at 1")

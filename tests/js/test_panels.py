@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import time
 
 import pytest
@@ -37,7 +38,7 @@ def convert(schemas):
 
 
 def saved_report(page):
-    return page.locator(".weightloom-report", has_text="verified")
+    return page.locator(".weightloom-report", has_text=re.compile("[Ss]aved .*safetensors · "))
 
 
 def go_to_tab(page, name):
@@ -110,7 +111,7 @@ def test_a_report_unfolds_and_shows_metadata_as_text(page, convert):
     load(page, convert(lora_name="markup.safetensors", strength_model=0.1, filename_prefix=f"markup {page.label}"))
     run(page)
     report = page.locator(".weightloom-report", has_text="Saved markup")
-    expect(report.locator(".weightloom-warning")).to_contain_text("rounding noise")
+    expect(report.locator(".weightloom-warning", has_text="rounding noise")).to_be_visible()
     expect(report.locator(".weightloom-chart").first).to_be_hidden()
     report.locator("summary").click()
     expect(report.get_by_text(MARKUP)).to_be_visible()

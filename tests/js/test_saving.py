@@ -1,7 +1,11 @@
 """The Save button, and reports from lists and loops, in the real frontend."""
 
+import json
+
+import pytest
 from playwright.sync_api import expect
-from support.browser import build, edit, prompt_of, run
+from support.browser import build, edit, press_save, prompt_of, run
+from support.files import metadata_of
 
 MODEL_A = ("WeightloomAnimaLoader", [50, 150], {"model_name": "anima.safetensors"})
 MODEL_B = ("WeightloomAnimaLoader", [50, 450], {"model_name": "anima_b.safetensors"})
@@ -48,3 +52,31 @@ def test_the_reports_and_the_error_of_a_node_in_a_loop_reach_its_panel(page):
     run(page, "execution_error")
     expect(page.locator(".weightloom-report .weightloom-problem")).to_contain_text("ratio")
     page.keyboard.press("Escape")
+
+
+@pytest.mark.parametrize("in_a_subgraph", [False, True])
+def test_an_embedded_workflow_has_only_what_leads_to_the_file_and_opens(in_a_subgraph, page, server):
+    name = f"embedded {page.label} {in_a_subgraph}"
+    bypassed = ("LoraLoaderModelOnly", [500, 150], {"model": (0, 0), "lora_name": "anima_small.safetensors"})
+    picture = ("EmptyImage", [50, 450], {"width": 16, "height": 16, "color": 7654321})
+    card = ("WeightloomModelCard", [500, 450], {"title": "Mine", "thumbnail": (2, 0)})
+    settings = {"filename_prefix": name, "embed_workflow": True, "save_when": "I press Save"}
+    save = ("WeightloomSaveModel", [1000, 150], {"model": (1, 0), "card": (3, 0), **settings})
+    others = [("PrimitiveString", [1400, 150], {"value": "SECRET key"}), ("Note", [1400, 450], {"text": "SECRET note"})]
+    build(page, MODEL_A, bypassed, picture, card, save, *others)
+    edit(page, 2, mode=4)
+    if in_a_subgraph:
+        page.evaluate("() => void app.graph.convertToSubgraph(new Set([1, 6].map((id) => app.graph.getNodeById(id))))")
+    press_save(page)
+    (path,) = server.base.glob(f"output/diffusion_models/{name}*")
+    header = metadata_of(path)
+    assert not any(private in json.dumps(header) for private in ("SECRET", "7654321", "anima_small"))
+    assert ("workflow" in header) != in_a_subgraph
+    expect(page.locator(".weightloom-report", has_text="holds a workflow")).to_contain_text("Load Anima (Weightloom)")
+
+    page.locator("#comfy-file-input").set_input_files(path)
+    page.wait_for_function("app.graph.nodes.length === 3")
+    opened = {node["class_type"]: node["inputs"] for node in prompt_of(page)["output"].values()}
+    assert opened.keys() == {"WeightloomAnimaLoader", "WeightloomModelCard", "WeightloomSaveModel"}
+    assert opened["WeightloomModelCard"]["title"] == "Mine"
+    assert all(isinstance(opened["WeightloomSaveModel"][link], list) for link in ("model", "card"))

@@ -30,13 +30,13 @@ def test_the_main_job_and_a_comfyui_without_the_pack_reloads_it(server, tmp_path
         "save": node("WeightloomSaveModel", model=["model", 0], **SAVE),
     }
     outputs = server.run(graph, {"nodes": ["as the browser sent it"]})
+    assert outputs["save"]["weightloom"][0]["summary"].endswith("verified")
     assert len(outputs["picture"]["images"]) == 1
     assert outputs["model"]["weightloom"][0]["summary"].startswith("Anima · 10 blocks · fp8_scaled")
     name = saved_name(outputs)
     path = server.base / "output/diffusion_models" / name
     metadata = metadata_of(path)
-    assert json.loads(metadata["workflow"]) == {"nodes": ["as the browser sent it"]}
-    assert (json.loads(metadata["prompt"]), metadata["format"]) == (graph, "pt")
+    assert metadata["format"] == "pt" and not {"workflow", "prompt"} & metadata.keys()
     listed = server.request("/object_info/WeightloomAnimaLoader")["WeightloomAnimaLoader"]["input"]["required"][
         "model_name"
     ]

@@ -47,12 +47,24 @@ LONE_CLIP_L = {"model_config": CLIP_SIZES["clip_l_model_config"].copy(), "dtype"
 """The same for the stock loaders of text encoders' own files."""
 
 
+def _small_encoders(config, state_dict=None):
+    from comfy.sdxl_clip import SDXLClipModel, SDXLTokenizer
+    from comfy.supported_models_base import ClipTarget
+
+    def build(model_options=None, **options):
+        return SDXLClipModel(model_options=(model_options or {}) | CLIP_SIZES, **options)
+
+    return ClipTarget(SDXLTokenizer, build)
+
+
 def know_small_models(monkeypatch):
     import comfy.supported_models as known
 
     small = []
     for name, (matched, added) in _SMALLER.items():
         fields = {"unet_config": matched, "unet_extra_config": added}
+        if name == "SDXL":
+            fields["clip_target"] = _small_encoders
         small.append(type(f"Small{name}", (getattr(known, name),), fields))
         monkeypatch.setattr(known, f"Small{name}", small[-1], raising=False)
     monkeypatch.setattr(known, "models", [*small, *known.models])

@@ -13,6 +13,7 @@ from ...building.build import build
 from ...core.errors import WeightloomError
 from ...core.report import Report
 from ...core.weights import InMemory, Weight
+from ...families import FAMILIES
 from ...families.all_in_one import prefixes_for
 from ...families.base import Kind
 from ...families.checkpoint import Checkpoint
@@ -20,7 +21,8 @@ from ...families.encoder_names import INNER
 from ...families.generic import diffusion_prefix
 from ...files.container import GGUF_SUFFIX
 from ...files.output import SUFFIX
-from ...jobs.edit import open_editable, save_edited, suffix_of
+from ...jobs.each import state_of
+from ...jobs.edit import NothingToRemoveError, open_editable, save_edited, suffix_of
 from ...jobs.inspection import inspect
 from ...quant.precision import KEEP
 from ...recipe.tree import Recipe
@@ -39,15 +41,16 @@ from .filename_prefix import with_ending
 from .identity import identity_of_models
 from .lone_encoders import lone_encoders
 from .request import SaveRequest
-from .verdicts import EncoderCheck, ModelCheck, NoCheck
+from .verdicts import EncoderCheck, ModelCheck, check_encoder, check_model, check_vae
 
 _CLIP = "clip"
+_VAE = "vae"
 _DIFFUSION_MODELS = "diffusion_models"
 _CHECKPOINTS = "checkpoints"
-_FOLDER_BY_KIND = {"text_encoder": _CLIP, "vae": "vae", "control": "model_patches"}
+_FOLDER_BY_KIND = {"text_encoder": _CLIP, "vae": _VAE, "control": "model_patches"}
 _FOLDER_BY_SOURCE_FOLDER = {
     "text_encoders": _CLIP,
-    "vae": "vae",
+    "vae": _VAE,
     "model_patches": "model_patches",
     "controlnet": "controlnet",
 }
@@ -152,11 +155,25 @@ def edit_file(request: SaveRequest, path: Path, listed_name: str, removals: Sequ
             source_folder, _DIFFUSION_MODELS
         )
 
+    is_known = any(family.name == inspection.family for family in FAMILIES)
+    check = {
+        _DIFFUSION_MODELS: partial(check_model, as_checkpoint=False, is_known=is_known),
+        _CHECKPOINTS: partial(check_model, as_checkpoint=True, is_known=is_known),
+        _CLIP: partial(check_encoder, is_known=is_known),
+        _VAE: partial(check_vae, is_known=is_known),
+    }.get(folder)
+    if inspection.problems:  # its header is edited all the same
+        check = None
+
     def write() -> None:
-        with request.start(folder, suffix_of(container), inspection.precision or "", None) as job:
+        with request.start(folder, suffix_of(container), inspection.precision or "", check) as job:
             save_edited(job, container, removals)
 
-    request.once([container.file, sorted(removals)], write)
+    try:
+        request.once([state_of(path), sorted(removals)], write)
+    except NothingToRemoveError as error:  # a switch that is left on must not stop the rest of a workflow
+        request.report.summary = "Not saved"
+        request.report.warn(str(error))
 
 
 def _baked(value: Any, kind: Kind, report: Report) -> Checkpoint:
@@ -200,13 +217,13 @@ def _suffix(checkpoint: Checkpoint, model_format: ModelFormat) -> str:
 
 def _save(request: SaveRequest, folder: str, checkpoint: Checkpoint, model_format: ModelFormat, live: Any) -> None:
     """Save one model. `live` is the MODEL, CLIP or VAE that it came from, if any."""
-    check: AskHost
+    check: AskHost | None = None
     if folder == _CLIP:
         check = EncoderCheck(checkpoint)
     elif folder in (_DIFFUSION_MODELS, _CHECKPOINTS):
         check = ModelCheck(checkpoint, live, folder == _CHECKPOINTS, bool(model_format.prefix))
-    else:
-        check = NoCheck(checkpoint, bool(model_format.prefix))
+    elif folder == _VAE:
+        check = partial(check_vae, is_known=bool(checkpoint.family))
 
     suffix, precision = _suffix(checkpoint, model_format), _precision(checkpoint, model_format)
 

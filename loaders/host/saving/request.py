@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from ...core.report import Chart, Report
 from ...core.version import VERSION
@@ -19,6 +17,7 @@ from ..api import host
 from ..execution import compute_device, free_gpu_memory, progress_bar
 from .filename_prefix import PRECISION_FIELD, new_output, read_prefix
 from .identity import Identity
+from .workflow import Embedded
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class SaveRequest:
     always_numbered: bool = True
     is_pressed: bool = False
     """Whether it was asked for with the Save button, and not by a plain run."""
+    workflow: Embedded = field(default_factory=Embedded)
     descriptions: list[str] = field(default_factory=list)
     """Of the files that its jobs have written."""
 
@@ -43,7 +43,7 @@ class SaveRequest:
         card = dict(self.options.card)
         thumbnail = card.pop(THUMBNAIL_FIELD, "")
         place = [host("folder_paths:get_output_directory")(), read_prefix(self.filename_prefix), self.always_numbered]
-        with_any_thumbnail = ["node", VERSION, contents, place, sorted(card.items()), bool(self.options.workflow)]
+        with_any_thumbnail = ["node", VERSION, contents, place, sorted(card.items()), bool(self.workflow.fields)]
         with_this_thumbnail = [with_any_thumbnail, thumbnail]
 
         receipt = find_receipt(with_this_thumbnail)
@@ -74,27 +74,18 @@ class SaveRequest:
         """Yield a job that writes under a new name in this part of the output folder, on the host's GPU."""
         prefix = self.filename_prefix.replace(PRECISION_FIELD, precision)
         output = new_output(prefix, folder, suffix, always_numbered=self.always_numbered)
-        options = replace(self.options, device=compute_device(), free_memory=free_gpu_memory, progress=progress_bar())
+        options = replace(
+            self.options,
+            workflow=self.workflow.fields,
+            device=compute_device(),
+            free_memory=free_gpu_memory,
+            progress=progress_bar(),
+        )
         with start_save(output, options, self.report, ask_host) as job:
             yield job
         self.descriptions.append(job.description)
         self.report.summary = "; ".join(f"Saved {one}" for one in self.descriptions)
+        if self.workflow.titles:
+            self.report.note(f"Its workflow has only the nodes that lead to it: {', '.join(self.workflow.titles)}.")
         place = job.path.relative_to(host("folder_paths:get_output_directory")())
         self.report.notes.insert(0, f"In the output folder: {place.as_posix()}")
-
-
-def workflow_metadata(prompt: Mapping[str, Any] | None, extra: Mapping[str, Any] | None) -> dict[str, str]:
-    """Return the header fields in which ComfyUI looks for a workflow, unless it was started with --disable-metadata."""
-    if host("comfy.cli_args:args").disable_metadata:
-        return {}
-    fields = {}
-    if extra and "workflow" in extra:
-        fields["workflow"] = json.dumps(extra["workflow"])
-    if prompt:
-        fields["prompt"] = json.dumps({node_id: _without_fingerprint(node) for node_id, node in prompt.items()})
-    return fields
-
-
-def _without_fingerprint(node: Mapping[str, Any]) -> dict[str, Any]:
-    """The host notes each node's file fingerprint in the prompt, which would make equal jobs differ."""
-    return {key: value for key, value in node.items() if key != "is_changed"}

@@ -6,7 +6,7 @@ A file that it would misread is still saved, with a warning, since it may be for
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from ..api import host
 from ..bake.beyond_weights import saved_sampling
 from ..detection import Detected, detect, differing_settings, header_tensors
 from ..lora.spellings import HostPlace, name_table, name_table_of_family
+from .stock_models import Fit, fit_of_encoder, fit_of_model, fit_of_vae, fits_of_companions, unpacked_tensors
 
 _SIGMA_TOLERANCE = 1e-4
 _PREFIX_REMEDY = "For ComfyUI, save it again with no key_prefix."
@@ -61,7 +62,7 @@ class ModelCheck:
             sampling = saved_sampling(self.patcher) if is_live else _sampling_of(source)
             problem = _other_sampling(sampling, _sampling_of(saved))
         if not problem:
-            return VERIFIED
+            return check_model(path, report, as_checkpoint=self.as_checkpoint, is_known=bool(self.checkpoint.family))
         loader = "Load Checkpoint" if self.as_checkpoint else "Load Diffusion Model"
         remedy = _PREFIX_REMEDY if self.has_key_prefix else _LOADER_REMEDY
         report.warn(f"The stock {loader} {problem}. {remedy}")
@@ -69,6 +70,49 @@ class ModelCheck:
 
     def _detect(self, weights: Mapping[str, Any], metadata: Mapping[str, str]) -> Detected | None:
         return detect(header_tensors(weights), metadata, as_checkpoint=self.as_checkpoint)
+
+
+def check_model(path: Path, report: Report, *, as_checkpoint: bool, is_known: bool) -> str:
+    """The verdict on a diffusion model's names and shapes. `is_known` says that it is of one of our families."""
+    container = open_container(path)
+    tensors = unpacked_tensors(container)
+    detected = detect(tensors, container.metadata, as_checkpoint=as_checkpoint)
+    fits = [fit_of_model(detected) if detected else None]
+    if detected and as_checkpoint:
+        fits += fits_of_companions(detected.config, tensors, container.metadata)
+    return _verdict(fits, "Load Checkpoint" if as_checkpoint else "Load Diffusion Model", report, is_known=is_known)
+
+
+def check_encoder(path: Path, report: Report, *, is_known: bool) -> str:
+    """The same for a text encoder."""
+    container = open_container(path)
+    # ComfyUI-GGUF renames a GGUF file's tensors before the host sees them.
+    fit = None if container.is_gguf else fit_of_encoder(unpacked_tensors(container))
+    return _verdict([fit], "Load CLIP", report, is_known=is_known)
+
+
+def check_vae(path: Path, report: Report, *, is_known: bool) -> str:
+    """The same for a VAE. One that we do not know may have names which the host converts."""
+    container = open_container(path)
+    fit = fit_of_vae(unpacked_tensors(container), container.metadata)
+    if fit and fit.missing and not is_known:
+        fit = None
+    return _verdict([fit], "Load VAE", report, is_known=is_known)
+
+
+def _verdict(fits: Sequence[Fit | None], loader: str, report: Report, *, is_known: bool) -> str:
+    """A model that we do not know may well have tensors that are only for training, and so may go unused."""
+    for fit in filter(None, fits):
+        if fit.missing or fit.misshapen or (fit.unused and is_known):
+            remedy = "Weightloom's loaders read it." if is_known else _LOADER_REMEDY
+            report.warn(f"The stock {loader} {fit.problem()}. {remedy}")
+            return MISREAD
+        if fit.unused:
+            report.note(f"The stock {loader} {fit.problem()}.")
+    if None in fits:
+        report.note("ComfyUI could not build all of it from its header, so it could not check it.")
+        return READ_BACK
+    return VERIFIED
 
 
 def _other_model(config: Any, saved: Detected | None) -> str:
@@ -119,8 +163,8 @@ class EncoderCheck:
 
     def __call__(self, path: Path, report: Report) -> str:
         container = open_container(path)
-        if container.is_gguf:  # ComfyUI-GGUF renames it before the host sees it
-            return VERIFIED
+        if container.is_gguf:
+            return check_encoder(path, report, is_known=True)
         prefix = self.checkpoint.family_or_generic.naming.prefix or self.checkpoint.prefix
         kind = _encoder_kind({prefix + name: weight for name, weight in self.checkpoint.weights.items()})
         saved_kind = _encoder_kind(container.weights)
@@ -130,7 +174,7 @@ class EncoderCheck:
         if kind is None and self.checkpoint.family is None:
             report.note(f"ComfyUI does not know {self.checkpoint.name} by its names, so it could not check it.")
             return READ_BACK
-        return VERIFIED
+        return check_encoder(path, report, is_known=bool(self.checkpoint.family))
 
 
 def _encoder_kind(weights: Mapping[str, Any]) -> Any:
@@ -139,20 +183,6 @@ def _encoder_kind(weights: Mapping[str, Any]) -> Any:
         return detect_encoder(header_tensors(weights))
     except KeyError:  # it takes for granted the tensors that it expects
         return None
-
-
-@dataclass(frozen=True)
-class NoCheck:
-    """For a VAE or a ControlNet, which the host recognises only by loading it. Our own families' names are known."""
-
-    checkpoint: Checkpoint
-    has_key_prefix: bool
-
-    def __call__(self, path: Path, report: Report) -> str:
-        if self.checkpoint.family and not self.has_key_prefix:
-            return VERIFIED
-        report.note("ComfyUI cannot tell such a file by its header, so it could not check it.")
-        return READ_BACK
 
 
 @dataclass(frozen=True)

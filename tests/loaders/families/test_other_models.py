@@ -245,7 +245,7 @@ def test_a_file_that_the_stock_loader_would_misread_is_not_called_verified(host)
 
 def test_what_was_not_checked_is_said(host, put):
     report = weightloom.convert(put("flux", published("flux")), "o.safetensors")
-    assert "Not checked, since only ComfyUI can tell" in str(report)
+    assert report.summary.endswith("read back")
     stack = host.stack(host.put("loras", "flux", random_lora({"double_blocks.0.img_attn.proj": (128, 128)})))
     host.save("SaveLora", lora_stack=stack, rank=2)
     assert host.report["summary"].endswith("read back") and "connect base_model" in host.report["text"]
@@ -322,7 +322,8 @@ def test_a_flux_checkpoint_of_four_files_is_what_stock_saves(host, put, tmp_path
         "vae": load_checkpoint(put("sdxl", published("sdxl")))[2],
     }
     path, _ = host.save("SaveCheckpoint", **parts)
-    assert (host.report["warnings"], host.report["summary"][-8:]) == ([], "verified")
+    (warning,) = host.report["warnings"]  # the stock loader knows these encoders only at their published sizes
+    assert "expects other sizes" in warning and "clip_l." in warning
     comfy.sd.save_checkpoint(str(tmp_path / "stock.safetensors"), **parts)
     unloaded = ("logit_scale", "text_projection.weight")
     assert_same(read(path), {name: t for name, t in read("stock.safetensors").items() if not name.endswith(unloaded)})

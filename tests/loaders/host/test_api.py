@@ -83,8 +83,9 @@ def test_an_old_host_gets_one_message(number, refused, host, monkeypatch, caplog
 
 
 def test_disable_metadata_keeps_the_workflow_out(host, monkeypatch):
-    from weightloom.loaders.host.saving.request import workflow_metadata
+    from weightloom.loaders.host.saving.workflow import embedded_workflow
 
-    assert workflow_metadata({"1": {}}, {"workflow": {}}).keys() == {"prompt", "workflow"}
+    prompt = {"1": {"class_type": "WeightloomConvert", "inputs": {}}}
+    assert "prompt" in embedded_workflow(prompt, None, "1").fields
     monkeypatch.setattr("comfy.cli_args.args.disable_metadata", True)
-    assert workflow_metadata({"1": {}}, {"workflow": {}}) == {}
+    assert embedded_workflow(prompt, None, "1").fields == {}

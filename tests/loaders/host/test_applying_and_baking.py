@@ -246,7 +246,7 @@ def test_rows_that_rounding_wipes_out_are_not_taken_for_edits(precision, host):
     faint[:100] *= 1e-6
     model = host.model(host.put("diffusion_models", "faint", ANIMA | {MLP: faint}), precision)
     assert_same(read(host.save(model=model, precision="bf16")[0], "net."), ANIMA | {MLP: faint})
-    assert host.report["warnings"] == []
+    assert "in place" not in host.report["text"]
 
 
 def test_a_source_that_changed_on_disk_is_reported(host):

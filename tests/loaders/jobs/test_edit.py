@@ -1,12 +1,15 @@
 """Editing a header. The safetensors and gguf libraries are the judges."""
 
 import hashlib
+import json
 import shutil
 
 import gguf
 import pytest
 import torch
-from support.files import DATA, metadata_of, write_shards
+from PIL import Image
+from support import miniature
+from support.files import DATA, metadata_of, read, write_shards
 from support.random_models import main_layers, random_lora, random_model, write
 
 import weightloom
@@ -95,10 +98,67 @@ def test_a_field_that_the_proof_covers_gets_a_new_proof_unless_the_file_is_damag
         weightloom.edit(source, tmp_path / "bad.safetensors", metadata={"ss_network_alpha": "2"})
 
 
+@pytest.mark.parametrize("name", sorted(path.name for path in DATA.glob("format_*")))
+def test_a_damaged_file_is_not_edited(name, tmp_path):
+    content = bytearray((DATA / name).read_bytes())
+    content[-1 if name.endswith(".safetensors") else -200] ^= 1  # GGUF ends with padding
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(WeightloomError, match="is damaged"):
+        weightloom.edit(tmp_path / name, tmp_path / f"out {name}", metadata={"title": "New"})
+
+
+def test_a_removed_author_is_gone_from_the_recipe_and_the_workflow_too(tmp_path):
+    first, second, third, out = (tmp_path / f"{name}.safetensors" for name in "abcd")
+    weightloom.save_lora([write(tmp_path / "source.safetensors", LORA)], first, metadata={"author": "Real Name"})
+    weightloom.save_lora([first], second)
+    fields = metadata_of(second) | {"prompt": '{"1": {"inputs": {"author": "Real Name", "title": "Ink"}}}'}
+    write(third, read(second), metadata=fields)
+    assert fields["weightloom.recipe"].count("Real Name") == 2
+    report = weightloom.edit(third, out, metadata={"author": ""})
+    assert b"Real Name" not in out.read_bytes() and "Ink" in metadata_of(out)["prompt"]
+    assert len(report.warnings) == 1
+    weightloom.rebuild(out, tmp_path / "rebuilt.safetensors")
+
+    write(third, LORA, metadata={"modelspec.author": "Real Name", "modelspec.description": "By Real Name."})
+    report = weightloom.edit(third, out, remove="author", force=True)
+    assert "'Real Name' is still part of modelspec.description" in report.warnings[-1]
+
+
+def test_removing_training_keeps_what_programs_go_by(tmp_path, host):
+    needed = {"ss_network_dim": "4", "ss_network_alpha": "2", "ss_network_module": "networks.lora"}
+    private = {"ss_dataset_dirs": '{"10_my dog": {}}', "ss_tag_frequency": '{"10_my dog": {"rex": 3, "garden": 1}}'}
+    private |= {"ss_datasets": "[]", "ss_sd_model_name": "D:/me/anima.safetensors", "training_info": "{}"}
+    name = host.put("loras", "trained", LORA, metadata=needed | private)
+    host.ours("EditFile", file_name=f"loras/{name}", filename_prefix="scratch/clean", remove_training=True)
+    assert metadata_of(next(host.base.glob("output/loras/scratch/clean*"))) == needed
+    out = tmp_path / "out.safetensors"
+    assert run(["edit", str(host.base / "models/loras" / name), "-o", str(out), "--remove", "training"]) == 0
+    assert metadata_of(out) == needed
+
+
+def test_the_copy_acts_and_shows_as_its_source_did(tmp_path):
+    source = shutil.copytree(miniature.WEIGHTS / "outline_lora", tmp_path / "peft") / "adapter_model.safetensors"
+    config = json.loads(source.with_name("adapter_config.json").read_text())
+    config |= {"lora_alpha": 3 * config["r"], "base_model_name_or_path": "C:/Users/me/anima"}
+    source.with_name("adapter_config.json").write_text(json.dumps(config))
+    source.with_suffix(".json").write_text('{"activation text": "outline"}')
+    Image.new("L", (8, 8)).save(source.with_suffix(".preview.png"))
+    out = tmp_path / "mine.safetensors"
+    weightloom.edit(source, out, metadata={"title": "Mine"})
+
+    baked = []
+    for lora in (source, out):
+        weightloom.convert(miniature.WEIGHTS / "base", tmp_path / "baked.safetensors", loras=[lora], force=True)
+        baked.append(data_of(tmp_path / "baked.safetensors"))
+    assert baked[0] == baked[1]
+    assert weightloom.inspect(out).lora["trigger_words"] == "outline"
+    assert out.with_suffix(".preview.png").is_file() and "Users" not in str(metadata_of(out))
+
+
 def test_with_nothing_to_change_it_is_an_exact_copy_that_says_what_it_holds(lora, tmp_path):
-    report = weightloom.edit(lora, tmp_path / "out.safetensors", metadata={"title": "Old"}, remove=["date"])
+    report = weightloom.edit(lora, tmp_path / "out.safetensors", metadata={"title": "Old"})
     assert (tmp_path / "out.safetensors").read_bytes() == lora.read_bytes()
-    assert report.summary.endswith("holds a workflow and its prompts · verified")
+    assert report.summary.endswith("holds a workflow · read back")
     assert report.warnings == ["Nothing was to be changed, so this is an exact copy."]
 
 
@@ -113,6 +173,8 @@ def test_refusals_leave_everything_as_it_was(lora, tmp_path):
         ("needed to read or check", lora, out, {"remove": ["_quantization_metadata"]}),
         ("not a field that you can set", lora, out, {"metadata": {"weightloom.proof": "0"}}),
         ("both given a value and removed", lora, out, {"metadata": {"title": "a"}, "remove": ["title"]}),
+        ("has no training to take out", lora, out, {"remove": "training"}),
+        ("has no worklow to take out", lora, out, {"remove": "worklow", "metadata": {"title": "New"}}),
         ("has no fields to edit", tmp_path / "old.pt", out, {}),
         ("in several files", tmp_path / "shards", out, {}),
     ):
@@ -146,7 +208,7 @@ def test_the_node_saves_a_release_under_its_own_name_where_the_lists_find_it(hos
     assert second.name == f"Mine_{precision}_00001_.safetensors"
     assert (metadata_of(first)["modelspec.title"], metadata_of(first)["modelspec.trigger_phrase"]) == ("One", "right")
     assert ("prompt" in metadata_of(first), "prompt" in metadata_of(second)) == (False, True)
-    assert "Edit File takes them out." in host.report["text"]
+    assert "Edit File takes it out." in host.report["text"]
     assert edit("Three", file_name="text_encoders/umt5.safetensors").parent == host.base / "output/clip/scratch"
 
     inputs = {"filename_prefix": "scratch/MyMix_%precision%", "add_number": "if taken"}

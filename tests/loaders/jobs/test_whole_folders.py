@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from PIL import Image
 from support import miniature
 from support.files import read, write_shards
 from support.random_models import main_layers, random_lora, random_model, write
@@ -101,3 +102,50 @@ def test_problems_lists_just_what_inspect_finds_bad(library, capsys):
     assert run(["inspect", str(library), "--problems", "--json"]) == 1
     assert [entry["path"] for entry in json.loads(capsys.readouterr().out)] == list(map(str, bad))
     assert run(["inspect", str(library / "peft"), "--problems"]) == 0
+
+
+@pytest.mark.parametrize("name", ["modelshoot_style", "model", "adapter_model"])
+def test_a_file_named_like_a_librarys_hides_no_subfolder(name, tmp_path, capsys):
+    write(tmp_path / f"{name}.safetensors", random_lora(main_layers("anima")))
+    (tmp_path / "styles").mkdir()
+    (tmp_path / "styles/page.safetensors").write_text("<html>Sign in</html>")
+    assert run(["inspect", str(tmp_path), "--problems"]) == 1
+    assert capsys.readouterr().out.endswith("1 of 2 files will not load.\n")
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_an_original_in_the_output_folder_is_an_input(is_ours, tmp_path, capsys):
+    folder = tmp_path / "loras"
+    write(folder / "ink.safetensors", random_lora(main_layers("anima")))
+    original = write(folder / "small/ink.safetensors", random_lora(main_layers("anima"), seed=5))
+    if is_ours:
+        weightloom.save_lora([original.rename(tmp_path / "other.safetensors")], original)
+    content = original.read_bytes()
+    assert run(["lora", str(folder), "--each", "-o", str(folder / "small"), "--force"]) == 1
+    assert "ink.safetensors is one of the inputs" in capsys.readouterr().err
+    assert original.read_bytes() == content
+
+
+@pytest.mark.parametrize("changed", ["ink.json", "thumbnail.png", "peft/adapter_config.json"])
+def test_a_job_is_not_done_once_anything_that_it_read_has_changed(changed, tmp_path, capsys):
+    folder = tmp_path / "loras"
+    write(folder / "ink.safetensors", random_lora(main_layers("anima")))
+    shutil.copytree(miniature.WEIGHTS / "outline_lora", folder / "peft")
+    Image.new("L", (8, 8)).save(folder / "thumbnail.png")
+    command = ["lora", str(folder), "--each", "-o", str(tmp_path / "out"), f"--meta=thumbnail={folder}/thumbnail.png"]
+    assert run(command) == run(command) == 0
+    with (folder / changed).open("ab") as file:
+        file.write(b'{"activation text": "new"}' if changed == "ink.json" else b" ")
+    assert run(command) == 1
+    done = 0 if changed == "thumbnail.png" else 1
+    assert capsys.readouterr().out.endswith(f"0 saved, {done} already done, {2 - done} failed.\n")
+
+
+def test_a_sidecar_that_describes_the_old_file_is_left_out_and_its_words_are_kept(tmp_path, capsys):
+    write(tmp_path / "in/ink.safetensors", random_lora(main_layers("anima")))
+    notes = {"file_path": "D:/loras/ink.safetensors", "size": 5, "civitai": {"trainedWords": ["ink wash"]}}
+    (tmp_path / "in/ink.metadata.json").write_text(json.dumps(notes))
+    assert run(["lora", str(tmp_path / "in"), "--each", "-o", str(tmp_path / "out")]) == 0
+    assert "ink.metadata.json was not copied, since it holds the old file's" in capsys.readouterr().out
+    assert set(files_in(tmp_path / "out")) == {"ink.safetensors"}
+    assert weightloom.inspect(tmp_path / "out/ink.safetensors").lora["trigger_words"] == "ink wash"

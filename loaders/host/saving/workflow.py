@@ -1,0 +1,88 @@
+"""The part of a workflow that may go into a saved file: the nodes that lead to what is saved, and nothing else."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..api import host
+from ..prompts import Prompt, is_link, upstream_of
+
+_MODEL_CARD = "WeightloomModelCard"
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """A workflow for a file's header."""
+
+    fields: Mapping[str, str] = field(default_factory=dict)
+    """The header fields in which ComfyUI looks for it."""
+    titles: tuple[str, ...] = ()
+    """Of its nodes."""
+
+
+def embedded_workflow(prompt: Prompt, workflow: Any, node_id: str) -> Embedded:
+    """Return what leads to a save node. It is empty if ComfyUI was started with --disable-metadata."""
+    if host("comfy.cli_args:args").disable_metadata:
+        return Embedded()
+    nodes = {one: _cleaned(node) for one, node in prompt.items()}
+    leading = set(upstream_of(nodes, [node_id]))
+    nodes = {one: node for one, node in nodes.items() if one in leading}
+    fields = {"prompt": json.dumps(nodes)}
+    # It fails if a node is in a subgraph, or no browser sent a workflow. ComfyUI opens the prompt alone too.
+    with suppress(LookupError, TypeError, ValueError):
+        fields["workflow"] = json.dumps(_as_drawn(nodes, workflow))
+    titles = [node.get("_meta", {}).get("title", node["class_type"]) for node in nodes.values()]
+    return Embedded(fields, tuple(dict.fromkeys(titles)))
+
+
+def _cleaned(node: Mapping[str, Any]) -> dict[str, Any]:
+    """A node without the host's fingerprint, which would make equal jobs differ."""
+    cleaned = {key: value for key, value in node.items() if key != "is_changed"}
+    cleaned["inputs"] = dict(node["inputs"])
+    if node["class_type"] == _MODEL_CARD:  # the prompt that drew the thumbnail did not make the model
+        cleaned["inputs"].pop("thumbnail", None)
+    return cleaned
+
+
+def _as_drawn(nodes: Prompt, workflow: Any) -> dict[str, Any]:
+    """Return these nodes as the browser drew them, linked as they ran.
+
+    The links come from the prompt, so that no reroute or bypassed node is needed, nor whatever else leads to one.
+    """
+    by_id = {str(node["id"]): node for node in workflow["nodes"]}
+    drawn = {node_id: _unlinked(by_id[node_id]) for node_id in nodes}
+    links: list[list[object]] = []
+    for node_id, node in nodes.items():
+        target = drawn[node_id]
+        input_names = [one["name"] for one in target["inputs"]]
+        for name, value in node["inputs"].items():
+            if not is_link(value):
+                continue
+            link_id = len(links) + 1
+            source, source_slot = drawn[value[0]], value[1]
+            slot = input_names.index(name)
+            output = source["outputs"][source_slot]
+            output["links"].append(link_id)
+            target["inputs"][slot]["link"] = link_id
+            links.append([link_id, source["id"], source_slot, target["id"], slot, output["type"]])
+    return {
+        "last_node_id": workflow["last_node_id"],
+        "last_link_id": len(links),
+        "nodes": list(drawn.values()),
+        "links": links,
+        "version": 0.4,
+    }
+
+
+def _unlinked(node: Mapping[str, Any]) -> dict[str, Any]:
+    unlinked = copy.deepcopy(dict(node))
+    for one in unlinked.setdefault("inputs", []):
+        one["link"] = None
+    for one in unlinked.setdefault("outputs", []):
+        one["links"] = []
+    return unlinked
