@@ -168,6 +168,14 @@ def tries(bench: Bench) -> None:
         target("a new ratio's first step, times ModelMergeSimple's time", ratio, at_most=1)
 
 
+def cells(bench: Bench) -> None:
+    from cells import measure
+
+    for label, (ten, hundred) in measure().items():
+        print(f"  {label}: 10 cells {ten:.2f} s, 100 cells {hundred:.2f} s")
+        target(f"{label}, 100 cells against 10", hundred / ten, at_most=12)
+
+
 def doras(bench: Bench) -> None:
     few, many = bench.compare({f"{count} DoRAs": bench.job("doras", str(count)) for count in (5, 20)})
     target("20 DoRAs by column, times 5's time", many.part_seconds / few.part_seconds, at_most=4)
@@ -241,6 +249,7 @@ PARTS = {
         steps,
         strengths,
         tries,
+        cells,
         library,
         problems,
         start,

@@ -1,9 +1,13 @@
 // The editor of one of Compare's axes. All of its state is the text of the `x` or `y` input.
 
-import { findNode, numbersAsText, parseAxis, readNumbers } from "./axes.js";
+import { app } from "../../scripts/app.js";
+import { parseAxis, valueIn } from "./axes.js";
 import { commitOnShortcut, setWidgets, textInput } from "./controls.js";
+import { whyIdle } from "./idle.js";
+import { numbersAsText, readNumbers } from "./numbers.js";
 import { pickFrom, shortName } from "./picker.js";
-import { button, element, problemView } from "./views.js";
+import { locate, markSubject } from "./subjects.js";
+import { button, element, problemView, warningView } from "./views.js";
 
 const EMPTY = '""';
 const isFile = (value) => /\.[a-z]{2,11}$/i.test(value);
@@ -26,41 +30,59 @@ export class AxisEditor {
     this.root = element("div", "weightloom-axis", head, this.values, this.problem);
   }
 
-  write(target, values) {
+  /** `fields` is the values, and anything else that the axis has besides its target. */
+  write(setting, fields) {
     this.problem.replaceChildren();
-    setWidgets([[this.widget, target ? JSON.stringify({ ...target, values }) : ""]]);
+    this.drawn = null; // so that what was typed is shown as it was understood
+    app.canvas.emitBeforeChange(); // the marks go into the same step to undo
+    const marks = setting && markSubject(setting.place, setting.entry, this.upstream);
+    setWidgets([[this.widget, setting ? JSON.stringify({ ...setting.target, ...fields, marks }) : ""]]);
+    app.canvas.emitAfterChange();
     this.onChange();
   }
 
   async choose(setting) {
     this.listed = null; // a preset gives way in the list to the setting that it fills in
-    await this.attempt(async () => this.write(setting?.target, await setting?.suggest()));
-  }
-
-  async attempt(action) {
     try {
-      await action();
+      this.write(setting, { values: await setting?.suggest() });
     } catch (error) {
       this.problem.replaceChildren(problemView(error.message));
     }
   }
 
-  update(compare, upstream, settings) {
-    this.settings = settings;
-    this.root.hidden = compare.widgets[this.widget.name] !== this.widget; // it comes through a link
+  /** Returns {entry, axis}, {lost} or nothing. */
+  located(compare, upstream) {
     const axis = parseAxis(this.widget.value);
-    const entry = axis && findNode(axis, compare, upstream);
-    const isChosen = ({ entry: own, place, isPreset }) =>
-      own === entry && !isPreset && ["input", "row", "field"].every((key) => place[key] === (axis[key] ?? undefined));
-    const index = entry ? settings.findIndex(isChosen) : -1;
-    const isLost = axis !== undefined && index < 0;
+    if (axis === null) return { lost: "This is no axis. Choose again." };
+    return axis && locate(axis, compare, upstream);
+  }
 
-    const listed = JSON.stringify([index, isLost, settings.map(({ group, label }) => [group, label])]);
-    if (listed !== this.listed) this.list(index, isLost);
+  /** `other` is the other axis, as `located` gives it. */
+  update(compare, upstream, settings, other) {
+    this.root.hidden = compare.widgets[this.widget.name] !== this.widget; // it comes through a link
+    const { entry, axis, lost } = this.located(compare, upstream) ?? {};
+    const isChosen = ({ entry: own, place, isPreset }) =>
+      own === entry &&
+      !isPreset &&
+      "find" in place === (axis.find != null) &&
+      ["input", "row", "field"].every((key) => place[key] === (axis[key] ?? undefined));
+    this.upstream = upstream;
+    this.settings = settings.filter((one) => isChosen(one) || !whyIdle(one, upstream, other));
+    const index = this.settings.findIndex(isChosen);
+    this.setting = this.settings[index];
+    const problem = lost ?? (axis && !this.setting ? "That node no longer has this setting. Choose again." : "");
+
+    const listed = JSON.stringify([index, problem, this.settings.map(({ group, label }) => [group, label])]);
+    if (listed !== this.listed) this.list(index, problem);
     this.listed = listed;
-    const drawn = JSON.stringify([this.widget.value, settings[index]?.target, isLost]);
-    if (drawn !== this.drawn) this.values.replaceChildren(...this.valuesView(settings[index], axis, isLost));
+    const idle = this.setting && whyIdle(this.setting, upstream, other);
+    const isFound = !axis?.find || String(valueIn(entry.values, axis)).includes(axis.find);
+    const drawn = JSON.stringify([axis, problem, idle, isFound]);
+    if (drawn === this.drawn) return;
     this.drawn = drawn;
+    const remarks = [problem, axis?.problem, !isFound && "Those words are not in the text."].filter(Boolean);
+    const warnings = idle ? [warningView(`This will not change the picture. ${idle}`)] : [];
+    this.values.replaceChildren(...(this.setting ? this.valuesView(axis) : []), ...remarks.map(problemView), ...warnings);
   }
 
   list(chosen, isLost) {
@@ -73,16 +95,31 @@ export class AxisEditor {
     this.select.replaceChildren(new Option("nothing", ""), ...lost, ...groups.values());
   }
 
-  valuesView(setting, axis, isLost) {
-    if (isLost) return [problemView("What this varied no longer leads to the picture. Choose again.")];
-    if (!setting) return [];
-    const set = (values) => this.write(setting.target, values);
-    if (setting.kind === "number") {
-      const read = (text) => this.attempt(() => set(readNumbers(text, setting)));
-      return [textInput("Values", numbersAsText(axis.values), "such as 0 to 1 in 5 steps", read)];
-    }
-    return setting.kind === "choice" ? choicesView(setting, axis.values, set) : [linesView(axis.values, set)];
+  valuesView(axis) {
+    const set = (fields) => this.write(this.setting, { find: axis.find, values: axis.values, ...fields });
+    const setValues = (values) => set({ values });
+    if (this.setting.kind === "number") return numbersView(axis, this.setting.whole, set);
+    if (this.setting.kind === "choice") return choicesView(this.setting, axis.values, setValues);
+    if (axis.find == null) return [linesView(axis.values, setValues)];
+    const setWords = (find) => set({ find, values: axis.values.length ? axis.values : [find] });
+    const words = textInput("Words to replace", axis.find, "words to replace", setWords);
+    return [words, linesView(axis.values, setValues)];
   }
+}
+
+/** Text that cannot be read is kept with its problem and no values, so that a run is refused. */
+function numbersView(axis, whole, set) {
+  function read(typed) {
+    try {
+      set({ values: readNumbers(typed, whole) });
+    } catch (error) {
+      set({ values: [], typed, problem: error.message });
+    }
+  }
+  const text = axis.typed ?? numbersAsText(axis.values, whole);
+  const input = textInput("Values", text, "such as 0 to 1 in 5 steps", read);
+  const isRange = axis.values.length > 0 && text !== axis.values.join(", ");
+  return isRange ? [input, element("p", "weightloom-understood", axis.values.join(", "))] : [input];
 }
 
 function choicesView(setting, values, set) {

@@ -2,11 +2,12 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { MAX_CELLS, parseAxis, valueIn, withValue } from "./axes.js";
+import { parseAxis } from "./axes.js";
 import { AxisEditor } from "./axis.js";
-import { setWidgets } from "./controls.js";
 import { flatten, upstreamOf } from "./graph.js";
+import { MAX_CELLS } from "./numbers.js";
 import { settingsOf } from "./settings.js";
+import { forServer } from "./subjects.js";
 import { button, element, problemView } from "./views.js";
 
 const MIN_WIDTH = 520;
@@ -17,6 +18,11 @@ export class CompareEditor {
   constructor(node, onChange) {
     const editor = (name, label) => {
       const widget = node.widgets.find((one) => one.name === name);
+      widget.serializeValue = () => {
+        const entries = flatten(app.rootGraph);
+        const compare = [...entries.values()].find((entry) => entry.node === node);
+        return compare ? forServer(widget.value, entries, compare) : widget.value;
+      };
       return new AxisEditor(widget, label, onChange);
     };
     this.axes = [editor("x", "Across"), editor("y", "Down")];
@@ -27,35 +33,19 @@ export class CompareEditor {
   update(entries, entry) {
     const upstream = upstreamOf(entries, entry).slice(1);
     const settings = settingsOf(entries, entry, upstream);
-    for (const axis of this.axes) axis.update(entry, upstream, settings);
+    const [across, down] = this.axes;
+    across.update(entry, upstream, settings, down.located(entry, upstream));
+    down.update(entry, upstream, settings, across.located(entry, upstream));
     const cells = this.axes.reduce((count, { widget }) => count * (parseAxis(widget.value)?.values.length ?? 1), 1);
     const problem = cells > MAX_CELLS ? `${cells} cells are over the limit of ${MAX_CELLS}. Use fewer values.` : "";
     if (problem !== this.count.textContent) this.count.replaceChildren(problem && problemView(problem));
   }
 }
 
-/** Which cell the workflow is set to, or -1. */
-export function chosenCell(entries, { axes, cells }) {
-  const now = axes.map((axis) => valueIn(entries.get(axis.node)?.values ?? {}, axis));
-  return cells.findIndex(({ values }) => values.every((value, index) => value === now[index]));
-}
+export const addressOf = (file) => api.apiURL(`/view?${new URLSearchParams(file)}`);
 
-/** Set the workflow to a cell's values, and to the seeds that it was drawn with. */
-function choose({ axes, seeds }, cell) {
-  const entries = flatten(app.rootGraph);
-  const changes = new Map();
-  for (const target of [...seeds, ...axes.map((axis, index) => ({ ...axis, value: cell.values[index] }))]) {
-    const widget = entries.get(target.node)?.widgets[target.input];
-    if (!widget) continue;
-    const values = { [target.input]: changes.get(widget) ?? widget.value }; // both axes may be in one list of rows
-    changes.set(widget, withValue(values, target, target.value)[target.input]);
-  }
-  setWidgets(changes);
-}
-
-const addressOf = (file) => api.apiURL(`/view?${new URLSearchParams(file)}`);
-
-export function gridView(comparison, chosen, onChange) {
+/** `failed` is the index of a cell that failed, if one did. */
+export function gridView(comparison, { chosen, failed }, onChoose) {
   const cells = comparison.cells.map((cell, index) => {
     const lines = (className, texts = []) => texts.map((text) => element("span", className, text));
     const picture = cell.picture
@@ -64,12 +54,14 @@ export function gridView(comparison, chosen, onChange) {
     const view = button(
       "weightloom-cell",
       `Use ${cell.labels.join(", ")}`,
-      () => (choose(comparison, cell), onChange()),
+      () => onChoose(cell),
       ...lines("weightloom-name", cell.labels),
       picture,
       ...lines("weightloom-facts", cell.captions),
     );
-    view.ariaPressed = String(index === chosen);
+    view.ariaPressed = String(index === chosen && Boolean(cell.picture));
+    view.disabled = !cell.picture;
+    view.classList.toggle("weightloom-failed", index === failed);
     return view;
   });
   const grid = element("div", "weightloom-grid", ...cells);

@@ -1,6 +1,7 @@
 // Inputs that can be dragged. Each calls `onChange` once, when the gesture ends, so that it is one step to undo.
 
 import { app } from "../../scripts/app.js";
+import { decimalsOf, readNumber, withoutNoise } from "./numbers.js";
 import { element } from "./views.js";
 
 const DRAG_STARTS_AT = 3;
@@ -10,12 +11,22 @@ const MAX_STRENGTH = 100;
 const LABEL_EVERY = 5;
 export const KEY_DIRECTIONS = { ArrowUp: 1, ArrowDown: -1 };
 
-const tidy = (value) => Number(value.toFixed(4));
+/** The host shows and rounds a number to its widget's decimals, so give it as many as the value has. */
+export function showEveryDigit({ options }, value) {
+  if (typeof value !== "number" || !(options?.precision > 0)) return;
+  const decimals = decimalsOf(withoutNoise(value));
+  if (decimals <= options.precision) return;
+  options.precision = decimals;
+  if (options.round) options.round = 10 ** -decimals;
+}
 
 /** Give some widgets new values, as one step to undo. `changes` has pairs of a widget and its value. */
 export function setWidgets(changes) {
   app.canvas.emitBeforeChange();
-  for (const [widget, value] of changes) widget.value = value;
+  for (const [widget, value] of changes) {
+    showEveryDigit(widget, value);
+    widget.value = value;
+  }
   app.canvas.emitAfterChange();
   app.canvas.setDirty(true, true);
 }
@@ -57,16 +68,11 @@ export function strengthInput(label, value, onChange, fallback) {
   const text = (number) =>
     number == null ? "" : Number(number.toFixed(2)) === number ? number.toFixed(2) : String(number);
   function set(number) {
-    value = number == null ? null : tidy(Math.max(-MAX_STRENGTH, Math.min(MAX_STRENGTH, number)));
+    value = number == null ? null : withoutNoise(Math.max(-MAX_STRENGTH, Math.min(MAX_STRENGTH, number)));
     input.value = text(value);
   }
   const input = textInput(label, text(value), fallback ? "same" : "", (typed) => {
-    const number = Number.parseFloat(
-      typed
-        .normalize("NFKC")
-        .replace(",", ".")
-        .replace(/[\u2010-\u2014\u2212]/, "-"),
-    );
+    const number = readNumber(typed);
     set(Number.isFinite(number) ? number : fallback && !typed.trim() ? null : value);
     onChange(value);
   });
@@ -134,7 +140,7 @@ export class BlockBars {
         const up = Math.max(0, Math.min(1, (box.bottom - clientY) / box.height));
         previous ??= block;
         for (let one = Math.min(block, previous); one <= Math.max(block, previous); one++) {
-          stroke[one] = tidy(Math.round((this.low + up * (this.high - this.low)) / STEP) * STEP);
+          stroke[one] = withoutNoise(Math.round((this.low + up * (this.high - this.low)) / STEP) * STEP);
           this.bars.values[one] = stroke[one];
           this.showBar(one);
         }

@@ -34,7 +34,9 @@ export function described(nodeClass, inputs, wiredTo, onAnswer) {
   return ask(`/weightloom/describe?${query}`, onAnswer);
 }
 
-/** The files of a report that have been replaced or deleted since. */
-export function changedFiles(report, onAnswer) {
-  return (report?.watch && ask(`/weightloom/changed?token=${report.watch}`, onAnswer)) || [];
+/** Why a report no longer holds, if a file of its has been replaced or deleted since, or that cannot be told. */
+export function whyOutdated(report, onAnswer) {
+  const names = report?.watch ? ask(`/weightloom/changed?token=${report.watch}`, onAnswer) : [];
+  if (names === null) return "ComfyUI has been restarted";
+  return names?.length ? `${names[0]} has been changed or removed` : false;
 }

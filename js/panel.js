@@ -1,10 +1,11 @@
 // The panel at the foot of each node: what its file is, and what its last run said.
 
 import { app } from "../../scripts/app.js";
-import { signatureOf } from "./axes.js";
-import { CompareEditor, chosenCell, gridView } from "./compare.js";
-import { changedFiles, described } from "./descriptions.js";
-import { upstreamOf, wiredTo } from "./graph.js";
+import { choose, chosenCell, signatureOf } from "./choosing.js";
+import { CompareEditor, gridView } from "./compare.js";
+import { showEveryDigit } from "./controls.js";
+import { described, whyOutdated } from "./descriptions.js";
+import { flatten, upstreamOf, wiredTo } from "./graph.js";
 import { More } from "./more.js";
 import { LoraRows } from "./rows.js";
 import { beforeQueued, memoryOf, outcomeOf } from "./runs.js";
@@ -115,8 +116,8 @@ export class Panel {
     const outcomes = upstreamOf(entries, entry).map(({ id }) => outcomeOf(id));
     const ofThisRun = outcomes.filter((outcome) => outcome?.submission === submission);
     for (const report of ofThisRun.flatMap(({ reports }) => reports ?? [])) {
-      const [name] = changedFiles(report, this.onChange);
-      if (name) return `${name} has been changed or removed`;
+      const why = whyOutdated(report, this.onChange);
+      if (why) return why;
     }
     return false;
   }
@@ -125,22 +126,36 @@ export class Panel {
   update(entries, uses) {
     this.replaceLeftover();
     const memory = memoryOf(uses[0]);
+    for (const widget of this.node.widgets) showEveryDigit(widget, widget.value);
     this.more.update(memory);
     this.save?.update(uses[0]);
     this.editor?.update(entries, uses[0], memory);
     const runs = uses.flatMap((entry) => {
-      const { reports = [], errors, signature: then } = outcomeOf(entry.id) ?? {};
+      const { reports = [], errors, failed, signature: then } = outcomeOf(entry.id) ?? {};
       if (!then) return [];
       const changed = then !== signatureOf(entries, entry) && "something has changed since this ran";
       const stale = entry.off ? `this node is ${entry.off}` : changed || this.changedFile(entries, entry);
       const place = uses.length > 1 && `In ${entry.path.map(({ title, id }) => `${title} #${id}`).join(", ")}:`;
-      const chosen = reports[0]?.comparison && chosenCell(entries, reports[0].comparison);
-      return errors && stale ? [] : [{ reports, errors, stale, place, chosen }];
+      if (!reports[0]?.comparison) return errors && stale ? [] : [{ reports, errors, stale, place }];
+      // Its finished cells outlast an error.
+      const grid = { id: entry.id, chosen: chosenCell(this.comparisonIn(entries, entry.id)), failed };
+      return [{ reports, errors: stale ? undefined : errors, stale, place, grid }];
     });
     const inRows = this.editor?.messages?.() ?? [];
     const state = { runs, inRows, file: this.describeFile(entries, uses[0]), off: uses.every(({ off }) => off) };
     if (JSON.stringify(state) !== this.shown) this.draw(state);
     this.shown = JSON.stringify(state);
+  }
+
+  comparisonIn(entries, id) {
+    const { reports, submission } = outcomeOf(id);
+    return { entries, compare: entries.get(id), comparison: reports[0].comparison, snapshot: submission.snapshots.get(id) };
+  }
+
+  chooseCell(id, cell) {
+    const detail = choose(this.comparisonIn(flatten(app.rootGraph), id), cell);
+    if (detail) app.extensionManager?.toast?.add({ severity: "warn", summary: "Weightloom", detail, life: 8000 });
+    this.onChange();
   }
 
   draw({ runs, inRows, file = { summary: "", problems: [], warnings: [] }, off }) {
@@ -158,7 +173,7 @@ export class Panel {
     this.content.classList.toggle("weightloom-off", off);
   }
 
-  runView({ reports, errors = [], stale, place, chosen }, inRows) {
+  runView({ reports, errors = [], stale, place, grid }, inRows) {
     const labels = [place, stale && `Out of date: ${stale}.`].filter(Boolean);
     const said = new Set(inRows); // the items of a list often have the same warning
     const isNew = (text) => !said.has(text) && said.add(text);
@@ -166,7 +181,7 @@ export class Panel {
     const isOpen = this.open && !stale && reports.length === 1;
     for (const report of reports) {
       body.push(...reportView({ ...report, warnings: report.warnings.filter(isNew) }, isOpen, this.isInspect));
-      if (report.comparison) body.push(...gridView(report.comparison, chosen, this.onChange));
+      if (grid) body.push(...gridView(report.comparison, grid, (cell) => this.chooseCell(grid.id, cell)));
     }
     return element(
       "div",

@@ -3,10 +3,12 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { signatureOf } from "./axes.js";
+import { signatureOf, snapshotOf } from "./choosing.js";
+import { addressOf } from "./compare.js";
 import { flatten } from "./graph.js";
 
 const MAX_REMEMBERED = 300;
+const STOPPED = "The run stopped before every cell was drawn.";
 
 const outcomes = new WeakMap(); // by tab, then by node id
 const submissions = new Map(); // by keyOf their workflow
@@ -29,8 +31,10 @@ export function submit() {
   const entries = flatten(app.rootGraph);
   const ours = [...entries.values()].filter(({ node }) => isOurs(node));
   const signatures = new Map(ours.map((entry) => [entry.id, signatureOf(entries, entry)]));
+  const compares = ours.filter(({ node }) => node.comfyClass === "WeightloomCompare");
+  const snapshots = new Map(compares.map((entry) => [entry.id, snapshotOf(entries, entry)]));
   const key = keyOf(app.rootGraph.serialize());
-  latest = { tab: activeTab(), graphId: app.rootGraph.id, signatures };
+  latest = { tab: activeTab(), graphId: app.rootGraph.id, signatures, snapshots };
   submissions.delete(key);
   submissions.set(key, latest);
   if (submissions.size > MAX_REMEMBERED) submissions.delete(submissions.keys().next().value);
@@ -77,7 +81,10 @@ export function outcomeOf(id) {
 /** For when the user has refreshed, perhaps after mending a file. */
 export function forgetErrors() {
   const ofTab = outcomes.get(activeTab() ?? {}) ?? new Map();
-  for (const [id, { errors }] of ofTab) if (errors) ofTab.delete(id);
+  for (const [id, outcome] of ofTab) {
+    if (outcome.reports?.[0]?.comparison) delete outcome.errors;
+    else if (outcome.errors) ofTab.delete(id);
+  }
 }
 
 const memories = new WeakMap();
@@ -117,12 +124,18 @@ export function watchRuns({ onChange, onSaved }) {
   }
   const on = (name, handle) => api.addEventListener(name, ({ detail }) => handle(detail));
   on("progress_state", ({ prompt_id, nodes }) => (jobOf(prompt_id).progress = nodes));
+  on("execution_cached", ({ prompt_id, nodes }) => (jobOf(prompt_id).cached = nodes));
+  async function recordFromFile(promptId, id, file) {
+    const reply = await fetch(addressOf(file));
+    if (reply.ok) record(promptId, id, { reports: [await reply.json()] });
+  }
   on("executed", ({ prompt_id, node, display_node, output }) => {
     // Each is an object if a program ran it first.
-    const sent = (output?.weightloom?.flat() ?? []).map((one) => (typeof one === "string" ? JSON.parse(one) : one));
+    const sent = (output?.weightloom ?? []).map((one) => (typeof one === "string" ? JSON.parse(one) : one));
     if (!sent.length) return;
     const id = display_node ?? node;
-    const { comparisons, reports } = jobOf(prompt_id);
+    const { comparisons, reports, cached } = jobOf(prompt_id);
+    if (sent[0].report_file) return cached?.includes(node) && recordFromFile(prompt_id, id, sent[0].report_file);
     if (sent[0].comparison) {
       comparisons.set(id, sent[0]);
       return record(prompt_id, id, { reports: [sent[0]] });
@@ -134,16 +147,33 @@ export function watchRuns({ onChange, onSaved }) {
     reports.set(id, [...new Map(all.map((one) => [JSON.stringify({ ...one, watch: "" }), one])).values()]);
     record(prompt_id, id, { reports: reports.get(id) });
   });
-  function stop({ prompt_id, node_id }, message) {
-    const report = jobOf(prompt_id).comparisons.get(node_id); // whose finished cells are still worth a look
-    if (report) record(prompt_id, node_id, { reports: [{ ...report, warnings: [message, ...report.warnings] }] });
-    else {
-      // The host blames a failure inside a loop on the loop's own node.
-      const isFailed = ({ state, real_node_id }) => state === "running" && real_node_id === node_id;
-      const id = Object.values(jobOf(prompt_id).progress ?? {}).findLast(isFailed)?.display_node_id ?? node_id;
-      record(prompt_id, id, { errors: [message], reports: jobOf(prompt_id).reports.get(id) });
+  /** Say why a comparison has ended early. Its finished cells are still worth a look. */
+  function stopComparisons(promptId, explain) {
+    for (const [id, report] of jobOf(promptId).comparisons) {
+      const { cells, drawing } = report.comparison;
+      if (drawing == null) continue;
+      const error = explain(id, cells[drawing].labels.join(", "));
+      if (error) record(promptId, id, { reports: [report], errors: [error], failed: drawing });
+      else record(promptId, id, { reports: [{ ...report, warnings: [STOPPED, ...report.warnings] }] });
     }
   }
-  on("execution_error", (detail) => stop(detail, detail.exception_message.trim()));
-  on("execution_interrupted", (detail) => stop(detail, "Cancelled before it finished."));
+  function stop({ prompt_id, node_id }, message) {
+    if (jobOf(prompt_id).comparisons.has(node_id)) return;
+    // The host blames a failure inside a loop on the loop's own node.
+    const isFailed = ({ state, real_node_id }) => state === "running" && real_node_id === node_id;
+    const id = Object.values(jobOf(prompt_id).progress ?? {}).findLast(isFailed)?.display_node_id ?? node_id;
+    record(prompt_id, id, { errors: [message], reports: jobOf(prompt_id).reports.get(id) });
+  }
+  on("execution_error", (detail) => {
+    const message = detail.exception_message.trim();
+    stopComparisons(detail.prompt_id, (id, label) => id === detail.node_id && `It failed at ${label}. ${message}`);
+    stop(detail, message);
+  });
+  on("execution_interrupted", (detail) => {
+    stopComparisons(detail.prompt_id, () => null);
+    stop(detail, "Cancelled before it finished.");
+  });
+  on("execution_success", ({ prompt_id }) =>
+    stopComparisons(prompt_id, (_, label) => `A node held back the picture for ${label}. Leave that value out.`),
+  );
 }

@@ -1,16 +1,18 @@
 // The settings that Compare offers to vary, and the values that each starts with.
 
 import { api } from "../../scripts/api.js";
-import { evenSteps, nameOf, valueIn } from "./axes.js";
+import { valueIn } from "./axes.js";
 import { namedParts } from "./controls.js";
 import { wiredTo } from "./graph.js";
+import { evenSteps } from "./numbers.js";
 import { loraNames, shortName } from "./picker.js";
 import { parseRows } from "./rows.js";
+import { MARK, nameOf } from "./subjects.js";
 
 const SUGGESTED = "Suggested";
 const SUGGESTED_INPUTS = ["ratio", "method", "strength_model", "lora_name", "precision", "model_name"];
 const BLOCK_INPUTS = ["block_ratios", "block_weights"];
-const FROM_0_TO_1 = ["ratio", "strength", "strength_model", "strength_clip"];
+const FROM_0_TO_1 = ["ratio", "strength", "strength_model", "strength_clip", "strengthTwo"];
 const PRECISIONS = ["keep", "int8_convrot", "fp8_scaled"];
 const ROW_FIELDS = {
   strength: { label: "strength", kind: "number", isSuggested: true },
@@ -30,28 +32,53 @@ function kindOf(widget, declared) {
 
 function firstValues(name, current) {
   if (FROM_0_TO_1.includes(name)) return evenSteps(0, 1, 5);
-  if (name.endsWith("seed") && Number.isInteger(current)) return evenSteps(current, current + 3, 4);
+  if (name.endsWith("seed") && Number.isInteger(current)) return evenSteps(current, current + 3, 4, true);
   if (name === "precision" && PRECISIONS.includes(current)) return PRECISIONS;
   return typeof current === "boolean" ? [false, true] : [current];
 }
 
-/** The text as it is, and then with each group of blocks turned off, or kept alone. */
-async function blockValues(models, current, level, keepsOnly) {
-  const reply = await api.fetchApi(`/weightloom/blocks?${new URLSearchParams(models.map((one) => ["wired_to", one]))}`);
-  const groups = await reply.json();
+/** The text as it is, and then with each group of blocks turned off, or kept alone. No two of them act alike. */
+async function blockValues(entries, { entry, place }, keepsOnly) {
+  const current = valueIn(entry.values, place);
+  const level = entry.values.ratio ?? 1;
+  const lora = place.field ? valueIn(entry.values, { ...place, field: "name" }) : (entry.values.lora_name ?? "");
+  const query = new URLSearchParams({ lora, weights: current, usual: level });
+  for (const model of wiredTo(entries, entry)) query.append("wired_to", model);
+  const groups = await (await api.fetchApi(`/weightloom/blocks?${query}`)).json();
   if (!groups.length) throw new Error("Connect a model and choose its file, so that its blocks are known.");
+
   const named = namedParts(current);
-  const change = (group) => (keepsOnly ? ["all=0", `${group}=${level}`] : [...named, `${group}=0`]);
-  return [named, ...groups.map(change)].map((list) => list.join(", "));
+  const on = groups.filter(([, isOn]) => isOn).map(([group]) => group);
+  const others = groups.map(([group]) => group).filter((group) => String(on) !== group);
+  const lists = keepsOnly
+    ? others.map((group) => ["all=0", `${group}=${level || 1}`])
+    : on.map((group) => [...named, `${group}=0`]);
+  return [named, ...lists].map((list) => list.join(", "));
+}
+
+/** The fields of an input that is an object, as each row of rgthree's Power Lora Loader is. */
+function ofObject(input, fields) {
+  const file = Object.keys(fields).find((field) => field === "lora" && typeof fields[field] === "string");
+  if (!file) return [];
+  return Object.entries(fields).flatMap(([field, value]) => {
+    const about = field === file ? ROW_FIELDS.name : (ROW_FIELDS[field] ?? { label: field, ...kindOf({ value }) });
+    const owner = shortName(fields[file]);
+    return about.kind && field !== MARK ? [{ ...about, owner, place: { input, field } }] : [];
+  });
 }
 
 function ofWidgets(entry) {
   const { required, optional } = entry.node.constructor.nodeData?.input ?? {};
-  return Object.keys(entry.values).flatMap((input) => {
+  return Object.entries(entry.values).flatMap(([input, value]) => {
+    if (value && typeof value === "object") return ofObject(input, value);
     const widget = entry.node.widgets.find(({ name }) => name === input);
-    const kind = widget && kindOf(widget, { ...required, ...optional }[input]?.[0]);
+    const [type, options] = { ...required, ...optional }[input] ?? [];
+    const kind = widget && kindOf(widget, type);
+    if (!kind) return [];
     const isSuggested = entry.node.comfyClass?.startsWith("Weightloom") && SUGGESTED_INPUTS.includes(input);
-    return kind ? [{ ...kind, label: input, isSuggested, place: { input } }] : [];
+    const whole = { ...kind, label: input, isSuggested, place: { input } };
+    const part = { kind: "text", label: `replace words in ${input}`, place: { input, find: "" } };
+    return options?.multiline ? [whole, part] : [whole];
   });
 }
 
@@ -76,14 +103,15 @@ export function settingsOf(entries, compare, upstream) {
       const setting = { ...found, entry, target: { node: nameOf(entry, compare), ...found.place } };
       const named = (label) => `${found.owner ?? title}: ${label}`;
       const group = found.isSuggested ? SUGGESTED : title;
-      all.push({ ...setting, group, label: named(found.label), suggest: () => firstValues(name, current) });
+      const suggest = () => ("find" in found.place ? [] : firstValues(name, current));
+      all.push({ ...setting, group, label: named(found.label), suggest });
       if (!BLOCK_INPUTS.includes(name) || !entry.node.comfyClass?.startsWith("Weightloom")) continue;
       for (const [label, keepsOnly] of [
         ["turn off each group of blocks", false],
         ["keep only each group of blocks", true],
       ]) {
-        const suggest = () => blockValues(wiredTo(entries, entry), current, entry.values.ratio ?? 1, keepsOnly);
-        all.push({ ...setting, group: SUGGESTED, label: named(label), suggest, isPreset: true });
+        const preset = { suggest: () => blockValues(entries, setting, keepsOnly), isPreset: true };
+        all.push({ ...setting, ...preset, group: SUGGESTED, label: named(label) });
       }
     }
   }

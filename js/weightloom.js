@@ -4,6 +4,7 @@ import { askAgain } from "./descriptions.js";
 import { flatten } from "./graph.js";
 import { Panel, after } from "./panel.js";
 import { collectRefusals, forgetErrors, isOurs, watchRuns } from "./runs.js";
+import { markAxes } from "./subjects.js";
 
 const OLDEST_HOST = [0, 30];
 const LOOK_EVERY_MS = 400; // no event says that the tab has changed, or that another pack has muted a node
@@ -83,6 +84,7 @@ app.registerExtension({
     window.addEventListener("paste", pasteIntoRows, true); // before the host, which would paste nodes
     api.addEventListener("graphChanged", () => hasPanels && updateSoon());
     api.addEventListener("execution_error", askAgain); // perhaps a file has gone
+    api.addEventListener("reconnected", askAgain);
     api.addEventListener("weightloom.warning", ({ detail }) => showWarning(detail.text));
     setInterval(() => hasPanels && updateSoon(), LOOK_EVERY_MS);
     return warnOfOldHost();
@@ -91,7 +93,11 @@ app.registerExtension({
     askAgain();
     if (!ownRefreshes) forgetErrors();
   },
-  afterConfigureGraph: updateSoon,
+  afterConfigureGraph() {
+    const entries = flatten(app.rootGraph);
+    for (const entry of entries.values()) if (entry.node.comfyClass === "WeightloomCompare") markAxes(entries, entry);
+    updateSoon();
+  },
   nodeCreated(node) {
     if (!isOurs(node)) return;
     fillInPrefix(node);

@@ -95,7 +95,9 @@ class Node(io.ComfyNode):  # type: ignore[misc]
         for warning in report.warnings:
             logging.getLogger("weightloom").warning(warning)
         note_warnings([without_flags(warning) for warning in report.warnings])
-        return io.NodeOutput(*outputs, ui=shown(report, watch(cls.files(inputs), report.written)))
+        files = cls.files(inputs)
+        token = watch(files, report.written) if files or report.written else ""
+        return io.NodeOutput(*outputs, ui=shown(report, token))
 
     @classmethod
     def files(cls, inputs: Mapping[str, Any]) -> list[ListedFile]:

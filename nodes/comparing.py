@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..loaders.core.errors import WeightloomError
 from ..loaders.core.report import Report
+from ..loaders.host.compare import steps
 from ..loaders.host.compare.axes import read_axes
 from ..loaders.host.compare.cells import COMPARE, Cells
 from ..loaders.host.compare.checking import checked_axes
-from ..loaders.host.compare.comparing import Comparison, comparison_at
+from ..loaders.host.compare.comparing import Comparison, Result
+from ..loaders.host.compare.freshness import fingerprints
 from ..loaders.host.compare.grid import as_batch
-from ..loaders.host.graph import prompt_being_queued, running_prompt, was_queued_in_browser
-from ..loaders.host.prompts import is_link
+from ..loaders.host.graph import is_used, prompt_being_queued, queued_prompt, running_prompt
+from ..loaders.host.prompts import Prompt, is_link
 from .common import Node, for_artists, shown
+
+_CELLS_SLOT = 1
+_NOTHING = "Nothing to compare. Choose what to vary."
 
 
 class WeightloomCompare(Node):
@@ -49,52 +53,63 @@ class WeightloomCompare(Node):
     @classmethod
     async def validate_inputs(cls, x: Any = (None,), y: Any = (None,)) -> bool | str:
         """Check the axes. One that comes through a link is None here, and is checked when it is known."""
-        prompt, compare_id = prompt_being_queued(), str(cls.node_id())
-        image = prompt.get(compare_id, {}).get("inputs", {}).get("image")
         try:
-            axes = read_axes(x[0] or "", y[0] or "")
-            if axes and is_link(image):
-                Cells(prompt, compare_id, await checked_axes(axes, prompt, compare_id, image[0]), image)
+            await _planned(prompt_being_queued(), str(cls.node_id()), x[0] or "", y[0] or "")
         except WeightloomError as error:
             return str(error)
         return True
 
     @classmethod
-    def check_lazy_status(cls, x: list[str], y: Any = ("",), image: object = None) -> list[str]:
-        """With an axis, the picture as the workflow is set now is none of the cells, and need not be drawn."""
-        return ["image"] if comparison_at(cls.node_id()) or not read_axes(x[0], y[0]) else []
+    async def fingerprint_inputs(cls, x: Any, y: Any = ("",), **inputs: Any) -> Any:  # type: ignore[override]
+        """Return what changes when a plain run with some cell's values would run again."""
+        if steps.DRAWN in inputs or (x[0], y[0]) == ("", ""):
+            return ""
+        prompt, node_id = queued_prompt(), str(cls.node_id())
+        cells = None if None in (x[0], y[0]) else await _planned(prompt, node_id, x[0], y[0])
+        if cells is None:  # the cells are not known yet
+            return float("nan")
+        return [await fingerprints(cells, prompt), is_used(steps.compare_id_of(node_id), _CELLS_SLOT)]
 
     @classmethod
-    async def execute(cls, image: list[Any], x: list[str], y: Any = ("",)) -> Any:  # type: ignore[override]
+    def check_lazy_status(cls, x: list[str], y: Any = ("",), **inputs: Any) -> list[str]:
+        """With an axis, the picture as the workflow is set now is none of the cells, and need not be drawn."""
+        return ["image"] if "image" in inputs and not read_axes(x[0], y[0]) else []
+
+    @classmethod
+    async def execute(cls, x: list[str], y: Any = ("",), **inputs: Any) -> Any:  # type: ignore[override]
         node_id = str(cls.node_id())
         with for_artists():
-            comparison = comparison_at(node_id)
-            if comparison:
-                return _step(comparison, node_id, image)
+            if steps.is_step(node_id):
+                return _as_output(steps.run_step(node_id, inputs))
             axes = read_axes(x[0], y[0])
+            if not axes and steps.is_drawing_node(node_id):
+                return io.NodeOutput(None, None)
             if not axes:
-                pictures = as_batch([picture.cpu() for batch in image for picture in batch])
-                return io.NodeOutput(pictures, pictures, ui=shown(Report("Nothing to compare. Choose what to vary.")))
-            prompt = running_prompt()
-            link = prompt[node_id]["inputs"]["image"]
-            return _start(Comparison(prompt, node_id, await checked_axes(axes, prompt, node_id, link[0]), link))
+                pictures = as_batch([picture.cpu() for batch in inputs["image"] for picture in batch])
+                return io.NodeOutput(pictures, pictures, ui=shown(Report(_NOTHING)))
+            if steps.DRAWN in inputs:
+                return _with_report(inputs[steps.DRAWN][0])
+
+            prompt, compare_id = running_prompt(), steps.compare_id_of(node_id)
+            image = prompt[node_id]["inputs"]["image"]
+            axes = await checked_axes(axes, prompt, compare_id, image[0])
+            comparison = Comparison(prompt, compare_id, axes, image, wants_cells=is_used(compare_id, _CELLS_SLOT))
+            return _as_output(steps.start(comparison, for_twin=steps.is_drawing_node(node_id)))
 
 
-def _start(comparison: Comparison) -> Any:
-    """The host takes a node's report before its cells are drawn, so it gets the object that they will fill in."""
-    if was_queued_in_browser():  # whose Assets panel counts every object in a node's output as a file, but no list
-        return _expanded(comparison, {"weightloom": [[comparison.shown]]})
-    return _expanded(comparison, {"weightloom": [comparison.shown], "images": [comparison.grid_file]})
+async def _planned(prompt: Prompt, node_id: str, x: str, y: str) -> Cells | None:
+    """Check a Compare node's axes, and return its cells. None if it has no axis, or is not in the prompt."""
+    axes = read_axes(x, y)
+    image = prompt.get(node_id, {}).get("inputs", {}).get("image")
+    if not axes or not is_link(image):
+        return None
+    return Cells(prompt, node_id, await checked_axes(axes, prompt, node_id, image[0]), image)
 
 
-def _step(comparison: Comparison, step_id: str, batches: list[Any]) -> Any:
-    comparison.take(step_id, batches)
-    ui = {"weightloom": [json.dumps(comparison.shown)]} if was_queued_in_browser() else None
-    if comparison.is_finished:
-        return io.NodeOutput(*comparison.outputs(), ui=ui)
-    return _expanded(comparison, ui)
+def _as_output(returned: steps.Returned) -> Any:
+    return io.NodeOutput(*returned.outputs, expand=returned.nodes or None, ui=returned.ui)
 
 
-def _expanded(comparison: Comparison, ui: dict[str, Any] | None) -> Any:
-    step_id, nodes = comparison.next_step()
-    return io.NodeOutput([step_id, 0], [step_id, 1], expand=nodes, ui=ui)
+def _with_report(result: Result) -> Any:
+    ui = {"weightloom": [result.shown], "images": [result.shown["comparison"]["grid"]]}
+    return io.NodeOutput(result.grid, result.cells, ui=ui)

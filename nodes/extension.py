@@ -8,6 +8,7 @@ from comfy_api.latest import ComfyExtension
 
 from ..loaders.core.errors import WeightloomError
 from ..loaders.host.api import host
+from ..loaders.host.compare.steps import add_drawing_nodes
 from ..loaders.host.graph import note_queueing
 from . import comparing, editing, inspecting, loading, loras, merging, model_card, new_loras, routes, saving
 from .common import Node
@@ -46,6 +47,7 @@ class WeightloomExtension(ComfyExtension):  # type: ignore[misc]
             server = host("server:PromptServer").instance
             routes.add_routes(server.routes, NODES)
             server.add_on_prompt_handler(note_queueing)
+            server.add_on_prompt_handler(add_drawing_nodes)
 
     async def get_node_list(self) -> list[type[Node]]:
         return list(NODES)

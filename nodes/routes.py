@@ -88,8 +88,11 @@ def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
 
     @routes.get("/weightloom/blocks")
     async def blocks(request: web.Request) -> web.Response:
-        wired = request.query.getall("wired_to", [])[:_MAX_WIRED]
-        return web.json_response(await asyncio.to_thread(block_groups, wired))
+        query = request.query
+        wired = query.getall("wired_to", [])[:_MAX_WIRED]
+        usual = 0 if query.get("usual") == "0" else 1
+        groups = await asyncio.to_thread(block_groups, wired, query.get("lora", ""), query.get("weights", ""), usual)
+        return web.json_response(list(groups.items()))
 
     @routes.post("/weightloom/tags")
     async def tags(request: web.Request) -> web.Response:

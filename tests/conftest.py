@@ -66,7 +66,7 @@ def base():
     (folder / "input").mkdir()
     Image.radial_gradient("L").resize((64, 64)).save(folder / "input/picture.png")
     copy_pack(folder / "custom_nodes" / "ComfyUI-Weightloom")
-    for pack in ("probe_pack.py", "other_packs.py", "quick_python.py"):
+    for pack in ("probe_pack.py", "other_packs.py", "newer_host.py", "quick_python.py"):
         shutil.copy(Path(__file__).parent / "support" / pack, folder / "custom_nodes")
     return folder
 

@@ -25,10 +25,27 @@ def read_number(value: object) -> float:
             return float(value)  # type: ignore[arg-type]
         except (TypeError, OverflowError):
             raise ValueError("not a number") from None
-    text = unicodedata.normalize("NFKC", value).translate(str.maketrans(DASHES)).strip()
+    return float(_plain(value))
+
+
+def read_whole_number(value: object) -> int:
+    """The same for a whole number. It keeps every digit of one that is too large for a float, such as a seed."""
+    if isinstance(value, int):
+        return value
+    if isinstance(value, str) and _plain(value).lstrip("+-").isdigit():
+        return int(_plain(value))
+    number = read_number(value)
+    if not number.is_integer():
+        raise ValueError("not a whole number")
+    return int(number)
+
+
+def _plain(typed: str) -> str:
+    """The text of a number, in ASCII."""
+    text = unicodedata.normalize("NFKC", typed).translate(str.maketrans(DASHES)).strip()
     if len(text) > _MAX_LENGTH or not _NUMBER.fullmatch(text):
         raise ValueError("not a number")
-    return float(text)
+    return text
 
 
 def is_factor(value: float) -> bool:

@@ -10,6 +10,8 @@ from ..core.errors import WeightloomError
 from .api import host
 from .prompts import Prompt, links_of
 
+BROWSER = "comfyui-frontend"
+"""What the host's own frontend calls itself in a job."""
 _being_queued: ContextVar[dict[str, Any] | None] = ContextVar("weightloom_being_queued", default=None)
 
 
@@ -47,7 +49,12 @@ def _past_job(prompt_id: str) -> _Job:
 
 
 def was_queued_in_browser() -> bool:
-    return _running_job().extra.get("comfy_usage_source") == "comfyui-frontend"
+    return _running_job().extra.get("comfy_usage_source") == BROWSER
+
+
+def queued_prompt() -> Prompt:
+    """The running job's prompt, as it was queued. Empty if it did not come through the server."""
+    return _running_job().prompt
 
 
 def note_queueing(request: dict[str, Any]) -> dict[str, Any]:
@@ -100,11 +107,8 @@ def running_graph() -> Any:
 def running_prompt() -> Prompt:
     """Every node of the running workflow, the added ones too."""
     graph = running_graph()
-    return {} if graph is None else nodes_in(graph)
-
-
-def nodes_in(graph: Any) -> Prompt:
-    """Every node of one of the host's DynamicPrompts."""
+    if graph is None:
+        return {}
     return {node_id: graph.get_node(node_id) for node_id in graph.all_node_ids()}
 
 

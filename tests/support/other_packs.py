@@ -1,7 +1,9 @@
 """Stand-ins for what other packs' nodes do. The test servers load it as a node pack."""
 
+import hashlib
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 
 def _node(required, returns, **attributes):
@@ -125,3 +127,66 @@ class LoopEnd:
 
 
 NODE_CLASS_MAPPINGS["LoopEnd"] = LoopEnd
+
+
+@_node({"image": ("IMAGE",)}, ("IMAGE",), OUTPUT_NODE=True)
+def PreviewAndInvert(image):
+    return (1 - image,)
+
+
+@_node({"image": ("IMAGE",), "folder": ("STRING", {})}, ("IMAGE",), OUTPUT_NODE=True)
+def Keeper(image, folder):
+    """Saves under a name that does not say so, and hands its picture on."""
+    import nodes
+
+    nodes.SaveImage().save_images(image, f"{folder}/picture")
+    return (image,)
+
+
+@_node({"image": ("IMAGE",), "value": ("FLOAT", {"default": 0.0, "step": 0.01})}, ("IMAGE",))
+def AddToImage(image, value):
+    if value == 0.13:
+        raise ValueError("That is unlucky.")
+    return (image + value,)
+
+
+@_node({"text": ("STRING", {"multiline": True, "dynamicPrompts": True})}, ("IMAGE",))
+def DrawText(text):
+    import torch
+
+    return (torch.tensor(list(hashlib.sha384(text.encode()).digest())).reshape(1, 4, 4, 3) / 255,)
+
+
+class _AnyRow(dict):
+    def __contains__(self, name):
+        return True
+
+    def __missing__(self, name):
+        return ("*",)
+
+
+class RowLoader:
+    """Takes rows as objects, in inputs that it does not declare, as Power Lora Loader does. It draws what they say."""
+
+    RETURN_TYPES = ("IMAGE",)
+    FUNCTION = "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {}, "optional": _AnyRow()}
+
+    def run(self, **rows):
+        return DrawText(str([(row["lora"], float(row["strength"])) for row in rows.values() if row["on"]]))
+
+
+class HostLoopEnd(LoopEnd):
+    """Has the mark that a newer host gives the ends of its own loops."""
+
+    OUTPUT_NODE = False
+
+    @classmethod
+    def define_schema(cls):
+        return SimpleNamespace(loop_boundary="end")
+
+
+NODE_CLASS_MAPPINGS |= {"RowLoader": RowLoader, "HostLoopEnd": HostLoopEnd}

@@ -16,7 +16,7 @@ from ...core.report import Report
 from ...families import FAMILIES
 from ...families.all_in_one import mismatch
 from ...families.base import Family
-from ...families.blocks import as_bars, by_block
+from ...families.blocks import as_bars, by_block, weights_by_name
 from ...families.checkpoint import Checkpoint
 from ...files.stored import SourceFile
 from ...jobs.inspection import Inspection, inspect
@@ -164,19 +164,41 @@ def _most_blocks(models: Sequence[_WiredModel]) -> int:
     return max(depths, default=0)
 
 
-def block_groups(wired: Sequence[str]) -> list[str]:
-    """The parts of the connected model that Compare turns off in turn: a few ranges of blocks, and its other groups."""
-    models = [model.checkpoint for model in _wired_models(wired) if not model.target.text]
+def block_groups(wired: Sequence[str], lora_name: str = "", weights: str = "", usual: float = 1) -> dict[str, bool]:
+    """The parts of the connected model that Compare turns off in turn, each with whether it is on now.
+
+    They are a few ranges of blocks, and its other groups, less any that the LoRA has no layer in. `weights` is the
+    present block weights or block ratios, and `usual` what a layer gets that those do not name.
+    """
+    models = [model for model in _wired_models(wired) if not model.target.text]
     if not models:
-        return []
-    parts = by_block(models[0].weights, models[0].family_or_generic)
+        return {}
+    target, family = models[0].target, models[0].checkpoint.family_or_generic
+    changed = set(target.shapes)
+    numbers = {}
+    with suppress(WeightloomError):  # the node itself says what is wrong
+        numbers = weights_by_name(weights, "block weights", target.shapes, family)
+        if lora_name:
+            plans = plan_loras([Lora(dropdowns.resolve("lora", lora_name), allow_unmatched=True)], target, Report())
+            changed = {update.slot.weight for plan in plans for update in plan.updates}
+
+    groups = {}
+    for group, names in _in_groups(by_block(target.shapes, family), family).items():
+        if changed.intersection(names):
+            groups[group] = any(numbers.get(name, usual) for name in changed.intersection(names))
+    return groups
+
+
+def _in_groups(parts: dict[str, list[str]], family: Family) -> dict[str, list[str]]:
+    """Join the numbered blocks into a few ranges, and leave out the parts that no selector names."""
     blocks = [part for part in parts if part.isdigit()]
     length = max(1, math.ceil(len(blocks) / _BLOCK_RANGES))
-    ranges = []
+    groups = {}
     for start in range(0, len(blocks), length):
         in_range = blocks[start : start + length]
-        ranges.append(in_range[0] if len(in_range) == 1 else f"{in_range[0]}-{in_range[-1]}")
-    return ranges + [part for part in parts if part in models[0].family_or_generic.blocks.groups]
+        selector = in_range[0] if len(in_range) == 1 else f"{in_range[0]}-{in_range[-1]}"
+        groups[selector] = [name for block in in_range for name in parts[block]]
+    return groups | {part: names for part, names in parts.items() if part in family.blocks.groups}
 
 
 def _is_for_a_known_family(inspection: Inspection) -> bool:

@@ -17,6 +17,8 @@ from .lora_stack import LoraName
 _MAX_LENGTH = 1_000_000
 _EXAMPLE = '[{"name": "style.safetensors", "strength": 0.8}]'
 _FIELDS = ("name", "on", "strength", "strength_clip", "block_weights", "depth", "allow_unmatched", "trigger_words")
+_MARK = "weightloom_mark"
+"""What the browser knows a row by, so that an axis of Compare can follow it."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def _read_row(entry: object) -> Row:
     """One entry of the JSON list as a Row. Raises ValueError, worded to follow the row's number."""
     if not isinstance(entry, dict):
         raise ValueError(f"is not an object. The list should look like {_EXAMPLE}")
-    unknown = [repr(key) for key in entry if key not in _FIELDS]
+    unknown = [repr(key) for key in entry if key not in (*_FIELDS, _MARK)]
     if unknown:
         raise ValueError(f"has {first_few(unknown)}, which means nothing here. Use {', '.join(_FIELDS)}")
     given = {key: value for key, value in entry.items() if value is not None}

@@ -14,27 +14,27 @@ _MAX_REMEMBERED = 10_000
 
 
 class _Watched(NamedTuple):
-    read: dict[ListedFile, str]
+    listed: dict[ListedFile, str]
     """With their fingerprints."""
-    written: list[SourceFile]
+    others: list[SourceFile]
 
 
 _watched: dict[str, _Watched] = {}
 
 
-def watch(read: Sequence[ListedFile], written: Sequence[Path]) -> str:
-    """Note how these files are now, and return a token to ask about them by. It is empty if there are none."""
-    if not read and not written:
-        return ""
+def watch(listed: Sequence[ListedFile], others: Sequence[Path]) -> str:
+    """Note how these files are now, and return a token to ask about them by."""
     token = uuid.uuid4().hex
-    _watched[token] = _Watched({file: fingerprint(*file) for file in read}, [SourceFile.at(path) for path in written])
+    _watched[token] = _Watched({file: fingerprint(*file) for file in listed}, [SourceFile.at(path) for path in others])
     if len(_watched) > _MAX_REMEMBERED:
         del _watched[next(iter(_watched))]
     return token
 
 
-def changed_files(token: str) -> list[str]:
-    """The names of those that have been replaced or deleted since."""
-    watched = _watched.get(token, _Watched({}, []))
-    names = [file.name for file, earlier in watched.read.items() if fingerprint(*file) != earlier]
-    return names + [file.path.name for file in watched.written if file.changed()]
+def changed_files(token: str) -> list[str] | None:
+    """The names of those that have been replaced or deleted since. None for a token from before a restart."""
+    if token not in _watched:
+        return None
+    watched = _watched[token]
+    names = [file.name for file, earlier in watched.listed.items() if fingerprint(*file) != earlier]
+    return names + [file.path.name for file in watched.others if file.changed()]

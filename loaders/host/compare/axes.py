@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...core.errors import WeightloomError
 from ...core.wording import first_few, size_text
-from ...files.container import SUFFIXES, parse_any_json
+from ...files.container import parse_any_json
 
 MAX_CELLS = 100
 Value = str | int | float | bool
 _MAX_LENGTH = 1_000_000
-_FIELDS = ("node", "input", "values", "row", "field")
+_FIELDS = ("node", "input", "values", "row", "field", "find")
+_BROWSER_FIELDS = ("marks", "typed", "problem")
+"""What the panel notes in an axis for itself. `problem` is what it has found wrong."""
 _EXAMPLE = '{"node": "3", "input": "ratio", "values": [0, 0.5, 1]}'
+_TITLES = {"x": "Across", "y": "Down"}
 
 
 @dataclass(frozen=True)
@@ -30,18 +34,24 @@ class Axis:
     row: int | None = None
     """Which row of a LoRAs node, from 0."""
     field: str | None = None
-    """Which of that row's settings."""
+    """Which of that row's settings. With no row, which field of an input that is an object."""
+    find: str | None = None
+    """The part of a text that each value replaces."""
+
+    @property
+    def title(self) -> str:
+        """What the panel calls it."""
+        return _TITLES[self.name]
 
     @property
     def target(self) -> dict[str, Any]:
         """What it varies, as in its JSON."""
-        target: dict[str, Any] = {"node": self.node_id, "input": self.input_name}
-        if self.row is not None:
-            target |= {"row": self.row, "field": self.field}
-        return target
+        parts = {"node": self.node_id, "input": self.input_name, "row": self.row, "field": self.field}
+        parts["find"] = self.find
+        return {key: part for key, part in parts.items() if part is not None}
 
     def refusal(self, cause: str) -> WeightloomError:
-        return WeightloomError(f"Compare's {self.name} {cause}.")
+        return _refusal(self.name, cause)
 
     def rows_in(self, inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The rows of a LoRAs node with these inputs."""
@@ -49,26 +59,41 @@ class Axis:
         return rows
 
     def applied(self, inputs: Mapping[str, Any], value: Value) -> dict[str, Any]:
-        """Return a node's inputs with this value in them."""
-        if self.row is None:
-            return {**inputs, self.input_name: value}
-        rows = self.rows_in(inputs)
-        if self.field == "name" and value != rows[self.row]["name"]:
-            rows[self.row].pop("trigger_words", None)  # they were the other LoRA's
-        rows[self.row][str(self.field)] = value
-        return {**inputs, self.input_name: json.dumps(rows, ensure_ascii=False, separators=(",", ":"))}
+        """Return a node's inputs with this value in them. An axis with `find` goes through `applied_together`."""
+        if self.row is not None:
+            rows = self.rows_in(inputs)
+            if self.field == "name" and value != rows[self.row]["name"]:
+                rows[self.row].pop("trigger_words", None)  # they were the other LoRA's
+            rows[self.row][str(self.field)] = value
+            return {**inputs, self.input_name: json.dumps(rows, ensure_ascii=False, separators=(",", ":"))}
+        if self.field is not None:
+            return {**inputs, self.input_name: {**inputs[self.input_name], self.field: value}}
+        return {**inputs, self.input_name: value}
 
-    def label(self, value: Value) -> str:
-        """What stands over a cell with this value."""
-        if isinstance(value, str) and value.lower().endswith(SUFFIXES):
-            return value.replace("\\", "/").rpartition(".")[0]
-        if isinstance(value, bool):
-            shown = "on" if value else "off"
-        elif isinstance(value, float):
-            shown = f"{value:.10g}"
+
+def applied_together(inputs: Mapping[str, Any], choices: Sequence[tuple[Axis, Value]]) -> dict[str, Any]:
+    """Return a node's inputs with each axis's value in them.
+
+    A text is searched in one pass, so that one axis does not replace what the other has put there.
+    """
+    result = dict(inputs)
+    replacements: dict[str, dict[str, str]] = {}
+    for axis, value in choices:
+        if axis.find is None:
+            result = axis.applied(result, value)
         else:
-            shown = " ".join(str(value).split()) or "(empty)"
-        return f"{self.field or self.input_name}: {shown}"
+            replacements.setdefault(axis.input_name, {})[axis.find] = str(value)
+    for name, by_part in replacements.items():
+        result[name] = _replaced(result[name], by_part)
+    return result
+
+
+def _replaced(text: str, by_part: Mapping[str, str]) -> str:
+    return re.sub("|".join(map(re.escape, by_part)), lambda found: by_part[found[0]], text)
+
+
+def _refusal(name: str, cause: str) -> WeightloomError:
+    return WeightloomError(f"Compare's {_TITLES[name]} {cause}.")
 
 
 def read_axes(x: str, y: str) -> list[Axis]:
@@ -77,14 +102,12 @@ def read_axes(x: str, y: str) -> list[Axis]:
     for name, given in (("x", x), ("y", y)):
         text = given.lstrip("\ufeff").strip()
         if len(text) > _MAX_LENGTH:
-            raise WeightloomError(f"Compare's {name} is over the limit of {size_text(_MAX_LENGTH)}. Use fewer values.")
+            raise _refusal(name, f"is over the limit of {size_text(_MAX_LENGTH)}. Use fewer values")
         try:
             if text:
                 axes.append(_read_axis(name, parse_any_json(text)))
         except ValueError as error:
-            raise WeightloomError(
-                f"Compare's {name} cannot be read ({error}). It should look like {_EXAMPLE}."
-            ) from None
+            raise _refusal(name, f"cannot be read ({error}). It should look like {_EXAMPLE}") from None
     cells = math.prod(len(axis.values) for axis in axes)
     if cells > MAX_CELLS:
         raise WeightloomError(f"Compare would draw {cells:,} cells, over the limit of {MAX_CELLS}. Use fewer values.")
@@ -94,20 +117,28 @@ def read_axes(x: str, y: str) -> list[Axis]:
 def _read_axis(name: str, fields: object) -> Axis:
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object")
-    unknown = [repr(key) for key in fields if key not in _FIELDS]
+    unknown = [repr(key) for key in fields if key not in (*_FIELDS, *_BROWSER_FIELDS)]
     if unknown:
         raise ValueError(f"{first_few(unknown)} means nothing here")
+    if fields.get("problem"):
+        raise _refusal(name, f"cannot be drawn. {str(fields['problem'])[:300].rstrip('.')}")
     if type(fields.get("node")) not in (str, int) or not isinstance(fields.get("input"), str):
         raise ValueError("it needs a node and an input")
     values = fields.get("values")
     if not isinstance(values, list) or not all(_is_value(value) for value in values):
         raise ValueError("its values are not a list of numbers or texts")
     if not values:
-        raise WeightloomError(f"Compare's {name} has no values to try. Give it some, or set it to nothing.")
-    row, field = fields.get("row"), fields.get("field")
-    if (type(row), type(field)) not in ((int, str), (type(None), type(None))):
+        raise _refusal(name, "has no values to try. Give it some, or set it to nothing")
+    row, field, find = fields.get("row"), fields.get("field"), fields.get("find")
+    if field is not None and not isinstance(field, str):
+        raise ValueError("its field is not a name")
+    if row is not None and (type(row) is not int or field is None):
         raise ValueError("a row's number and a field's name go together")
-    return Axis(name, str(fields["node"]), fields["input"], tuple(values), row, field)
+    if find is not None and (not isinstance(find, str) or field is not None):
+        raise ValueError("find takes a text, and no row or field")
+    if find == "":
+        raise _refusal(name, "has no words to replace. Type some that are in the text")
+    return Axis(name, str(fields["node"]), fields["input"], tuple(values), row, field, find)
 
 
 def _is_value(value: object) -> bool:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ...core.errors import WeightloomError
 from ..prompts import Node, Prompt, is_link, links_of, upstream_of
-from .axes import Axis
-from .node_classes import draws, is_output_node, loads, output_types, takes_any_input, title_of
+from .axes import Axis, applied_together
+from .node_classes import bounds_a_loop, draws, is_ours, is_output_node, loads, takes_any_input, title_of
 
 COMPARE = "WeightloomCompare"
 Link = list[Any]
+Output = tuple[str, int]
+"""A node's id and one of its slots."""
 Position = tuple[int, ...]
 """Which of each axis's values a cell has."""
 _MARK = "weightloom_cell"
@@ -38,7 +40,9 @@ class Cells:
         self._compare_id = compare_id
         self._image = image
         self._varied = self._axes_by_node()
-        self.graph_at((0,) * len(axes))  # which raises if a node cannot be copied
+        self._bypasses: dict[Output, Output] = {}
+        for node_id in self._varied:
+            _check_copyable(prompt[node_id])
 
     def _axes_by_node(self) -> dict[str, set[int]]:
         """For each node that an axis changes, the indices of those that do. A node comes after its sources."""
@@ -80,48 +84,88 @@ class Cells:
                 differing.append(node_id)
         return differing
 
+    def possible_bypasses(self) -> list[tuple[Output, Output]]:
+        """Each output of a node that may only save or show what passes through it, with what that node is given.
+
+        Such a node is an output node, so the workflow runs it in any case, and that run shows what it does.
+        """
+        taken = [(self._image[0], self._image[1])]
+        for node_id in self._varied:
+            taken += links_of(self._prompt[node_id])
+        pairs = []
+        for output in dict.fromkeys(taken):
+            node_id = output[0]
+            if node_id not in self._varied or any(axis.node_id == node_id for axis in self.axes):
+                continue
+            varied_inputs = {link for link in links_of(self._prompt[node_id]) if link[0] in self._varied}
+            if len(varied_inputs) == 1 and is_output_node(self._prompt[node_id]):
+                pairs.append((output, varied_inputs.pop()))
+        return pairs
+
+    def bypass(self, output: Output, source: Output) -> None:
+        """Have the cells take `source` in place of `output`, which has been seen to be the same object."""
+        self._bypasses[output] = source
+
+    def output_nodes(self) -> list[Node]:
+        """The output nodes that run for each cell."""
+        copies = self.graph_at((0,) * len(self.axes)).nodes.values()
+        originals = [self._prompt[copy["override_display_id"]] for copy in copies]
+        return [node for node in originals if is_output_node(node)]
+
     def graph_at(self, position: Position) -> CellGraph:
         copies = {self._copy_id(node_id, position): self._copy(node_id, position) for node_id in self._varied}
         image = self._link(self._image, position)
         return CellGraph({node_id: copies[node_id] for node_id in upstream_of(copies, [image[0]])}, image)
+
+    def inputs_at(self, node_id: str, position: Position) -> dict[str, Any]:
+        """A node's inputs with a cell's values in them."""
+        choices = []
+        for axis, index in zip(self.axes, position, strict=True):
+            if axis.node_id == node_id:
+                choices.append((axis, axis.values[index]))
+        return applied_together(self._prompt[node_id]["inputs"], choices)
 
     def _copy_id(self, node_id: str, position: Position) -> str:
         values = "".join(f"{self.axes[index].name}{position[index]}" for index in sorted(self._varied[node_id]))
         return f"{self._compare_id}.{values}.{node_id}"
 
     def _copy(self, node_id: str, position: Position) -> dict[str, Any]:
-        node = self._prompt[node_id]
-        if node["class_type"] == COMPARE:
-            raise WeightloomError("Compare cannot vary what leads to another Compare. Use one, with both x and y.")
-        inputs = dict(node["inputs"])
-        for axis, index in zip(self.axes, position, strict=True):
-            if axis.node_id == node_id:
-                inputs = axis.applied(inputs, axis.values[index])
+        inputs = self.inputs_at(node_id, position)
         for name, value in inputs.items():
             if is_link(value):
                 inputs[name] = self._link(value, position)
-        if draws(node) and not takes_any_input(node):
-            # The node never sees it. It keeps a picture that an ordinary run drew, untimed, from standing in.
+        if node_id in self._marked:
             inputs[_MARK] = True
-        return {"class_type": node["class_type"], "inputs": inputs, "override_display_id": node_id}
+        return {"class_type": self._prompt[node_id]["class_type"], "inputs": inputs, "override_display_id": node_id}
+
+    @cached_property
+    def _marked(self) -> set[str]:
+        """The nodes whose copies get an input that they never see.
+
+        It keeps the result of an ordinary run, whose time and warnings were not noted, from standing in for theirs.
+        """
+        marked = set()
+        for node_id in self._varied:
+            node = self._prompt[node_id]
+            if (draws(node) or is_ours(node)) and not takes_any_input(node):
+                marked.add(node_id)
+        return marked
 
     def _link(self, link: Link, position: Position) -> Link:
-        """Where a cell takes this output from. It goes around nodes that save or show what passes through them."""
+        """Where a cell takes this output from."""
         node_id, slot = link
+        while (node_id, slot) in self._bypasses:
+            node_id, slot = self._bypasses[node_id, slot]
         if node_id not in self._varied:
-            return link
-        node = self._prompt[node_id]
-        if is_output_node(node) and re.search("save|preview", node["class_type"], re.IGNORECASE):
-            around = self._passed_through(node, slot)
-            if around:
-                return self._link(around, position)
-            if re.search("save", node["class_type"], re.IGNORECASE):
-                raise WeightloomError(f"{title_of(node)} would save every cell. Connect Compare before it.")
+            return [node_id, slot]
         return [self._copy_id(node_id, position), slot]
 
-    def _passed_through(self, node: Node, slot: int) -> Link | None:
-        """The input of a node that is of the same type as this output."""
-        for source, source_slot in links_of(node):
-            if output_types(self._prompt[source])[source_slot] == output_types(node)[slot]:
-                return [source, source_slot]
-        return None
+
+def _check_copyable(node: Node) -> None:
+    if node["class_type"] == COMPARE:
+        raise WeightloomError("Compare cannot vary what leads to another Compare. Use one, with both Across and Down.")
+    if bounds_a_loop(node):
+        raise WeightloomError(
+            f"Compare cannot vary what leads to {title_of(node)}, since ComfyUI lets no node repeat one of its loops. "
+            "Vary something after the loop, or take the picture from before it."
+        )

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ...core.errors import WeightloomError
-from ...core.numbers import read_number
+from ...core.numbers import read_number, read_whole_number
 from ...core.wording import counted, first_few
 from ..api import host
+from ..catalog.dropdowns import in_model_folders
 from ..catalog.lora_rows import read_rows
 from ..prompts import Node, Prompt, is_link, upstream_of
-from .axes import Axis, Value, find_node
+from .axes import Axis, Value, applied_together, find_node
 from .node_classes import declared_inputs, title_of
 
 _WIDGET_TYPES = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
 _WANTED = {"INT": "a whole number", "FLOAT": "a number", "BOOLEAN": "true or false"}
+_READERS: dict[str, Callable[[object], Value]] = {"INT": read_whole_number, "FLOAT": read_number, "BOOLEAN": bool}
 
 
 async def checked_axes(axes: Sequence[Axis], prompt: Prompt, compare_id: str, image_node: str) -> list[Axis]:
@@ -29,7 +31,7 @@ async def checked_axes(axes: Sequence[Axis], prompt: Prompt, compare_id: str, im
         axis = replace(given, node_id=find_node(given, compare_id, upstream))
         node = prompt[axis.node_id]
         if axis.row is None:
-            input_type = _input_type(axis, node)
+            input_type = _type_of_target(axis, node)
             axis = replace(axis, values=tuple(_converted(axis, value, input_type) for value in axis.values))
         else:
             _check_row(axis, node)
@@ -42,9 +44,57 @@ async def checked_axes(axes: Sequence[Axis], prompt: Prompt, compare_id: str, im
 
 
 def _check_apart(x: Axis, y: Axis) -> None:
-    is_same_input = (x.node_id, x.input_name) == (y.node_id, y.input_name)
-    if is_same_input and (x.target == y.target or x.row is None or y.row is None):
-        raise WeightloomError("Compare's x and y vary the same thing. Choose another for one of them.")
+    if (x.node_id, x.input_name) != (y.node_id, y.input_name):
+        return
+    if x.find and y.find:
+        are_apart = x.find not in y.find and y.find not in x.find
+    else:
+        are_apart = x.field is not None and y.field is not None and x.target != y.target
+    if not are_apart:
+        raise WeightloomError("Compare's Across and Down vary the same thing. Choose another for one of them.")
+
+
+def _type_of_target(axis: Axis, node: Node) -> str:
+    """The type of the values that an axis takes, as the host names it."""
+    if axis.field is not None:
+        return _field_type(axis, node)
+    if axis.find is None:
+        return _input_type(axis, node)
+    text = node["inputs"].get(axis.input_name)
+    if not isinstance(text, str):
+        raise axis.refusal(
+            f"replaces words in {axis.input_name[:40]!r}, which is no text that is typed into {title_of(node)}. "
+            "Choose the node that has the text"
+        )
+    if axis.find not in text:
+        raise axis.refusal(
+            f"replaces {axis.find[:60]!r}, which is not in the {axis.input_name} of {title_of(node)}. "
+            "Type it as it stands there, capitals too"
+        )
+    return "STRING"
+
+
+def _field_type(axis: Axis, node: Node) -> str:
+    """For another pack's row. It declares no types, so the field's present value gives one."""
+    fields = node["inputs"].get(axis.input_name)
+    if not isinstance(fields, dict):
+        raise axis.refusal(f"names a field, and {title_of(node)} has no row {axis.input_name[:40]!r}. Choose again")
+    if axis.field not in fields:
+        raise axis.refusal(f"varies {str(axis.field)[:40]!r}, which that row lacks. Choose one of {first_few(fields)}")
+    present = fields[axis.field]
+    if isinstance(present, bool):
+        return "BOOLEAN"
+    if not isinstance(present, str):
+        return "FLOAT"
+    if _is_lora(present):  # such packs pass over a missing file in silence
+        for value in axis.values:
+            if not _is_lora(str(value)):
+                raise axis.refusal(f"has {str(value)[:200]!r}, which is not in models/loras. Leave it out")
+    return "STRING"
+
+
+def _is_lora(name: str) -> bool:
+    return in_model_folders("lora", name) is not None
 
 
 def _input_type(axis: Axis, node: Node) -> str:
@@ -65,16 +115,10 @@ def _converted(axis: Axis, value: Value, input_type: str) -> Value:
         return str(value)
     if input_type not in _WANTED:
         return value
-    if (input_type, type(value)) in (("BOOLEAN", bool), ("INT", int)):  # a seed may be too large for a float
-        return value
-    if input_type != "BOOLEAN" and not isinstance(value, bool):
+    if isinstance(value, bool) == (input_type == "BOOLEAN"):
         with suppress(ValueError):
-            number = read_number(value)
-            if input_type == "FLOAT":
-                return number
-            if number.is_integer():
-                return int(number)
-    raise axis.refusal(f"has {str(value)[:40]!r} for {axis.input_name}. Use {_WANTED[input_type]}")
+            return _READERS[input_type](value)
+    raise axis.refusal(f"has {str(value)[:40]!r} for {axis.field or axis.input_name}. Use {_WANTED[input_type]}")
 
 
 def _check_row(axis: Axis, node: Node) -> None:
@@ -94,7 +138,10 @@ def _check_row(axis: Axis, node: Node) -> None:
 async def _ask_host(axis: Axis, value: Value, prompt: Prompt) -> None:
     """Raise if the host would not queue the axis's node with this value."""
     node = prompt[axis.node_id]
-    trial = {**prompt, axis.node_id: {**node, "inputs": copy.deepcopy(axis.applied(node["inputs"], value))}}
+    trial = {
+        **prompt,
+        axis.node_id: {**node, "inputs": copy.deepcopy(applied_together(node["inputs"], [(axis, value)]))},
+    }
     others_are_valid: dict[str, Any] = {node_id: (True, [], node_id) for node_id in prompt if node_id != axis.node_id}
     _, errors, _ = await host("execution:validate_inputs")("", trial, axis.node_id, others_are_valid)
     for error in errors[:1]:

@@ -1,210 +1,200 @@
-"""One run of a Compare node.
-
-The host draws the cells. Compare adds one cell's nodes to the running workflow, and after them a copy of itself, a
-step. That takes the picture and adds the next cell's, so that only one cell's model is needed at a time.
-"""
+"""One run of a Compare node: its cells as they are drawn, and what it shows of them."""
 
 from __future__ import annotations
 
+import json
 import uuid
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
+from PIL import Image
 
 from ...core.errors import WeightloomError
 from ...core.report import Report
 from ...core.wording import counted
 from ..api import host
-from ..graph import running_graph
+from ..loading.edits import checksum
 from ..loading.residency import release_models_of
-from ..prompts import Prompt, is_link, upstream_of
+from ..prompts import Prompt, is_link, signatures_of, upstream_of
 from .axes import Axis
-from .cells import COMPARE, Cells, Link, Position
+from .cells import CellGraph, Cells, Link, Position
+from .findings import Drawn, labels_at, report_identical, report_warnings
+from .freshness import watch_files
 from .grid import Tile, as_batch, as_image, as_picture, distance, draw_grid, strip_columns
-from .measuring import measurement_of, start_timing
+from .labels import labels_of, title_of_axis
+from .measuring import Measurement, measure
 from .node_classes import declared_inputs, loads, title_of
 
 _FOLDER = "weightloom"
 _THUMBNAIL_SIDE = 768
 _SHOW_LOADING_FROM = 0.5  # seconds
 
-_by_step: WeakKeyDictionary[Any, dict[str, Comparison]] = WeakKeyDictionary()
-"""For the running workflow, the comparison that each waiting step belongs to."""
-
 
 @dataclass(frozen=True)
-class _Drawn:
-    """A finished cell."""
+class Result:
+    """A finished comparison."""
 
-    pictures: list[torch.Tensor]
-    seconds: float
-    loading_seconds: float
-    distance: float | None
-    """From the first cell. None if their sizes differ."""
-    warnings: list[str]
-
-
-def comparison_at(step_id: str | None) -> Comparison | None:
-    """The comparison that a node is a step of. None for a Compare node of the workflow itself."""
-    graph = running_graph()
-    return None if graph is None else _by_step.get(graph, {}).get(str(step_id))
+    grid: torch.Tensor
+    cells: torch.Tensor
+    shown: dict[str, Any]
+    """Its report."""
 
 
 class Comparison:
-    """The cells of one Compare node, as they are drawn."""
+    """The cells of one Compare node. `start_cell` and `finish_cell` take turns, until all are drawn."""
 
-    def __init__(self, prompt: Prompt, compare_id: str, axes: Sequence[Axis], image: Link) -> None:
-        self.shown: dict[str, Any] = {}
-        """The node's report and its cells so far. The host keeps this very object as the node's output."""
-        self._compare_id = compare_id
+    def __init__(
+        self, prompt: Prompt, compare_id: str, axes: Sequence[Axis], image: Link, *, wants_cells: bool
+    ) -> None:
+        self.compare_id = compare_id
+        self.name = uuid.uuid4().hex
+        self.cells = Cells(prompt, compare_id, axes, image)
+        self.order = self.cells.in_drawing_order()
+        self._prompt = prompt
         self._axes = axes
-        self._titles = [_title(axis, prompt) for axis in axes]
+        self._wants_cells = wants_cells
+        self._labels = [labels_of(axis) for axis in axes]
+        self._titles = [title_of_axis(axis, prompt[axis.node_id]) for axis in axes]
         self._seeds = _seeds(prompt, image[0])
-        self._cells = Cells(prompt, compare_id, axes, image)
-        self._order = self._cells.in_drawing_order()
-        self._drawn: dict[Position, _Drawn] = {}
-        self._name = uuid.uuid4().hex
-        self._bar = host("comfy.utils:ProgressBar")(len(self._order), node_id=compare_id)
-        self._show()
-        start_timing()
+        self._watch_token = watch_files(self.cells, prompt, image)
+        self._bar = host("comfy.utils:ProgressBar")(len(self.order), node_id=compare_id)
+        self._notices = Report()
+
+        self._drawn: dict[Position, Drawn] = {}
+        self._images: dict[Position, Image.Image] = {}
+        self._pictures: dict[Position, list[torch.Tensor]] = {}
+        """The first cell's, and the others' too if the cells output is wanted."""
+        self._measured: list[tuple[bool, Measurement]] = []
+        """For each node of the cell that is being drawn, whether it loads."""
 
     @property
-    def is_finished(self) -> bool:
-        return len(self._drawn) == len(self._order)
+    def position(self) -> Position:
+        """Of the cell that is drawn next."""
+        return self.order[len(self._drawn)]
 
     @property
-    def grid_file(self) -> dict[str, str]:
-        return self._temporary_file("grid")
+    def label(self) -> str:
+        """The same cell's."""
+        return ", ".join(labels_at(self._labels, self.position))
 
-    def next_step(self) -> tuple[str, dict[str, Any]]:
-        """Return the id of the next step, and the nodes to add for it."""
-        graph = running_graph()
-        position = self._order[len(self._drawn)]
-        release_models_of(self._cells.nodes_that_differ(position, next(reversed(self._drawn), None)))
-        cell = self._cells.graph_at(position)
-        nodes = {node_id: node for node_id, node in cell.nodes.items() if not graph.has_node(node_id)}
-        step_id = f"{self._compare_id}.step{len(self._drawn)}"
-        never_cached = f"{self._name} {len(self._drawn)}"
-        nodes[step_id] = {"class_type": COMPARE, "inputs": {"image": cell.image, "x": never_cached}}
-        _by_step[graph] = {**_by_step.get(graph, {}), step_id: self}
-        return step_id, nodes
+    @property
+    def report_file(self) -> dict[str, str]:
+        """Where the report will be once every cell is drawn."""
+        return self._temporary_file("report.json")
 
-    def take(self, step_id: str, batches: Sequence[torch.Tensor]) -> None:
+    def start_cell(self) -> CellGraph:
+        """Return the nodes that draw the next cell."""
+        if not self._drawn:
+            for node in self.cells.output_nodes():
+                self._notices.warn(f"{title_of(node)} runs for every cell. If it saves files, it saves each cell's.")
+        release_models_of(self.cells.nodes_that_differ(self.position, next(reversed(self._drawn), None)))
+        cell = self.cells.graph_at(self.position)
+        signatures = signatures_of(ChainMap(cell.nodes, self._prompt), cell.nodes)  # type: ignore[arg-type]
+        measurements = measure({node_id: signatures[node_id] for node_id in cell.nodes})
+        self._measured = [(loads(node), measurements[node_id]) for node_id, node in cell.nodes.items()]
+        return cell
+
+    def finish_cell(self, batches: Sequence[torch.Tensor]) -> None:
         """Keep the pictures of the cell that has just been drawn."""
-        graph = running_graph()
-        del _by_step[graph][step_id]
-        position = self._order[len(self._drawn)]
+        position = self.position
         pictures = [picture.cpu() for batch in batches for picture in batch]
         if not pictures:
-            raise WeightloomError(f"No picture came for {self._label(position)}. Leave that value out.")
-        seconds = {True: 0.0, False: 0.0}  # by whether a node loads
-        warnings = []
-        for node_id, node in self._cells.graph_at(position).nodes.items():
-            measurement = measurement_of(graph, node_id)
-            seconds[loads(node)] += measurement.seconds
-            warnings += measurement.warnings
-        first = self._drawn[self._order[0]].pictures if self._drawn else pictures
-        apart = distance(pictures[0], first[0])
-        self._drawn[position] = _Drawn(pictures, seconds[False], seconds[True], apart, warnings)
+            raise WeightloomError(f"No picture came for {self.label}. Leave that value out.")
+        if self._wants_cells or not self._drawn:
+            self._pictures[position] = pictures
+        if len(pictures) > 1:
+            self._notices.note("The grid shows the first picture of each batch. The cells output has them all.")
+        first = self._pictures[self.order[0]][0]
+        if pictures[0].shape[:2] != first.shape[:2]:
+            self._notices.note("The cells differ in size, so the cells output fills out the smaller ones with black.")
 
-        thumbnail = as_image(pictures[0])
+        self._drawn[position] = Drawn(
+            seconds=sum(one.seconds for is_loading, one in self._measured if not is_loading),
+            loading_seconds=sum(one.seconds for is_loading, one in self._measured if is_loading),
+            distance=distance(pictures[0], first),
+            warnings=[warning for _, one in self._measured for warning in one.warnings],
+            checksums=tuple(map(checksum, pictures)),
+        )
+        self._images[position] = as_image(pictures[0])
+        thumbnail = self._images[position].copy()
         thumbnail.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-        thumbnail.save(_path_of(self._temporary_file(position)), compress_level=1)
-        self._show()
+        thumbnail.save(_path_of(self._file_of(position)), compress_level=1)
         self._bar.update_absolute(len(self._drawn))
 
-    def outputs(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the labelled grid, and every cell's pictures as one batch."""
+    def finish(self) -> Result:
+        """Draw the labelled grid, and write it and the report into the host's temporary folder."""
         tiles, pictures = [], []
-        for position in self._cells.row_by_row():
-            pictures += self._drawn[position].pictures
-            image = as_image(self._drawn[position].pictures[0])
-            tiles.append(Tile(image, self._labels(position), self._captions(position)))
-        grid = draw_grid(tiles, self._columns)
-        grid.save(_path_of(self.grid_file), compress_level=1)
-        return as_picture(grid)[None], as_batch(pictures)
+        for position in self.cells.row_by_row():
+            tiles.append(Tile(self._images[position], labels_at(self._labels, position), self._captions(position)))
+            pictures += self._pictures.get(position, [])
+        image = draw_grid(tiles, self._columns)
+        image.save(_path_of(self._temporary_file("grid.png")), compress_level=1)
+        grid = as_picture(image)[None]
+
+        report_identical(self._drawn, self._axes, self._labels, self._prompt, self._notices)
+        shown = self.shown()
+        _path_of(self.report_file).write_text(json.dumps(shown), "utf-8")
+        return Result(grid, as_batch(pictures) if self._wants_cells else grid[:0], shown)
+
+    def shown(self) -> dict[str, Any]:
+        """Return the report and the cells so far, as JSON data."""
+        positions = self.cells.row_by_row()
+        is_finished = len(self._drawn) == len(positions)
+        count = counted(len(positions), "cell")
+        if not is_finished:
+            count = f"{len(self._drawn)} of {count}"
+        report = Report(" · ".join([count, *self._titles]))
+        report.take_over(self._notices)
+        report_warnings(self._drawn, self._labels, report)
+        comparison = {
+            "axes": [axis.target for axis in self._axes],
+            "seeds": self._seeds,
+            "columns": self._columns,
+            "cells": [self._cell_as_json(position) for position in positions],
+            "drawing": None if is_finished else positions.index(self.position),
+            "grid": self._temporary_file("grid.png") if is_finished else None,
+        }
+        return {**report.as_dict(), "watch": self._watch_token, "comparison": comparison}
 
     @property
     def _columns(self) -> int:
         count = len(self._axes[0].values)
         return count if len(self._axes) == 2 else strip_columns(count)
 
-    def _temporary_file(self, part: Position | str) -> dict[str, str]:
-        """A picture in the host's temporary folder, as its /view route takes it."""
-        ending = "_".join(map(str, part)) if isinstance(part, tuple) else part
-        return {"filename": f"{self._name}_{ending}.png", "subfolder": _FOLDER, "type": "temp"}
+    def _temporary_file(self, ending: str) -> dict[str, str]:
+        """A file in the host's temporary folder, as its /view route takes it."""
+        return {"filename": f"{self.name}_{ending}", "subfolder": _FOLDER, "type": "temp"}
 
-    def _labels(self, position: Position) -> list[str]:
-        return [axis.label(axis.values[index]) for axis, index in zip(self._axes, position, strict=True)]
-
-    def _label(self, position: Position) -> str:
-        return ", ".join(self._labels(position))
-
-    def _describe(self, positions: Sequence[Position]) -> str:
-        """Name some of the drawn cells, by the values of one axis if those say which."""
-        for number, axis in enumerate(self._axes):
-            indices = sorted({position[number] for position in positions})
-            if sum(position[number] in indices for position in self._drawn) == len(positions):
-                return "; ".join(axis.label(axis.values[index]) for index in indices)
-        return "; ".join(map(self._label, positions))
+    def _file_of(self, position: Position) -> dict[str, str]:
+        return self._temporary_file("_".join(map(str, position)) + ".png")
 
     def _captions(self, position: Position) -> list[str]:
         drawn = self._drawn[position]
         time = f"{drawn.seconds:.1f} s"
         if drawn.loading_seconds >= _SHOW_LOADING_FROM:
             time += f" + {drawn.loading_seconds:.1f} s to load"
-        if position == self._order[0]:
+        if position == self.order[0]:
             return [time, "the first"]
-        return [time, "another size" if drawn.distance is None else f"{drawn.distance:.2%} from the first"]
-
-    def _show(self) -> None:
-        earlier = self.shown.get("comparison", {}).get("cells", [{}] * len(self._order))
-        cells = []
-        for position, cell in zip(self._cells.row_by_row(), earlier, strict=True):
-            cells.append(cell if "picture" in cell else self._cell_as_json(position))
-        comparison = {
-            "axes": [axis.target for axis in self._axes],
-            "seeds": self._seeds,
-            "columns": self._columns,
-            "cells": cells,
-            "grid": self.grid_file if self.is_finished else None,
-        }
-        self.shown.update(self._report().as_dict(), comparison=comparison)
+        if drawn.checksums == self._drawn[self.order[0]].checksums:
+            return [time, "the same as the first"]
+        if drawn.distance is None:
+            return [time, "another size"]
+        return [time, f"{drawn.distance:.2%} from the first"]
 
     def _cell_as_json(self, position: Position) -> dict[str, Any]:
         values = [axis.values[index] for axis, index in zip(self._axes, position, strict=True)]
-        cell: dict[str, Any] = {"values": values, "labels": self._labels(position)}
+        cell: dict[str, Any] = {"values": values, "labels": labels_at(self._labels, position)}
         if position in self._drawn:
             cell["seconds"] = self._drawn[position].seconds
             cell["loading_seconds"] = self._drawn[position].loading_seconds
             cell["distance"] = self._drawn[position].distance
             cell["captions"] = self._captions(position)
-            cell["picture"] = self._temporary_file(position)
+            cell["picture"] = self._file_of(position)
         return cell
-
-    def _report(self) -> Report:
-        count = counted(len(self._order), "cell")
-        if not self.is_finished:
-            count = f"{len(self._drawn)} of {count}"
-        report = Report(" · ".join([count, *self._titles]))
-        positions_by_warning: dict[str, list[Position]] = {}
-        for position, drawn in self._drawn.items():
-            for warning in drawn.warnings:
-                positions_by_warning.setdefault(warning, []).append(position)
-        for warning, positions in positions_by_warning.items():
-            if len(positions) == len(self._drawn):
-                report.warn(warning)
-            else:
-                report.warn(f"{warning} (With {self._describe(positions)}.)")
-        if any(len(drawn.pictures) > 1 for drawn in self._drawn.values()):
-            report.note("The grid shows the first picture of each batch. The cells output has them all.")
-        if len({drawn.pictures[0].shape[:2] for drawn in self._drawn.values()}) > 1:
-            report.note("The cells differ in size, so in the cells output the smaller ones are filled out with black.")
-        return report
 
 
 def _path_of(file: dict[str, str]) -> Path:
@@ -213,20 +203,13 @@ def _path_of(file: dict[str, str]) -> Path:
     return folder / file["filename"]
 
 
-def _title(axis: Axis, prompt: Prompt) -> str:
-    node = prompt[axis.node_id]
-    if axis.row is None:
-        return f"{axis.input_name} of {title_of(node)}"
-    return f"{axis.field} of {axis.label(axis.rows_in(node['inputs'])[axis.row]['name'])}"
-
-
 def _seeds(prompt: Prompt, image_node: str) -> list[dict[str, Any]]:
     """The inputs that the browser may change after each run, so that a click on a cell can put them back."""
     seeds = []
     for node_id in upstream_of(prompt, [image_node]):
-        for name, declared in declared_inputs(prompt[node_id]).items():
-            value = prompt[node_id]["inputs"].get(name)
-            may_change = declared.options.get("control_after_generate", name in ("seed", "noise_seed"))
-            if may_change and value is not None and not is_link(value):
+        declared = declared_inputs(prompt[node_id])
+        for name, value in prompt[node_id]["inputs"].items():
+            has_control = name in declared and declared[name].options.get("control_after_generate")
+            if (has_control or name.endswith("seed")) and not is_link(value):
                 seeds.append({"node": node_id, "input": name, "value": value})
     return seeds

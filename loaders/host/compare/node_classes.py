@@ -33,7 +33,7 @@ def declared_inputs(node: Node) -> dict[str, Declared]:
     """A node's inputs, with those that only its present settings give it."""
     node_class = _class_of(node)
     sections = node_class.INPUT_TYPES()
-    if hasattr(node_class, "define_schema"):
+    if hasattr(node_class, "GET_SCHEMA"):
         sections = host("comfy_api.latest._io:get_finalized_class_inputs")(sections, node["inputs"])[0]
     inputs = {}
     for name, (kind, *options) in {**sections.get("required", {}), **sections.get("optional", {})}.items():
@@ -48,8 +48,19 @@ def takes_any_input(node: Node) -> bool:
     return bool(getattr(node_class, "ACCEPT_ALL_INPUTS", False)) or type(optional) is not dict
 
 
-def output_types(node: Node) -> list[str]:
+def _output_types(node: Node) -> list[str]:
     return [str(kind) for kind in _class_of(node).RETURN_TYPES]
+
+
+def is_ours(node: Node) -> bool:
+    return str(node["class_type"]).startswith("Weightloom")
+
+
+def bounds_a_loop(node: Node) -> bool:
+    """True for the start or the end of one of a newer host's own loops."""
+    node_class = _class_of(node)
+    schema = node_class.define_schema() if hasattr(node_class, "define_schema") else None
+    return "_loop_body" in node or bool(getattr(schema, "loop_boundary", None))
 
 
 def is_output_node(node: Node) -> bool:
@@ -58,9 +69,9 @@ def is_output_node(node: Node) -> bool:
 
 def draws(node: Node) -> bool:
     """True for a sampler, a decoder and the like."""
-    return not _PICTURE_TYPES.isdisjoint(output_types(node))
+    return not _PICTURE_TYPES.isdisjoint(_output_types(node))
 
 
 def loads(node: Node) -> bool:
     """True for a node that loads or changes weights."""
-    return not draws(node) and not _WEIGHT_TYPES.isdisjoint(output_types(node))
+    return not draws(node) and not _WEIGHT_TYPES.isdisjoint(_output_types(node))

@@ -1,0 +1,87 @@
+"""What stands over Compare's cells."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from ...files.container import SUFFIXES
+from ..prompts import Node
+from .axes import Axis, Value
+from .node_classes import title_of
+
+_LONG_TEXT = 40
+_GAP = "..."
+
+
+def title_of_axis(axis: Axis, node: Node) -> str:
+    """Say what an axis varies in this node."""
+    if axis.row is not None:
+        return f"{axis.field} of {_without_suffix(axis.rows_in(node['inputs'])[axis.row]['name'])}"
+    if axis.field is not None:
+        return f"{axis.field} of {axis.input_name} in {title_of(node)}"
+    if axis.find is not None:
+        return f"{axis.find[:_LONG_TEXT]!r} in {title_of(node)}"
+    return f"{axis.input_name} of {title_of(node)}"
+
+
+def labels_of(axis: Axis) -> list[str]:
+    """Return a label for each of an axis's values."""
+    texts = [_as_text(value) for value in axis.values]
+    if all(text.lower().endswith(SUFFIXES) for text in texts):
+        names = [_without_suffix(text) for text in texts]
+        return names if _are_as_distinct(names, texts) else texts
+    if max(map(len, texts)) > _LONG_TEXT and len(set(texts)) > 1:
+        texts = _what_differs(texts)
+    if axis.find is not None:
+        return texts
+    return [f"{axis.field or axis.input_name}: {text}" for text in texts]
+
+
+def _as_text(value: Value) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return " ".join(str(value).split()) or "(empty)"
+
+
+def _without_suffix(name: str) -> str:
+    if name.lower().endswith(SUFFIXES):
+        name = name.rpartition(".")[0]
+    return name.replace("\\", "/")
+
+
+def _are_as_distinct(labels: Sequence[str], texts: Sequence[str]) -> bool:
+    return len(set(labels)) == len(set(texts))
+
+
+def _what_differs(texts: Sequence[str]) -> list[str]:
+    """Shorten texts to the words that not all of them have. Where that tells too little, cut off their common ends."""
+    shared = set.intersection(*({word.strip(",.") for word in text.split()} for text in texts))
+    labels = [_without_words(text, shared) for text in texts]
+    if shared and _are_as_distinct(labels, texts):
+        return labels
+
+    start = _shared_length(texts)
+    rests = [text[start:] for text in texts]
+    end = _shared_length([rest[::-1] for rest in rests])
+    before, after = _GAP if start else "", _GAP if end else ""
+    return [before + rest[: len(rest) - end] + after for rest in rests]
+
+
+def _shared_length(texts: Sequence[str]) -> int:
+    """How many characters all the texts start with."""
+    length = 0
+    for characters in zip(*texts, strict=False):
+        if len(set(characters)) > 1:
+            break
+        length += 1
+    return length
+
+
+def _without_words(text: str, words: set[str]) -> str:
+    parts = []
+    for is_left_out, run in itertools.groupby(text.split(), key=lambda word: word.strip(",.") in words):
+        parts.append(_GAP if is_left_out else " ".join(run))
+    return " ".join(parts)
