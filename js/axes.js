@@ -3,7 +3,7 @@
 
 import { parseRows } from "./rows.js";
 
-const ROW_DEFAULTS = { on: true, strength: 1, block_weights: "" };
+const ROW_DEFAULTS = { on: true, strength: 1, block_weights: "", start: 0, end: 1 };
 
 /** Nothing for empty text, and null for text that is no axis. */
 export function parseAxis(text) {

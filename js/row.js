@@ -2,6 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 import { BlockBars, strengthInput, textInput } from "./controls.js";
+import { withoutNoise } from "./numbers.js";
 import { folderOf, pickLora, shortName } from "./picker.js";
 import { button, element, problemView, warningView } from "./views.js";
 
@@ -11,6 +12,21 @@ const FITS = new Map([
 ]);
 
 const field = (label, input) => element("label", "weightloom-field", element("span", "", label), input);
+
+export const stepsOf = ({ start, end }) => [Number(start ?? 0), Number(end ?? 1)];
+
+function stepsView([start, end]) {
+  if (start === 0 && end === 1) return null;
+  const [from, to] = [start, end].map((share) => withoutNoise(100 * share));
+  const bar = element("i", "");
+  Object.assign(bar.style, { left: `${from}%`, right: `${100 - to}%` });
+  return element("b", "", element("span", "weightloom-steps", bar), `steps ${from}–${to}%`);
+}
+
+function stepsProblem([start, end]) {
+  if (start < 0 || end > 1) return "Start and end go from 0 to 1.";
+  return start >= end && "Start must be less than end.";
+}
 
 export class Row {
   picture = element("span", "weightloom-picture");
@@ -57,6 +73,15 @@ export class Row {
     const lenient = Object.assign(element("input", ""), { type: "checkbox", checked: data.allow_unmatched });
     lenient.title = "Use the LoRA even if some of its layers have no place in the model";
     lenient.addEventListener("change", () => set("allow_unmatched", lenient.checked || null));
+    const [start, end] = stepsOf(data);
+    const steps = element(
+      "span",
+      "weightloom-range",
+      strengthInput("Start", start, (value) => set("start", value === 0 ? null : value)),
+      "to",
+      strengthInput("End", end, (value) => set("end", value === 1 ? null : value)),
+    );
+    steps.title = "The part of the steps in which it acts, from 0 to 1";
     this.more = element(
       "div",
       "weightloom-more",
@@ -65,6 +90,7 @@ export class Row {
         "CLIP strength",
         strengthInput("CLIP strength", clip, (value) => set("strength_clip", value), strength),
       ),
+      element("div", "weightloom-field", element("span", "", "Steps"), steps),
       field("Trigger words", this.triggers),
       field("Block weights", this.blocks),
       this.bars.root,
@@ -104,11 +130,12 @@ export class Row {
     if (document.activeElement !== this.triggers) this.triggers.value = triggers;
 
     const fit = FITS.get(problems.length ? false : lora?.fits);
-    const facts = [lora && (lora.made_for ?? "Unknown model"), fit && element("b", ...fit)];
+    const facts = [lora && (lora.made_for ?? "Unknown model"), fit && element("b", ...fit), stepsView(stepsOf(data))];
     facts.push(data.block_weights && "block weights", triggers && element("q", "", triggers));
     this.facts.replaceChildren(...facts.filter(Boolean).flatMap((fact, index) => (index ? [" · ", fact] : [fact])));
     this.facts.title = this.facts.textContent;
-    this.problems.replaceChildren(...(on ? [...problems.map(problemView), ...warnings.map(warningView)] : []));
+    const errors = [...problems, stepsProblem(stepsOf(data))].filter(Boolean);
+    this.problems.replaceChildren(...(on ? [...errors.map(problemView), ...warnings.map(warningView)] : []));
 
     const address =
       lora?.picture && `/weightloom/preview?${new URLSearchParams({ name: data.name, at: lora.picture })}`;

@@ -5,7 +5,7 @@ import { described } from "./descriptions.js";
 import { wiredTo } from "./graph.js";
 import { pastedRows } from "./pasting.js";
 import { pickLora } from "./picker.js";
-import { Row } from "./row.js";
+import { Row, stepsOf } from "./row.js";
 import { button, element, problemView } from "./views.js";
 
 const STACK_NODE = "WeightloomLoraStack";
@@ -131,15 +131,17 @@ export class LoraRows {
       for (const row of this.rows) row.unfold(memory.openRows?.includes(row.data.name) ?? false);
     }
     memory.openRows = this.rows.filter(({ more }) => !more.hidden).map(({ data }) => data.name);
-    const namesOn = new Set();
+    const rowsOn = [];
     const models = wiredTo(entries, entry);
     for (const row of this.rows) {
       const { name, block_weights, depth, allow_unmatched } = row.data;
       const inputs = { lora_name: name, block_weights, depth, allow_unmatched };
       const { on = true, strength = 1, strength_clip = strength } = row.data;
       const isOn = on && Boolean(Number(strength) || Number(strength_clip));
-      row.update(described(STACK_NODE, inputs, models, this.onChange), isOn && namesOn.has(name));
-      if (isOn) namesOn.add(name);
+      const [start, end] = stepsOf(row.data);
+      const overlaps = (other) => other.name === name && stepsOf(other)[0] < end && start < stepsOf(other)[1];
+      row.update(described(STACK_NODE, inputs, models, this.onChange), isOn && rowsOn.some(overlaps));
+      if (isOn) rowsOn.push(row.data);
     }
   }
 

@@ -115,7 +115,7 @@ export function keepRefusals(submission, nodeErrors) {
 
 export function watchRuns({ onChange, onSaved }) {
   function jobOf(id) {
-    if (job?.id !== id) job = { id, comparisons: new Map(), reports: new Map() };
+    if (job?.id !== id) job = { id, comparisons: new Map(), reports: new Map(), taken: new Set() };
     return job;
   }
   async function record(promptId, id, outcome) {
@@ -126,6 +126,7 @@ export function watchRuns({ onChange, onSaved }) {
   on("progress_state", ({ prompt_id, nodes }) => (jobOf(prompt_id).progress = nodes));
   on("execution_cached", ({ prompt_id, nodes }) => (jobOf(prompt_id).cached = nodes));
   async function recordFromFile(promptId, id, file) {
+    jobOf(promptId).hasCachedCells = true; // whose nodes send nothing
     const reply = await fetch(addressOf(file));
     if (reply.ok) record(promptId, id, { reports: [await reply.json()] });
   }
@@ -134,7 +135,8 @@ export function watchRuns({ onChange, onSaved }) {
     const sent = (output?.weightloom ?? []).map((one) => (typeof one === "string" ? JSON.parse(one) : one));
     if (!sent.length) return;
     const id = display_node ?? node;
-    const { comparisons, reports, cached } = jobOf(prompt_id);
+    const { comparisons, reports, cached, taken } = jobOf(prompt_id);
+    for (const setting of sent.flatMap(({ took }) => took ?? [])) taken.add(setting);
     if (sent[0].report_file) return cached?.includes(node) && recordFromFile(prompt_id, id, sent[0].report_file);
     if (sent[0].comparison) {
       comparisons.set(id, sent[0]);
@@ -173,7 +175,17 @@ export function watchRuns({ onChange, onSaved }) {
     stopComparisons(detail.prompt_id, () => null);
     stop(detail, "Cancelled before it finished.");
   });
-  on("execution_success", ({ prompt_id }) =>
-    stopComparisons(prompt_id, (_, label) => `A node held back the picture for ${label}. Leave that value out.`),
-  );
+  /** Another pack's node applies a stack without its ranges and block weights. */
+  function warnOfLostSettings(promptId) {
+    const { reports, taken, hasCachedCells } = jobOf(promptId);
+    for (const [id, [first, ...others]] of hasCachedCells ? [] : reports) {
+      const lost = (first.gave ?? []).filter((setting) => !taken.has(setting));
+      const warning = `No Weightloom node took this stack, so nothing acted on ${lost.join("; ")}. Use Apply LoRAs.`;
+      if (lost.length) record(promptId, id, { reports: [{ ...first, warnings: [...first.warnings, warning] }, ...others] });
+    }
+  }
+  on("execution_success", ({ prompt_id }) => {
+    stopComparisons(prompt_id, (_, label) => `A node held back the picture for ${label}. Leave that value out.`);
+    warnOfLostSettings(prompt_id);
+  });
 }

@@ -20,6 +20,8 @@ const ROW_FIELDS = {
   strength_clip: { label: "CLIP strength", kind: "number" },
   on: { label: "off and on", kind: "choice", options: () => [false, true] },
   block_weights: { label: "block weights", kind: "text" },
+  start: { label: "start", kind: "number" },
+  end: { label: "end", kind: "number" },
 };
 
 function kindOf(widget, declared) {
@@ -32,6 +34,8 @@ function kindOf(widget, declared) {
 
 function firstValues(name, current) {
   if (FROM_0_TO_1.includes(name)) return evenSteps(0, 1, 5);
+  if (name === "start" && current <= 1) return evenSteps(0, 0.8, 5);
+  if (name === "end" && current <= 1) return evenSteps(0.2, 1, 5);
   if (name.endsWith("seed") && Number.isInteger(current)) return evenSteps(current, current + 3, 4, true);
   if (name === "precision" && PRECISIONS.includes(current)) return PRECISIONS;
   return typeof current === "boolean" ? [false, true] : [current];

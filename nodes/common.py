@@ -22,6 +22,7 @@ from ..loaders.host.api import explained
 from ..loaders.host.catalog import dropdowns
 from ..loaders.host.catalog.dropdowns import ListedFile
 from ..loaders.host.catalog.lora_rows import check_rows
+from ..loaders.host.catalog.lora_stack import our_settings_in
 from ..loaders.host.catalog.watching import watch
 from ..loaders.host.compare.measuring import note_warnings
 from ..loaders.host.graph import was_queued_in_browser
@@ -97,7 +98,15 @@ class Node(io.ComfyNode):  # type: ignore[misc]
         note_warnings([without_flags(warning) for warning in report.warnings])
         files = cls.files(inputs)
         token = watch(files, report.written) if files or report.written else ""
-        return io.NodeOutput(*outputs, ui=shown(report, token))
+        return io.NodeOutput(*outputs, ui=shown(report, watch=token, **cls.stack_settings(inputs, outputs)))
+
+    @classmethod
+    def stack_settings(cls, inputs: Mapping[str, Any], outputs: Sequence[Any]) -> dict[str, list[str]]:
+        """Return the ranges and block weights that it took from a stack, or gave to one.
+
+        After a run, the browser warns of any that were given and not taken.
+        """
+        return {"took": our_settings_in(inputs.get("lora_stack"))}
 
     @classmethod
     def files(cls, inputs: Mapping[str, Any]) -> list[ListedFile]:
@@ -165,13 +174,13 @@ def for_artists() -> Iterator[None]:
         raise
 
 
-def shown(report: Report, watch_token: str = "") -> dict[str, Any]:
+def shown(report: Report, **for_browser: object) -> dict[str, Any]:
     """Return a report as a node's UI output."""
     warnings = [without_flags(text) for text in report.warnings]
     report = replace(report, warnings=warnings, notes=[without_flags(text) for text in report.notes])
     fields: object = report.as_dict()
     if was_queued_in_browser():  # whose Assets panel counts every object in a node's output as a file
-        fields = json.dumps({**report.as_dict(), "watch": watch_token})
+        fields = json.dumps({**report.as_dict(), **for_browser})
     return {"weightloom": [fields], "text": [str(report)]}
 
 

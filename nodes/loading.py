@@ -39,7 +39,8 @@ class _Loader(Node):
     @classmethod
     def recipe(cls, inputs: dict[str, Any], report: Report) -> Recipe:
         """The recipe of the chosen file, with the stack's LoRAs baked in."""
-        loras = loras_in(inputs.get("lora_stack"), report, allow_unmatched=inputs.get("allow_unmatched", False))
+        options = {"allow_unmatched": inputs.get("allow_unmatched", False), "for_encoder": io.Clip in cls.OUTPUTS}
+        loras = loras_in(inputs.get("lora_stack"), report, **options)
         main_input = next(iter(cls.FILES))
         model = FromFile(cls.path(main_input, inputs), take=names_of(cls.LOADS), llm_adapter=cls.adapter_path(inputs))
         return with_loras(model, loras)

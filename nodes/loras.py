@@ -8,6 +8,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..loaders.core.errors import WeightloomError
 from ..loaders.core.report import Report
 from ..loaders.core.wording import counted
 from ..loaders.families.anima import DEPTHS
@@ -16,7 +17,7 @@ from ..loaders.files.stored import SourceChangedError
 from ..loaders.host.catalog import dropdowns
 from ..loaders.host.catalog.dropdowns import ListedFile
 from ..loaders.host.catalog.lora_rows import Row, read_rows
-from ..loaders.host.catalog.lora_stack import LoraName, entries_on, loras_in, warn_of_repeats
+from ..loaders.host.catalog.lora_stack import LoraName, entries_on, loras_with_steps, our_settings_in, warn_of_repeats
 from ..loaders.host.catalog.lora_tags import TaggedFiles, find_lora, hashes_of, read_tags, tags_of, without_tags
 from ..loaders.host.graph import is_used
 from ..loaders.host.lora.applying import ON_QUANTISED, apply_in_graph
@@ -25,6 +26,7 @@ from ..loaders.lora.plan import open_lora
 from ..loaders.lora.sidecars import triggers_of
 from ..loaders.recipe.lora import Lora
 from ..loaders.recipe.metadata import join_phrases
+from ..loaders.recipe.steps import ALL_STEPS, StepRange
 from .common import LoraStack, Node, allow_unmatched_input, is_chosen
 
 _TEXT_OUTPUTS = ("trigger_words", "text", "tags", "hashes")
@@ -36,11 +38,25 @@ def _strength_input(name: str, part: str) -> Any:
     return io.Float.Input(name, default=1.0, min=-100.0, max=100.0, step=0.01, tooltip=tooltip)
 
 
+def _step_input(name: str, default: float, tooltip: str) -> Any:
+    return io.Float.Input(
+        name, default=default, min=0.0, max=1.0, step=0.01, optional=True, advanced=True, tooltip=tooltip
+    )
+
+
+class _Stacker(Node):
+    """A node that adds LoRAs to a stack."""
+
+    @classmethod
+    def stack_settings(cls, inputs: Mapping[str, Any], outputs: Sequence[Any]) -> dict[str, list[str]]:
+        return {"gave": our_settings_in(outputs[0][len(inputs.get("lora_stack") or ()) :])}
+
+
 def _earlier_stack_input() -> Any:
     return LoraStack.Input("lora_stack", optional=True, tooltip="LoRAs that come first, from this or another pack.")
 
 
-class WeightloomLoraStack(Node):
+class WeightloomLoraStack(_Stacker):
     ID = "WeightloomLoraStack"
     TITLE = "LoRA Stack"
     ABOUT = "Add one LoRA to a stack. For several, the LoRAs node takes less room."
@@ -74,10 +90,18 @@ class WeightloomLoraStack(Node):
                 tooltip="How many blocks the Anima that it was trained on had. Change it only if auto is wrong.",
             ),
             allow_unmatched_input(),
+            _step_input("start", 0.0, "Where in the steps it starts to act: 0 is the first, and 0.5 is half way."),
+            _step_input("end", 1.0, "Where it stops. Below 1 it shapes the picture, and leaves the details alone."),
         ]
 
     @classmethod
-    def validate_inputs(cls, lora_name: object, block_weights: object = None) -> bool | str:
+    def validate_inputs(
+        cls, lora_name: object, block_weights: object = None, start: float | None = 0.0, end: float | None = 1.0
+    ) -> bool | str:
+        try:  # one that comes through a link is None, and is checked when it is known
+            StepRange(start or 0.0, 1.0 if end is None else end).check(str(lora_name or "The LoRA"))
+        except WeightloomError as error:
+            return str(error)
         return cls.check(lora_name=lora_name, block_weights=block_weights)
 
     @classmethod
@@ -88,6 +112,8 @@ class WeightloomLoraStack(Node):
             return [stack]
         inspection = inspect(cls.path("lora_name", inputs))
         name = name_with_options(inputs)
+        name.steps = StepRange(inputs.get("start", 0.0), inputs.get("end", 1.0))
+        name.steps.check(name)
         parse_weights(name.block_weights, f"block weights of {inspection.name}")  # raises if they are malformed
         strength_model = inputs["strength_model"]
         strength_clip = inputs["strength_clip"]
@@ -95,7 +121,9 @@ class WeightloomLoraStack(Node):
             report.summary = f"{inspection.summary} · number {len(stack) + 1} in the stack"
         else:
             report.summary = f"{inspection.summary} · strength 0, so it does nothing"
-        report.warnings = inspection.problems
+        if name.steps != ALL_STEPS:
+            report.summary += f" · {name.steps}"
+        report.warnings += inspection.problems
         if inspection.lora and inspection.lora["trigger_words"]:
             report.note(f"Trigger words: {inspection.lora['trigger_words']}")
         added = [(name, strength_model, strength_clip)]
@@ -113,7 +141,7 @@ def name_with_options(inputs: Mapping[str, Any]) -> LoraName:
     return name
 
 
-class WeightloomLoras(Node):
+class WeightloomLoras(_Stacker):
     ID = "WeightloomLoras"
     TITLE = "LoRAs"
     ABOUT = "All your LoRAs in one node, one to a row. Give the stack to Apply LoRAs, a loader or a save node."
@@ -177,7 +205,7 @@ class WeightloomLoras(Node):
         if words:
             report.note(f"Trigger words: {words}")
         tags = tags_of(entries_on(stack))
-        hashes = hashes_of(loras_in(stack, Report())) if cls._wants_hashes() else ""
+        hashes = hashes_of([lora for lora, _ in loras_with_steps(stack, Report())]) if cls._wants_hashes() else ""
         return [stack, words, without_tags(text), tags, hashes]
 
 
@@ -229,7 +257,7 @@ class WeightloomApplyLoras(Node):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        loras = loras_in(inputs["lora_stack"], report, allow_unmatched=inputs.get("allow_unmatched", False))
+        loras = loras_with_steps(inputs["lora_stack"], report, allow_unmatched=inputs.get("allow_unmatched", False))
         on_quantised = inputs.get("on_quantised", ON_QUANTISED[0])
         return apply_in_graph(inputs["model"], inputs.get("clip"), loras, on_quantised, report)
 

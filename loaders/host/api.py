@@ -64,9 +64,11 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.patcher_extension:CallbacksMP": (),
     "comfy.patcher_extension:PatcherInjection": (),
     "comfy.patcher_extension:WrappersMP": (),
+    "comfy.patcher_extension:add_wrapper_with_key": ("is_model_options",),
     "comfy.patcher_extension:copy_nested_dicts": (),
     "comfy.quant_ops:QUANT_ALGOS": (),
     "comfy.quant_ops:QuantizedTensor": (),
+    "comfy.samplers:encode_model_conds": (),
     "comfy.sd:CLIP": (
         *("embedding_directory", "tokenizer_data", "parameters", "state_dict", "model_options"),
         "disable_dynamic",

@@ -333,3 +333,35 @@ def test_only_settings_with_an_effect_are_offered_and_a_click_restores_a_merges_
     page.evaluate("""() => void app.graph.nodes.at(-1).widgets.find(({ name }) => name === "seed").value++""")
     page.locator(f"{CELLS}:enabled").first.click()
     assert values_of(page, "WeightloomMergeMany")["seed"] == seed
+
+
+def test_compare_shows_the_outline_lora_ending_at_five_points(page, server):
+    if not (server.base / "models/vae" / miniature.VAE).exists():
+        miniature.install(server.base / "models")
+    page.evaluate("app.refreshComboInNodes()")
+    sampler = {"model": (2, 0), "positive": (4, 0), "negative": (4, 0), "latent_image": (5, 0), **miniature.SAMPLER}
+    build(
+        page,
+        ("WeightloomAnimaLoader", [2000, 100], {"model_name": miniature.MODELS["base"]}),
+        ("WeightloomLoras", [80, 150], {"loras": lora_rows(miniature.LORA, end=0.6)}),
+        ("WeightloomApplyLoras", [2000, 400], {"model": (0, 0), "lora_stack": (1, 0)}),
+        ("WeightloomQwen3Loader", [2000, 700], {"encoder_name": miniature.ENCODER}),
+        ("CLIPTextEncode", [2400, 100], {"clip": (3, 0), "text": "a red circle on white"}),
+        ("EmptyLatentImage", [2400, 400], {"width": SIDE, "height": SIDE}),
+        ("KSampler", [2400, 700], sampler),
+        ("WeightloomVAELoader", [2800, 100], {"vae_name": miniature.VAE}),
+        ("VAEDecode", [2800, 400], {"samples": (6, 0), "vae": (7, 0)}),
+        (COMPARE, [560, 150], {"image": (8, 0)}),
+    )
+    page.evaluate("app.graph.getNodeById(10).setSize([760, 300])")
+    page.get_by_label("Across").select_option(label="adapter_model: end")
+    expect(page.get_by_label("Values")).to_have_value("0.2 to 1 in 5 steps")
+    run(page)
+    images = page.locator(f"{CELLS} img")
+    expect(images).to_have_count(5)
+    screenshot(page, "Ranges")
+    files = [image.get_attribute("src").split("filename=")[1].split("&")[0] for image in images.all()]
+    pictures = [read_picture(server.base / "temp/weightloom" / file) for file in files]
+    apart = [float((picture - pictures[-1]).abs().mean()) for picture in pictures]
+    assert apart == sorted(set(apart), reverse=True)  # the later it ends, the nearer to the whole LoRA
+    assert [look_at(pictures[index]).is_outline for index in (0, 4)] == [False, True]

@@ -287,3 +287,29 @@ def test_pasted_tags_and_power_lora_rows_become_rows_and_nothing_is_said_twice(p
     run(page, "refused")
     page.wait_for_timeout(600)
     expect(page.locator(".weightloom-problem", has_text="gone.safetensors is not in")).to_have_count(1)
+
+
+def test_a_row_shows_its_range_and_a_stack_that_no_node_of_ours_took_is_warned_of(page):
+    build(
+        page,
+        ("WeightloomLoras", [100, 200], {"loras": lora_rows("anima.safetensors")}),
+        ("OtherApplier", [700, 200], {"lora_stack": (0, 0)}),
+        ("WeightloomAnimaLoader", [100, 650], {"model_name": "anima.safetensors"}),
+        ("WeightloomApplyLoras", [700, 400], {"model": (2, 0), "lora_stack": (0, 0)}),
+        ("PreviewAny", [1200, 400], {"source": (3, 0)}),
+    )
+    row, lost = page.locator(".weightloom-row"), page.get_by_text("No Weightloom node took this stack")
+    expect(row.locator(".weightloom-facts")).to_have_text("Anima · fits · loomy")
+    row.get_by_label("More settings").click()
+    row.get_by_label("End", exact=True).fill("0,4")
+    page.keyboard.press("Enter")
+    expect(row.locator(".weightloom-facts")).to_have_text("Anima · fits · steps 0\u201340% · loomy")
+    assert state(page) == [{"name": "anima.safetensors", "end": 0.4}]
+    for _ in range(2):  # the second is from the cache
+        run(page)
+        expect(page.get_by_text("1 LoRA applied")).to_be_visible()
+        expect(lost).to_have_count(0)
+    edit(page, 4, mode=2)
+    edit(page, 5, mode=2)
+    run(page)
+    expect(lost).to_contain_text("the range of anima.safetensors, from 0 to 0.4 of the steps")

@@ -1,6 +1,7 @@
 """The rows of the GPU table: small graphs that between them use every node. A new node gets a row here."""
 
 import itertools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,6 +37,8 @@ class Row:
     save: Callable[[], object] | None = None
     tolerance: float = 0.0
     """Added to what the compute type and the control allow."""
+    equals: str | None = None
+    """A row that gets the same result in an independent way."""
 
 
 def adapters_for(rows, columns, generator):
@@ -145,6 +148,7 @@ def model_rows(host, family, precision):
         yield Row("effect of a faint LoRA", lambda: sample(faint) - sample(a), "loader", tolerance=0.1)
     yield row("Apply with merge", apply(a, family, on_quantised="merge"), "stock LoRA")
     yield row("Apply, stock LoRA, Apply", apply(stock_lora(applied), f"{family}_mixed"), "stock LoRA", "Apply LoRAs")
+    yield from _ranged_rows(host, a, family, steady)
     yield row("Merge", merged, saved=True)
     yield row("Merge, Apply", apply(merged, f"{family}_mixed", family), steady, "Merge")
     yield row("Apply, Merge, Merge", merge(merge(applied, b), a), saved=True)
@@ -174,12 +178,25 @@ def model_rows(host, family, precision):
         yield row("Apply, ControlNet", controlled, "stock LoRA", "Apply LoRAs")
 
 
+def _ranged_rows(host, model, family, control):
+    """Every adapter in the first of two steps and a plain LoRA in the second, against a sampler for each step."""
+    names = (f"{family}_mixed", family)
+    rows = [{"name": f"{names[0]}.safetensors", "end": 0.5}, {"name": f"{names[1]}.safetensors", "start": 0.5}]
+    stack = host.ours("Loras", loras=json.dumps([row | {"strength": 0.8} for row in rows]))[0]
+    ranged = host.ours("ApplyLoras", model=model, lora_stack=stack)[0]
+    early, late = (_apply(host, model, name) for name in names)
+    yield Row("two samplers", partial(host.sample_in_turn, [early, late], _PICTURE_SIDE), control, "loader")
+    run = partial(host.sample_in_turn, [ranged], _PICTURE_SIDE)
+    yield Row("Apply with ranges", run, control, "loader", equals="two samplers")
+
+
 def low_bit_rows(host, family, precision):
     """Dynamic VRAM rounds the smallest of these layers again, so the loader is the control."""
     model = host.model(f"{family}.safetensors", precision)
     applied = _apply(host, model, family, f"{family}_mixed")
     yield Row("loader", partial(host.sample, model))
     yield Row("Apply LoRAs", partial(host.sample, applied), "loader", "loader", partial(_save, host, model=applied))
+    yield from _ranged_rows(host, model, family, "loader")
 
 
 def foreign_rows(host, family, precision):

@@ -59,7 +59,8 @@ def _attempt(row):
 def _judge(row, state, results, rounding):
     """The error and the problem. `results` is by row and state, and has a string where a run failed."""
     found, plain = results[row.name, state], results[row.name, PLAIN]
-    needed = [results[name, one] for name in filter(None, (row.name, row.control, row.base)) for one in (state, PLAIN)]
+    names = filter(None, (row.name, row.control, row.base, row.equals))
+    needed = [results[name, one] for name in names for one in (state, PLAIN)]
     if failure := next((result for result in needed if isinstance(result, str)), None):
         return 0.0, failure if failure is found else "it has nothing to be compared with"
     error = _distance(found.output, plain.output)
@@ -70,6 +71,8 @@ def _judge(row, state, results, rounding):
     drift = _distance(results[row.control, state].output, results[row.control, PLAIN].output) if row.control else 0
     if error > rounding + row.tolerance + 2 * drift:
         return error, f"differs from the plain patcher by {error:.2%}, and its control by {drift:.2%}"
+    if row.equals and (apart := _distance(found.output, results[row.equals, state].output)) > rounding + 2 * drift:
+        return error, f"is {apart:.2%} from {row.equals!r}"
     if row.base and (effect := _distance(found.output, results[row.base, state].output)) < max(2 * error, 0.02):
         return error, f"is only {effect:.2%} from {row.base!r}, so its change is missing"
     return error, "" if found.saved == plain.saved else "saves another file than under the plain patcher"

@@ -85,6 +85,24 @@ class Host:
         """What the stock sampler makes of fixed noise and a fixed prompt, less the noise."""
         import comfy.sample
 
+        noise, prompt = self._noise_and_prompt(model, size, tokens, foreign)
+        settings = (steps, 1.0, "euler", "simple", prompt, prompt, torch.zeros_like(noise))
+        samples = comfy.sample.sample(model, noise, *settings, callback=on_step, disable_pbar=True, seed=0)
+        return model.model.process_latent_in(samples).float().cpu() - noise
+
+    def sample_in_turn(self, models, size=32, steps=2):
+        """The same with a stock sampler for each model, each taking over for its share of the steps."""
+        import comfy.sample
+
+        noise, prompt = self._noise_and_prompt(models[0], size, 6, None)
+        latent, share = torch.zeros_like(noise), steps // len(models)
+        for turn, model in enumerate(models):
+            part = {"start_step": turn * share, "last_step": (turn + 1) * share, "disable_pbar": True, "seed": 0}
+            settings = (steps, 1.0, "euler", "simple", prompt, prompt, latent)
+            latent = comfy.sample.sample(model, noise * (turn == 0), *settings, **part)
+        return models[0].model.process_latent_in(latent).float().cpu() - noise
+
+    def _noise_and_prompt(self, model, size, tokens, foreign):
         generator, inner = torch.Generator().manual_seed(5), model.model.diffusion_model
         side = (size // 8, size // 8)
         if foreign:
@@ -100,10 +118,7 @@ class Host:
             shape, prompt = (1, 16, 1), [[torch.randn(1, tokens, 1024, generator=generator), extra]]
         else:
             shape, prompt = (1, 16), [[torch.randn(1, tokens, 2560, generator=generator), {}]]
-        noise = torch.randn(*shape, *side, generator=generator)
-        settings = (steps, 1.0, "euler", "simple", prompt, prompt, torch.zeros_like(noise))
-        samples = comfy.sample.sample(model, noise, *settings, callback=on_step, disable_pbar=True, seed=0)
-        return model.model.process_latent_in(samples).float().cpu() - noise
+        return torch.randn(*shape, *side, generator=generator), prompt
 
     def denoise(self, model, *, memory=None):
         """One step of the denoiser on fixed inputs. With `memory`, only that many bytes stay resident."""

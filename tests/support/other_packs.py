@@ -190,3 +190,8 @@ class HostLoopEnd(LoopEnd):
 
 
 NODE_CLASS_MAPPINGS |= {"RowLoader": RowLoader, "HostLoopEnd": HostLoopEnd}
+
+
+@_node({"lora_stack": ("LORA_STACK",)}, (), OUTPUT_NODE=True)
+def OtherApplier(lora_stack):
+    return {"ui": {"names": [name for name, _, _ in lora_stack]}}

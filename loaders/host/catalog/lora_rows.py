@@ -11,12 +11,16 @@ from ...core.wording import first_few, size_text
 from ...families.blocks import parse_weights
 from ...files.container import parse_any_json
 from ...recipe.lora import MAX_LORAS
+from ...recipe.steps import StepRange
 from .dropdowns import resolve
 from .lora_stack import LoraName
 
 _MAX_LENGTH = 1_000_000
 _EXAMPLE = '[{"name": "style.safetensors", "strength": 0.8}]'
-_FIELDS = ("name", "on", "strength", "strength_clip", "block_weights", "depth", "allow_unmatched", "trigger_words")
+_FIELDS = (
+    *("name", "on", "strength", "strength_clip", "block_weights", "depth", "allow_unmatched", "trigger_words"),
+    *("start", "end"),
+)
 _MARK = "weightloom_mark"
 """What the browser knows a row by, so that an axis of Compare can follow it."""
 
@@ -76,12 +80,14 @@ def _read_row(entry: object) -> Row:
     name.block_weights = _typed(given, "block_weights", "")
     name.allow_unmatched = _typed(given, "allow_unmatched", False)
     name.depth = _depth(given.get("depth", "auto"))
-    strength = _strength(given, "strength", 1.0)
+    strength = _number(given, "strength", 1.0)
     if "trigger_words" in given:
         name.trigger_words = _typed(given, "trigger_words", "")
     is_on = _typed(given, "on", True)
-    strength_clip = _strength(given, "strength_clip", strength)
+    strength_clip = _number(given, "strength_clip", strength)
+    name.steps = StepRange(_number(given, "start", 0.0), _number(given, "end", 1.0))
     if is_on:
+        name.steps.check(name)
         parse_weights(name.block_weights, f"block weights of {name[:200]}")  # only to check them
     return Row(name, on=is_on, strength=strength, strength_clip=strength_clip)
 
@@ -95,12 +101,12 @@ def _typed(given: dict[str, Any], key: str, default: Any) -> Any:
     return value
 
 
-def _strength(given: dict[str, Any], key: str, default: float) -> float:
+def _number(given: dict[str, Any], key: str, default: float) -> float:
     value = given.get(key, default)
-    strength = _as_number(value)
-    if strength is None or not is_factor(strength):
+    number = _as_number(value)
+    if number is None or not is_factor(number):
         raise ValueError(f"has {str(value)[:40]!r} for {key}. Use a number such as 0.8, within ±{MAX_FACTOR:,}")
-    return strength
+    return number
 
 
 def _depth(value: object) -> int | None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...core.errors import WeightloomError
 from ...core.numbers import read_number
 from ...core.report import Report
 from ...recipe.lora import Lora, check_count
+from ...recipe.steps import ALL_STEPS, StepRange, cannot_bake
 from .dropdowns import resolve
 
 Stack = Sequence[Sequence[Any]]
@@ -24,6 +26,7 @@ class LoraName(str):
     depth: int | None = None
     allow_unmatched = False
     trigger_words: str | None = None
+    steps = ALL_STEPS
 
 
 class _Entry(NamedTuple):
@@ -32,7 +35,24 @@ class _Entry(NamedTuple):
     clip_strength: float
 
 
-def loras_in(stack: Stack | None, report: Report, *, allow_unmatched: bool = False) -> tuple[Lora, ...]:
+def loras_in(
+    stack: Stack | None, report: Report, *, allow_unmatched: bool = False, for_encoder: bool = False
+) -> tuple[Lora, ...]:
+    """The LoRAs in a stack, to be baked in. One with a range of steps is refused, unless it is for a text encoder."""
+    loras = []
+    for lora, steps in loras_with_steps(stack, report, allow_unmatched=allow_unmatched):
+        name = Path(lora.source).name
+        if steps != ALL_STEPS and for_encoder:
+            report.note(f"A text encoder has no steps, so any layers of {name} for it are applied whole.")
+        elif steps != ALL_STEPS:
+            raise cannot_bake(name, steps)
+        loras.append(lora)
+    return tuple(loras)
+
+
+def loras_with_steps(
+    stack: Stack | None, report: Report, *, allow_unmatched: bool = False
+) -> list[tuple[Lora, StepRange]]:
     """The LoRAs in a stack, with their files found. Empty slots and LoRAs of strength 0 are left out."""
     loras = []
     for entry in stack or ():
@@ -42,7 +62,7 @@ def loras_in(stack: Stack | None, report: Report, *, allow_unmatched: bool = Fal
         if model_strength == clip_strength == 0:  # its file need not even exist
             report.note(f"{str(name)[:200]} has strength 0, so it was left out.")
             continue
-        options = name if isinstance(name, LoraName) else LoraName()
+        options = _options_of(name)
         lora = Lora(
             resolve("lora", str(name)),
             strength=model_strength,
@@ -52,27 +72,45 @@ def loras_in(stack: Stack | None, report: Report, *, allow_unmatched: bool = Fal
             allow_unmatched=allow_unmatched or options.allow_unmatched,
             trigger_words=options.trigger_words,
         )
-        loras.append(lora)
+        loras.append((lora, options.steps))
     check_count(loras)
-    return tuple(loras)
+    return loras
+
+
+def _options_of(name: object) -> LoraName:
+    return name if isinstance(name, LoraName) else LoraName()
+
+
+def our_settings_in(stack: Stack | None) -> list[str]:
+    """Name each setting in a stack that only our own nodes act on."""
+    settings = []
+    for name, _, _ in entries_on(stack or ()):
+        options = _options_of(name)
+        if options.steps != ALL_STEPS:
+            settings.append(f"the range of {name}, {options.steps}")
+        if options.block_weights.strip():
+            settings.append(f"the block weights of {name}")
+    return settings
 
 
 def entries_on(stack: Stack) -> list[tuple[str, float, float]]:
     """The name and the two strengths of each LoRA in a stack that does anything."""
     entries = []
     for name, model_strength, clip_strength in map(_read_entry, stack):
-        if name not in _EMPTY_SLOTS and (model_strength or clip_strength):
-            entries.append((str(name), model_strength, clip_strength))
+        if name and name not in _EMPTY_SLOTS and (model_strength or clip_strength):
+            entries.append((name, model_strength, clip_strength))
     return entries
 
 
 def warn_of_repeats(earlier: Stack, added: Stack, report: Report) -> None:
-    """Warn of each added LoRA that is in the stack already."""
-    seen = {name.replace("\\", "/") for name, _, _ in entries_on(earlier)}
+    """Warn of each added LoRA that is in the stack already, for some of the same steps."""
+    seen = [name for name, _, _ in entries_on(earlier)]
     for name, _, _ in entries_on(added):
-        if name.replace("\\", "/") in seen:
+        steps = _options_of(name).steps
+        namesakes = [other for other in seen if other.replace("\\", "/") == name.replace("\\", "/")]
+        if any(not steps.within(_options_of(other).steps).is_empty for other in namesakes):
             report.warn(f"{name} is on twice, so its strengths add up. Remove one, unless you mean that.")
-        seen.add(name.replace("\\", "/"))
+        seen.append(name)
 
 
 def _read_entry(entry: Sequence[Any]) -> _Entry:

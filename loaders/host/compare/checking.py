@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -35,11 +36,13 @@ async def checked_axes(axes: Sequence[Axis], prompt: Prompt, compare_id: str, im
             axis = replace(axis, values=tuple(_converted(axis, value, input_type) for value in axis.values))
         else:
             _check_row(axis, node)
-        for value in axis.values:
-            await _ask_host(axis, value, prompt)
         checked.append(axis)
     if len(checked) == 2:
         _check_apart(*checked)
+    for node_id in dict.fromkeys(axis.node_id for axis in checked):
+        of_node = [axis for axis in checked if axis.node_id == node_id]  # together, as a start and an end must be
+        for values in itertools.product(*(axis.values for axis in of_node)):
+            await _ask_host(list(zip(of_node, values, strict=True)), prompt)
     return checked
 
 
@@ -135,12 +138,13 @@ def _check_row(axis: Axis, node: Node) -> None:
         raise axis.refusal(f"varies {rows[axis.row].name}, which is off, so every cell would be alike. Turn it on")
 
 
-async def _ask_host(axis: Axis, value: Value, prompt: Prompt) -> None:
-    """Raise if the host would not queue the axis's node with this value."""
+async def _ask_host(choices: Sequence[tuple[Axis, Value]], prompt: Prompt) -> None:
+    """Raise if the host would not queue the node of these axes with these values."""
+    axis = choices[0][0]
     node = prompt[axis.node_id]
     trial = {
         **prompt,
-        axis.node_id: {**node, "inputs": copy.deepcopy(applied_together(node["inputs"], [(axis, value)]))},
+        axis.node_id: {**node, "inputs": copy.deepcopy(applied_together(node["inputs"], choices))},
     }
     others_are_valid: dict[str, Any] = {node_id: (True, [], node_id) for node_id in prompt if node_id != axis.node_id}
     _, errors, _ = await host("execution:validate_inputs")("", trial, axis.node_id, others_are_valid)
@@ -148,4 +152,5 @@ async def _ask_host(axis: Axis, value: Value, prompt: Prompt) -> None:
         cause = f"{error['message']} ({error['details']})"
         if error["type"] == "custom_validation_failed":
             cause = error["details"].partition(" - ")[2] or cause
-        raise axis.refusal(f"has {str(value)[:60]!r}, which {title_of(node)} does not take: {cause.rstrip('.')}")
+        values = " and ".join(f"{one.title} has {str(value)[:60]!r}" for one, value in choices)
+        raise WeightloomError(f"Compare's {values}, which {title_of(node)} does not take: {cause.rstrip('.')}.")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from ...core.errors import WeightloomError
 from ...core.meter import Meter
 from ...core.report import Report
-from ...core.weights import Described
+from ...core.weights import Described, Shape
 from ...core.wording import counted
 from ...families.base import Kind
 from ...families.generic import generic_family
@@ -16,6 +17,7 @@ from ...lora.names import Target
 from ...lora.plan import LoraPlan
 from ...quant.ggml import is_ggml
 from ...recipe.lora import Lora, OtherModel
+from ...recipe.steps import StepRange
 from ...sinks.fidelity import report_fidelity
 from ..patcher.live import Live, read_live_shapes
 from ..patcher.patches import OURS, LoraChange, LoraChanges, add_patches, layer_of
@@ -27,7 +29,9 @@ from .spellings import host_spellings
 ON_QUANTISED = ("keep_beside", "merge")
 
 
-def apply_in_graph(model: Any, clip: Any, loras: Sequence[Lora], on_quantised: str, report: Report) -> tuple[Any, Any]:
+def apply_in_graph(
+    model: Any, clip: Any, loras: Sequence[tuple[Lora, StepRange]], on_quantised: str, report: Report
+) -> tuple[Any, Any]:
     """Return clones of a MODEL and a CLIP with the LoRAs among their patches. `clip` may be None."""
     model = model.clone()
     patchers: dict[Kind, Any] = {"model": model}
@@ -77,12 +81,19 @@ def _add_changes(
     may_keep_beside = on_quantised == "keep_beside" and live.kind == "model"
     kept_beside = {}
     merged = {}
+    ranged = {}
     rounded_twice = 0
-    for name, changes in _by_weight(all_changes).items():
+    for name, of_weight in _by_weight(all_changes).items():
         weight = live.weights[name]
         key = live.prefix + name
+        changes, at_run_time = _split_at_range(of_weight, weight.shape)
+        if at_run_time:
+            ranged[key] = LoraChanges(at_run_time, keep_beside=True)
+        if not changes:
+            continue
         # ComfyUI-GGUF patches at each step, and never rounds again.
         patch_would_round = weight.is_low_precision and not is_ggml(weight)
+        is_wrapped = key in patcher.weight_wrapper_patches  # which must come after the LoRA, and would come before
         shape = weight.shape
         for change in changes:
             shape = grown_shape(shape, change.update)
@@ -90,13 +101,14 @@ def _add_changes(
             merged[key] = LoraChanges(changes, grown_to=shape)
         elif not patch_would_round:
             merged[key] = LoraChanges(changes)
-        elif may_keep_beside and can_take_runtime_lora(patcher, key, weight.shape):
+        elif may_keep_beside and not is_wrapped and can_take_runtime_lora(patcher, key, weight.shape):
             kept_beside[key] = LoraChanges(changes, keep_beside=True)
         else:
             merged[key] = LoraChanges(changes)
             rounded_twice += 1
     add_patches(patcher, merged)
     add_patches_to_keep_beside(patcher, kept_beside)
+    add_patches_to_keep_beside(patcher, ranged)
 
     if kept_beside:
         report.note(
@@ -107,6 +119,26 @@ def _add_changes(
         layers = counted(rounded_twice, "quantised layer")
         remedy = _remedy_for_rounding(on_quantised, live.kind)
         report.warn(f"The LoRAs were merged into {layers}, and so rounded a second time. {remedy}")
+
+
+def _split_at_range(changes: Sequence[LoraChange], shape: Shape) -> tuple[list[LoraChange], list[LoraChange]]:
+    """Split one weight's changes into those that may go into it, and those that must be made as each step runs.
+
+    Where their order matters, the second part is every change from the first that has a range.
+    """
+    ranged = [change for change in changes if change.ranged]
+    if not ranged:
+        return list(changes), []
+    for change in changes:
+        if grown_shape(shape, change.update) != shape:
+            raise WeightloomError(
+                f"{change.update.source} widens a layer, so no LoRA can act on that layer for only some of the steps. "
+                "Set start to 0 and end to 1."
+            )
+    first = changes.index(ranged[0])
+    if any(change.update.needs_weight for change in changes[first:]):
+        return list(changes[:first]), list(changes[first:])
+    return [change for change in changes if not change.ranged], ranged
 
 
 def _by_weight(changes: Sequence[LoraChange]) -> dict[str, list[LoraChange]]:

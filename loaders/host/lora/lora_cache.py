@@ -19,9 +19,10 @@ from ...lora.names import Target
 from ...lora.plan import LoraPlan, plan_lora
 from ...quant.quantised import Quantised
 from ...recipe.lora import Lora, OtherModel, telling_apart
+from ...recipe.steps import ALL_STEPS, StepRange
 from ..catalog.dropdowns import files_of_lora
 from ..patcher.live import Live
-from ..patcher.patches import LoraChange
+from ..patcher.patches import LoraChange, Ranged
 
 _MEASURED_ROWS = 64
 _ORDER = itertools.count(1)
@@ -44,7 +45,7 @@ _last_stack: WeakKeyDictionary[Any, dict[object, _Prepared]] = WeakKeyDictionary
 def prepare_for(
     model: Any,
     live: Live[Described],
-    loras: Sequence[Lora],
+    loras: Sequence[tuple[Lora, StepRange]],
     target: Target,
     report: Report,
     *,
@@ -59,7 +60,8 @@ def prepare_for(
     stack = {}
     plans: list[LoraPlan] = []
     changes: list[LoraChange] = []
-    for lora, label in zip(loras, telling_apart(loras), strict=True):
+    labels = telling_apart([lora for lora, _ in loras])
+    for (lora, steps), label in zip(loras, labels, strict=True):
         key: object = (lora, label, other, taken, *files_of_lora(locate(lora.source)))
         prepared = previous_stack.get(key) or _prepare(lora, label, live, target, other)
         stack[key] = prepared
@@ -67,9 +69,20 @@ def prepare_for(
         if prepared.plan:
             plan = replace(prepared.plan, order=next(_ORDER))
             plans.append(plan)
-            changes += [replace(change, plan=plan) for change in prepared.changes]
+            ranged = _ranged(plan.effect.name, steps, target, report)
+            changes += [replace(change, plan=plan, ranged=ranged) for change in prepared.changes]
     _last_stack[model] = stack
     return plans, changes
+
+
+def _ranged(name: str, steps: StepRange, target: Target, report: Report) -> Ranged | None:
+    if steps == ALL_STEPS:
+        return None
+    if target.text:
+        report.note(f"A text encoder has no steps, so the layers of {name} for it are applied whole.")
+        return None
+    report.note(f"{name} acts {steps}.")
+    return Ranged(name, steps)
 
 
 def _prepare(lora: Lora, label: str | None, live: Live[Described], target: Target, other: OtherModel) -> _Prepared:

@@ -1,4 +1,6 @@
-"""Runtime LoRAs: they stay out of a quantised layer's weight and act at every step, so that nothing is rounded again.
+"""Runtime LoRAs: they stay out of a layer's weight and act as each step runs.
+
+So a quantised layer is not rounded again, and a LoRA can act for only some of the steps.
 
 Only the clone that sampling.py makes for one sampling run has them.
 
@@ -12,7 +14,7 @@ them before the patches.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
@@ -23,7 +25,7 @@ from ...core.wording import counted, first_few
 from ...lora.maths import with_strength_as_data
 from ..api import host
 from ..execution import warn_in_browser
-from ..patcher.patches import LoraChange, LoraChanges, layer_of
+from ..patcher.patches import LoraChange, LoraChanges, Ranged, acting, layer_of
 
 CALLBACK_KEY = "weightloom"
 """What our LoRAs' callbacks, wrappers and injections are filed under in a patcher."""
@@ -66,23 +68,48 @@ class _RuntimeLora:
 
     def __init__(self, layer: Any, changes: Sequence[LoraChange], inner: Callable[..., torch.Tensor] | None) -> None:
         self.layer = layer
-        self.changes = changes
+        self.all_changes = changes
+        self.changes = acting(changes, ())
+        """Those that act in the present step."""
         self.inner = inner
         """Another node's replacement for the same forward."""
-        self.has_run = False
+        self.was_called = False
+        self.is_skipped = bool(self.changes)
+        """Whether it has had changes to make, and has never made them."""
+        self._has_run = False
         self._attached_by: int | None = None
-        self._function = LoraChanges(changes)
+        self._held_as: tuple[torch.device, torch.dtype] | None = None
+        self._prepare()
+
+    def select(self, active: Collection[Ranged]) -> None:
+        """Make only the changes that have no range, or one of these."""
+        changes = acting(self.all_changes, active)
+        if changes != self.changes:
+            self.changes = changes
+            self.is_skipped = not self._has_run
+            self._prepare()
 
     def hold(self, device: torch.device, dtype: torch.dtype) -> None:
         """Keep the factors on the device. Strengths become data there, so a compiled model serves them all."""
-        held = []
-        for change in self.changes:
-            update, factors = with_strength_as_data(change.update, change.factors, device)
-            held.append(replace(change, update=update, factors=factors))
-        self._function = LoraChanges(held)
+        self._held_as = (device, dtype)
+        self._prepare()
 
     def release(self) -> None:
-        self._function = LoraChanges(self.changes)
+        self._held_as = None
+        self._prepare()
+
+    def _prepare(self) -> None:
+        changes = []
+        for change in self.changes:
+            update, factors = change.update, change.factors
+            if self._held_as:
+                update, factors = with_strength_as_data(update, factors, self._held_as[0])
+            changes.append(replace(change, update=update, factors=factors))
+        self._function = LoraChanges(changes)
+
+    def _note_run(self) -> None:
+        self._has_run = True
+        self.is_skipped = False
 
     def attach(self, patcher: Any) -> None:
         """Join the layer's weight functions, if this is its forward now."""
@@ -97,10 +124,18 @@ class _RuntimeLora:
             self.layer.weight_function = self._other_functions()
 
     def change_weight(self, weight: torch.Tensor) -> torch.Tensor:
-        self.has_run = True
+        if not self.changes:
+            return weight
+        self._note_run()
         return self._function(weight)
 
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self.was_called = True
+        if not self.changes:
+            return self._run_layer(self._other_functions(), *args, **kwargs)
+        return self._run_with_changes(*args, **kwargs)
+
+    def _run_with_changes(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self._run_layer([*self._other_functions(), self.change_weight], *args, **kwargs)
 
     def _other_functions(self) -> list[WeightFunction]:
@@ -123,16 +158,12 @@ class _RuntimeLora:
 class _PlainRuntimeLora(_RuntimeLora):
     """Plain LoRAs on a linear layer, as one small product that is added to its output."""
 
-    _held: list[_Product] | None = None
+    def _prepare(self) -> None:
+        self._function = LoraChanges(self.changes)
+        self._held = _products(self.changes, *self._held_as) if self._held_as else None
 
-    def hold(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._held = _products(self.changes, device, dtype)
-
-    def release(self) -> None:
-        self._held = None
-
-    def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self.has_run = True
+    def _run_with_changes(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._note_run()
         products = self._held or _products(self.changes, input.device, input.dtype)
         rows = input.reshape(-1, input.shape[-1])
         narrowed = [rows @ product.down.to(rows).T for product in products]  # first: FP8 layers clamp their input
@@ -146,8 +177,6 @@ class _PlainRuntimeLora(_RuntimeLora):
 
 def can_take_runtime_lora(patcher: Any, key: str, shape: tuple[int, ...]) -> bool:
     """Whether a weight can take a runtime LoRA. A norm's cannot: the host's attention reads it directly."""
-    if key in patcher.weight_wrapper_patches:  # which must come after the LoRA, and would come before
-        return False
     return key.endswith(".weight") and len(shape) > 1 and hasattr(layer_of(patcher, key), "weight_function")
 
 
@@ -186,6 +215,18 @@ def _runtime_loras(patcher: Any) -> dict[str, _RuntimeLora]:
     return found
 
 
+def select_ranges(patcher: Any, active: Collection[Ranged]) -> None:
+    """Of the LoRAs that have a range, have only these act."""
+    for lora in _runtime_loras(patcher).values():
+        lora.select(active)
+
+
+def ranges_in_called_layers(patcher: Any) -> set[Ranged]:
+    """The LoRAs with a range that are on a layer which has run."""
+    called = [lora for lora in _runtime_loras(patcher).values() if lora.was_called]
+    return {ranged for lora in called for ranged in LoraChanges(lora.all_changes).ranged}
+
+
 def _attach(patcher: Any) -> None:
     for lora in _runtime_loras(patcher).values():
         lora.attach(patcher)
@@ -199,7 +240,7 @@ def _detach(patcher: Any) -> None:
 def _hold(patcher: Any) -> None:
     """Put the factors on the GPU for one sampling run, if there is room. Otherwise each call uploads its own."""
     loras, device = _runtime_loras(patcher).values(), patcher.load_device
-    size = sum(tensor.nbytes for lora in loras for tensor in LoraChanges(lora.changes).tensors())
+    size = sum(tensor.nbytes for lora in loras for tensor in LoraChanges(lora.all_changes).tensors())
     spare = patcher.get_free_memory(device) - host("comfy.model_management:minimum_inference_memory")()
     if size < spare and not patcher.model.model_lowvram:
         for lora in loras:
@@ -215,19 +256,23 @@ def _follow_deep_clone(original: Any, clone: Any) -> None:
     """Move a clone's runtime LoRAs onto its layers, if it has its own, as on a second GPU."""
     if clone.model is not original.model:
         for name, lora in _runtime_loras(clone).items():
-            clone.add_object_patch(name, type(lora)(layer_of(clone, name), lora.changes, lora.inner).forward)
+            clone.add_object_patch(name, type(lora)(layer_of(clone, name), lora.all_changes, lora.inner).forward)
 
 
 def warn_of_skipped_layers(patcher: Any) -> None:
     """After sampling, warn of any runtime LoRA that the host never ran."""
     skipped = {}
     for name, lora in _runtime_loras(patcher).items():
-        if not lora.has_run:
+        if lora.is_skipped:
             skipped[name.removesuffix(".forward")] = lora
     if not skipped:
         return
-    files = dict.fromkeys(change.update.source for lora in skipped.values() for change in lora.changes)
+    changes = [change for lora in skipped.values() for change in lora.all_changes]
+    files = dict.fromkeys(change.update.source for change in changes)
+    remedy = "set on_quantised to merge in Apply LoRAs"
+    if LoraChanges(changes).ranged:
+        remedy = f"set start to 0 and end to 1, and {remedy}"
     warn_in_browser(
         f"{first_few(files)} did nothing in {counted(len(skipped), 'layer')} that ComfyUI did not run in the usual "
-        f"way: {first_few(skipped, 2)}. If this workflow uses those layers, set on_quantised to merge in Apply LoRAs."
+        f"way: {first_few(skipped, 2)}. If this workflow uses those layers, {remedy}."
     )

@@ -1,4 +1,4 @@
-"""Run our patches on quantised layers as runtime LoRAs, for as long as a sampler runs.
+"""Run our patches on quantised layers, and those with a range of steps, as runtime LoRAs while a sampler runs.
 
 To every other node a LoRA is an ordinary patch. A wrapper around sampling hands the guider a clone of its model, in
 which those patches have become runtime LoRAs. It does so before the host loads the model.
@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...core.errors import WeightloomError
 from ..api import host
 from ..patcher.patches import LoraChange, LoraChanges, add_patches, layer_of, only_adds, our_changes
-from .runtime_lora import CALLBACK_KEY, add_runtime_loras, warn_of_skipped_layers
+from .runtime_lora import CALLBACK_KEY, add_runtime_loras, can_take_runtime_lora, warn_of_skipped_layers
+from .step_ranges import SampledModel, StepSwitch
 
 _PATCH_IDS = "weightloom patch ids"
 """The key of a _PatchIds among a patcher's attachments."""
@@ -58,59 +60,86 @@ def _sample_with_runtime_loras(
     guider = sample.class_obj
     patcher_class = host("comfy.model_patcher:ModelPatcher")
     originals = {name: value for name, value in vars(guider).items() if isinstance(value, patcher_class)}
-    clones = {original: _for_sampling(original) for original in originals.values()}
+    models = {
+        original: _for_sampling(original) for original in dict.fromkeys([guider.model_patcher, *originals.values()])
+    }
+    switch = StepSwitch(guider, list(models.values()), kwargs.get("latent_shapes"))
+    if any(model.ranged for model in models.values()):
+        switch.install()
     try:
         for name, original in originals.items():
-            setattr(guider, name, clones[original])
+            setattr(guider, name, models[original].patcher)
         result = sample(noise, latent, sampler, sigmas, *args, **kwargs)
         if len(sigmas) > 1:  # one noise level means no step
             warn_of_skipped_layers(guider.model_patcher)
+            switch.warn_of_unused(sigmas)
         return result
     finally:
         for name, original in originals.items():
             setattr(guider, name, original)
-        for original, clone in clones.items():
-            if clone is not original:
-                clone.pinned = set()  # or it would unpin the weights, which it shares, when it is collected
+        for original, model in models.items():
+            if model.patcher is not original:
+                model.patcher.pinned = set()  # or it would unpin the weights, which it shares, when it is collected
 
 
-def _for_sampling(patcher: Any) -> Any:
+def _for_sampling(patcher: Any) -> SampledModel:
     """A clone that has runtime LoRAs in place of our patches, or the patcher itself if none can be one."""
     patches = {}
-    runtime_loras = {}
+    taken = {}
     for key, entries in patcher.patches.items():
-        if key in patcher.weight_wrapper_patches:  # a later node's, which must act on the weight with the LoRA in it
-            patches[key] = list(entries)
+        has_range = any(map(_has_range, entries))
+        if key in patcher.weight_wrapper_patches and not has_range:
+            patches[key] = list(entries)  # a later node's wrapper must act on the weight with the LoRA in it
             continue
         staying, changes = _take_runtime_loras(entries)
         if staying:
             patches[key] = staying
         if changes:
-            runtime_loras[key] = changes
-    if not runtime_loras:
-        return patcher
+            taken[key] = changes
+    if not taken:
+        return SampledModel(patcher)
 
     clone = patcher.clone()
     clone.patches = patches
-    add_runtime_loras(clone, runtime_loras)
-    # The id leaves out the runtime LoRAs' strengths, so that a new strength patches nothing again.
-    # It has their layers, since a newer host chooses the layers to fuse only when the id changes.
-    layout = ascii([sorted(runtime_loras), _our_patches_in(patches)])
-    clone.patches_uuid = uuid.uuid5(_id_without_runtime_loras(patcher), layout)
-    for key in runtime_loras:
+    runtime_loras, small_changes = {}, {}
+    for key, changes in taken.items():
+        if can_take_runtime_lora(clone, key, changes[0].update.slot.shape):
+            runtime_loras[key] = changes
+        else:
+            small_changes[key] = changes
         _forget_offloaded_patches(clone, key)
-    return clone
+    add_runtime_loras(clone, runtime_loras)
+    # The id leaves out the runtime LoRAs' strengths and ranges, so that a new one patches nothing again.
+    # It has their layers, since a newer host chooses the layers to fuse only when the id changes.
+    layout = ascii([sorted(taken), _our_patches_in(patches)])
+    clone.patches_uuid = uuid.uuid5(_id_without_runtime_loras(patcher), layout)
+    ranged = dict.fromkeys(one for changes in taken.values() for one in LoraChanges(changes).ranged)
+    return SampledModel(clone, list(ranged), small_changes)
+
+
+def _has_range(entry: _Entry) -> bool:
+    ours = our_changes(entry)
+    return bool(ours and ours.ranged)
 
 
 def _take_runtime_loras(entries: Sequence[_Entry]) -> tuple[list[_Entry], list[LoraChange]]:
     """Split one weight's patches into those that stay patches, and our changes that may act after all of those."""
+    first_range = next((index for index, entry in enumerate(entries) if _has_range(entry)), len(entries))
+    order_matters = not all(map(only_adds, entries[first_range:]))
     staying: list[_Entry] = []
     taken: list[LoraChange] = []
-    for entry in reversed(entries):
+    for index, entry in reversed(list(enumerate(entries))):
         ours = our_changes(entry)
         may_come_last = not staying or all(map(only_adds, [entry, *staying]))
-        if ours and ours.keep_beside and may_come_last:
+        must_follow_range = order_matters and index > first_range
+        if ours and may_come_last and (ours.keep_beside or must_follow_range):
             taken = [*ours.changes, *taken]
+        elif ours and ours.ranged:
+            lora = ours.ranged[0]
+            raise WeightloomError(
+                f"{lora.name} acts only {lora.steps}, and a later merge or LoRA node needs it in the weights. "
+                "Put Apply LoRAs after that node."
+            )
         else:
             staying.insert(0, entry)
     return staying, taken
@@ -130,12 +159,14 @@ def _forget_offloaded_patches(clone: Any, key: str) -> None:
 
     Between runs the plain patcher goes by the original's patches, so the layer would get our LoRAs twice.
     """
-    layer = layer_of(clone, key)
+    layer, attribute = layer_of(clone, key), key.rpartition(".")[2] + "_function"
+    if not hasattr(layer, attribute):
+        return
     functions = []
-    for function in layer.weight_function:
+    for function in getattr(layer, attribute):
         if not isinstance(function, host("comfy.model_patcher:LowVramPatch")):
             functions.append(function)
         elif key in clone.patches:
             function.patches = clone.patches
             functions.append(function)
-    layer.weight_function = functions
+    setattr(layer, attribute, functions)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -13,12 +13,23 @@ from ...core.weights import Shape
 from ...lora.maths import Factors, apply_to_whole, grown
 from ...lora.plan import LoraPlan
 from ...lora.update import Update
+from ...recipe.steps import StepRange, cannot_bake
 from ..api import host
 
 OURS = "weightloom_made"
 """An attribute that marks the object patches which we add."""
 _DORA_SCALE_AT = {"lora": 4, "loha": 7, "lokr": 8}
 """The host's adapters that add to a weight, and where each holds a DoRA's scale. After that comes any new shape."""
+
+
+@dataclass(eq=False)
+class Ranged:
+    """One LoRA that acts for only some of the steps."""
+
+    name: str
+    steps: StepRange
+    has_acted: bool = False
+    """Whether any sampler has had a step in its range."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +39,12 @@ class LoraChange:
     plan: LoraPlan
     update: Update
     factors: Factors
+    ranged: Ranged | None = None
+
+
+def acting(changes: Sequence[LoraChange], active: Collection[Ranged]) -> list[LoraChange]:
+    """The changes that have no range, or one that is active."""
+    return [change for change in changes if change.ranged is None or change.ranged in active]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +56,15 @@ class LoraChanges:
     """The weight's new shape, if they make it larger."""
     keep_beside: bool = False
     """Whether a sampler should run them as a runtime LoRA."""
+
+    @property
+    def ranged(self) -> list[Ranged]:
+        return [change.ranged for change in self.changes if change.ranged]
+
+    def refuse_ranges(self) -> None:
+        """Raise if they could not be put into a weight for good."""
+        for lora in self.ranged:
+            raise cannot_bake(lora.name, lora.steps)
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
         return self.in_float32(weight).to(weight.dtype)
@@ -96,6 +122,7 @@ def _patch_class() -> type:
             **options: object,
         ) -> torch.Tensor:
             changes, tensors = self.weights
+            changes.refuse_ranges()  # our wrapper takes such a patch out before a sampler's model is loaded
             result = changes.using(tensors).in_float32(weight)
             if strength != 1:
                 result = torch.lerp(grown(weight.float(), tuple(result.shape)), result, strength)
@@ -135,7 +162,7 @@ def add_patches(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
         patches[key] = patch_class(loaded_keys=set(), weights=(changes, changes.tensors()))
     patcher.add_patches(patches)
     for key, changes in by_key.items():
-        if not host_applies_patches(patcher, key):  # such parameters are small, so they are swapped whole instead
+        if not (host_applies_patches(patcher, key) or changes.ranged):  # they are small, so they are swapped whole
             swapped = torch.nn.Parameter(changes(patcher.get_model_object(key)), requires_grad=False)
             setattr(swapped, OURS, True)
             patcher.add_object_patch(key, swapped)
