@@ -110,19 +110,21 @@ function asRanges(values) {
   return ranges.map(({ from, to, value }) => `${from}${to > from ? `-${to}` : ""}=${value}`);
 }
 
-/** The shortest text for these bars, between the parts of the old text that name no block. */
-function asText({ values, unnamed, before, after }) {
+/** The shortest text for these bars, after the parts of the old text that must stay as they are. */
+function asText({ last, unnamed, before }) {
   // A part before the ranges may have changed a block, so there a bar at the usual height still says something.
   const needsSaying = (value) => value !== unnamed || before.length > (unnamed === 1 ? 0 : 1);
-  return [...before, ...asRanges(values.map((value) => (needsSaying(value) ? value : null))), ...after].join(", ");
+  return [...before, ...asRanges(last.map((value) => (needsSaying(value) ? value : null)))].join(", ");
 }
 
 /** The parts of some block weights, in a form that more parts can follow. A bare list of numbers is not one. */
-export function namedParts(text) {
-  const plain = text.normalize("NFKC").replace(/#.*/g, "");
+export function namedParts(text, blocks) {
+  const plain = text.normalize("NFKC").replace(/#.*|^\s*lbw=/g, "");
   const isBare = !/[=:]/.test(plain);
   const parts = plain.split(isBare ? /[,;\s[\]()]+/ : /[,;\n]/).map((part) => part.trim());
-  return parts.filter(Boolean).map((part, block) => (isBare ? `${block}=${part}` : part));
+  const filled = parts.filter(Boolean);
+  if (isBare && text.includes("lbw=") && filled.length === blocks + 1) filled.shift(); // the text encoder's
+  return filled.map((part, block) => (isBare ? `${block}=${part}` : part));
 }
 
 /** One bar a block. Dragging across them draws the weights, and writes them into the text of `field`. */
@@ -141,7 +143,7 @@ export class BlockBars {
         previous ??= block;
         for (let one = Math.min(block, previous); one <= Math.max(block, previous); one++) {
           stroke[one] = withoutNoise(Math.round((this.low + up * (this.high - this.low)) / STEP) * STEP);
-          this.bars.values[one] = stroke[one];
+          this.bars.values[one] = this.bars.last[one] = stroke[one];
           this.showBar(one);
         }
         previous = block;
@@ -150,7 +152,7 @@ export class BlockBars {
         this.isDrawing = false;
         // Until the server has read new text, the bars do not know it, and a stroke can only be added to its end.
         if (field.value.trim() === this.text) onChange((this.text = asText(this.bars)));
-        else onChange([...namedParts(field.value), ...asRanges(stroke)].join(", "));
+        else onChange([...namedParts(field.value, this.bars.values.length), ...asRanges(stroke)].join(", "));
       };
       this.isDrawing = true;
       move(first);

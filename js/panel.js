@@ -68,6 +68,7 @@ export class Panel {
     const widget = node.addDOMWidget("weightloom_panel", "weightloom", this.mount, {
       serialize: false,
       hideOnZoom: false,
+      hideInPanel: true, // the side panel lists settings
       margin: MARGIN,
       getMinHeight: room,
       getMaxHeight: room,

@@ -2,7 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 
-const TAG = /<(?:lora|lyco):[^<>]*>/gi;
+const MAY_HAVE_TAGS = /(lora|lyco)\s*[:\uff1a]/i; // the server reads them
 
 const row = (name, on, strength, clip) => ({
   name,
@@ -35,17 +35,12 @@ function copiedNodes(clipboard) {
   return encoded ? new TextDecoder().decode(Uint8Array.from(atob(encoded), (letter) => letter.charCodeAt(0))) : "";
 }
 
-async function rowsOfTags(tags) {
-  const reply = await api.fetchApi("/weightloom/tags", { method: "POST", body: tags.join("") });
-  const { rows, problems } = await reply.json();
-  return { rows: rows.map(({ name, strength, strength_clip }) => row(name, true, strength, strength_clip)), problems };
-}
-
-/** A promise of {rows, problems}, or nothing if the clipboard has no LoRAs and is the host's to paste. */
+/** A promise of {rows, notices}, or nothing if the clipboard has no LoRAs and is the host's to paste. */
 export function pastedRows(clipboard) {
   const text = clipboard.getData("text/plain");
-  const rows = powerRows(copiedNodes(clipboard) || text);
-  if (rows.length) return Promise.resolve({ rows, problems: [] });
-  const tags = text.match(TAG);
-  return tags && rowsOfTags(tags);
+  const nodes = copiedNodes(clipboard);
+  const rows = powerRows(nodes || text);
+  if (rows.length) return Promise.resolve({ rows, notices: [] });
+  if (nodes || !MAY_HAVE_TAGS.test(text) || /^\s*\{\s*"/.test(text)) return undefined; // a workflow is JSON
+  return api.fetchApi("/weightloom/tags", { method: "POST", body: text }).then((reply) => reply.json());
 }

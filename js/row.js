@@ -13,6 +13,10 @@ const FITS = new Map([
 
 const field = (label, input) => element("label", "weightloom-field", element("span", "", label), input);
 
+const isSameFile = (one, other) => one?.replaceAll("\\", "/") === other.replaceAll("\\", "/");
+
+const chip = (text, onClick) => button("weightloom-chip", `Use ${text}`, () => onClick(text), text);
+
 export const stepsOf = ({ start, end }) => [Number(start ?? 0), Number(end ?? 1)];
 
 function stepsView([start, end]) {
@@ -35,6 +39,7 @@ export class Row {
   problems = element("div", "weightloom-problems");
   barsHint = element("p", "weightloom-label");
   about = element("div", "weightloom-about");
+  alternatives = element("div", "weightloom-chips");
   shown;
 
   /** `data` is the row as it stands in the JSON. A field at its default is left out. */
@@ -52,7 +57,15 @@ export class Row {
     this.grip = button("weightloom-grip", "Move: drag, or use the arrow keys", () => {}, "⋮⋮");
     this.toggle = button("weightloom-switch", "On or off", () => set("on", data.on === false));
     this.toggle.role = "switch";
-    const pick = () => pickLora(choice, data.name, (name) => (delete data.trigger_words, set("name", name)));
+    this.setTriggers = (text) => set("trigger_words", text === this.ownTriggers ? null : text);
+    this.setName = (name) => set("name", name);
+    const choose = (name) => {
+      if (![data.name, this.description?.lora?.file].some((own) => isSameFile(own, name))) {
+        delete data.trigger_words; // they were the other LoRA's
+      }
+      set("name", name);
+    };
+    const pick = () => pickLora(choice, data.name, choose);
     const choice = button("weightloom-choice", "Choose another LoRA", pick, this.name, this.facts);
     this.fold = button("weightloom-fold", "More settings", () => (this.unfold(this.more.hidden), onFold()), "›");
     const head = [this.grip, this.toggle, this.picture, choice];
@@ -62,9 +75,7 @@ export class Row {
     this.blocks = textInput("Block weights", data.block_weights ?? "", "such as 0-9=0.5, 20-27=0", this.setBlocks);
     this.bars = new BlockBars(this.blocks, this.setBlocks);
     this.bars.root.hidden = true;
-    this.triggers = textInput("Trigger words", "", "none", (text) => {
-      set("trigger_words", text === this.ownTriggers ? null : text);
-    });
+    this.triggers = textInput("Trigger words", "", "none", this.setTriggers);
     const choices = new Set([...depths, String(data.depth ?? "auto")]);
     const depth = element("select", "", ...[...choices].map((value) => new Option(value)));
     depth.value = data.depth ?? "auto";
@@ -92,6 +103,7 @@ export class Row {
       ),
       element("div", "weightloom-field", element("span", "", "Steps"), steps),
       field("Trigger words", this.triggers),
+      this.alternatives,
       field("Block weights", this.blocks),
       this.bars.root,
       this.barsHint,
@@ -117,7 +129,7 @@ export class Row {
     if (state === this.shown) return;
     this.shown = state;
 
-    const { summary = "", problems = [], lora } = description ?? {};
+    const { summary = "", problems = [], candidates = [], lora } = description ?? {};
     const repeated = `${data.name} is on twice, so its strengths add up. Remove one, unless you mean that.`;
     const warnings = [...(description?.warnings ?? []), ...(isRepeat ? [repeated] : [])];
     const on = data.on !== false;
@@ -129,16 +141,24 @@ export class Row {
     const triggers = data.trigger_words ?? this.ownTriggers;
     if (document.activeElement !== this.triggers) this.triggers.value = triggers;
 
+    const others = lora?.alternatives.length ? [this.ownTriggers, ...lora.alternatives] : [];
+    const offered = others.filter((text) => text !== triggers);
+    this.alternatives.replaceChildren(...offered.map((text) => chip(text, this.setTriggers)));
+
     const fit = FITS.get(problems.length ? false : lora?.fits);
     const facts = [lora && (lora.made_for ?? "Unknown model"), fit && element("b", ...fit), stepsView(stepsOf(data))];
-    facts.push(data.block_weights && "block weights", triggers && element("q", "", triggers));
+    facts.push(data.block_weights && "block weights", offered.length && `${offered.length + 1} sets of words`);
+    facts.push(triggers && element("q", "", triggers));
     this.facts.replaceChildren(...facts.filter(Boolean).flatMap((fact, index) => (index ? [" · ", fact] : [fact])));
     this.facts.title = this.facts.textContent;
     const errors = [...problems, stepsProblem(stepsOf(data))].filter(Boolean);
-    this.problems.replaceChildren(...(on ? [...errors.map(problemView), ...warnings.map(warningView)] : []));
+    const remarks = [...errors.map(problemView), ...warnings.map(warningView)];
+    if (lora?.found) remarks.push(element("p", "weightloom-label", lora.found));
+    remarks.push(element("div", "weightloom-chips", ...candidates.map((name) => chip(name, this.setName))));
+    this.problems.replaceChildren(...(on ? remarks : []));
 
     const address =
-      lora?.picture && `/weightloom/preview?${new URLSearchParams({ name: data.name, at: lora.picture })}`;
+      lora?.picture && `/weightloom/preview?${new URLSearchParams({ name: lora.file, at: lora.picture })}`;
     const pictures = () => (address ? [Object.assign(new Image(), { src: api.apiURL(address), alt: "" })] : []);
     if (address !== this.address) this.picture.replaceChildren(...pictures());
     this.address = address;

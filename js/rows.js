@@ -6,10 +6,16 @@ import { wiredTo } from "./graph.js";
 import { pastedRows } from "./pasting.js";
 import { pickLora } from "./picker.js";
 import { Row, stepsOf } from "./row.js";
-import { button, element, problemView } from "./views.js";
+import { button, element, problemView, warningView } from "./views.js";
 
 const STACK_NODE = "WeightloomLoraStack";
 const MIN_WIDTH = 400;
+const NO_ANSWER = "ComfyUI does not answer. Start it, and try again.";
+
+function noticeView({ problem, warning, note }) {
+  if (problem) return problemView(problem);
+  return warning ? warningView(warning) : element("p", "weightloom-summary", note);
+}
 
 /** Null if the text cannot be shown as rows. */
 export function parseRows(text) {
@@ -25,7 +31,8 @@ export class LoraRows {
   rows = [];
   list = element("div", "weightloom-list");
   root = element("div", "weightloom-rows");
-  pasteProblems = element("div", "weightloom-problems");
+  notices = element("div", "weightloom-notices");
+  memory = {};
   drawn = null;
 
   constructor(node, onChange) {
@@ -42,7 +49,6 @@ export class LoraRows {
   }
 
   write(text) {
-    this.pasteProblems.replaceChildren();
     setWidgets([[this.widget, text]]);
     this.onChange();
   }
@@ -99,11 +105,39 @@ export class LoraRows {
     if (!pasted) return false;
     event.preventDefault();
     event.stopImmediatePropagation();
-    const show = (problems) => this.pasteProblems.replaceChildren(...problems.map(problemView));
-    pasted
-      .then(({ rows, problems }) => (this.append(rows), show(problems)))
-      .catch(() => show(["ComfyUI does not answer. Start it, and try again."]));
+    const add = ({ rows, notices }) => {
+      const named = notices.map(({ swaps, ...notice }) => ({ ...notice, swaps: structuredClone(rows[swaps]) }));
+      this.showNotices([...(this.memory.notices ?? []), ...named]);
+      if (rows.length) this.append(rows);
+    };
+    pasted.then(add).catch(() => add({ rows: [], notices: [{ problem: NO_ANSWER }] }));
     return true;
+  }
+
+  /** What pasting had to say. Each stays until it is closed. */
+  showNotices(notices) {
+    this.memory.notices = this.shownNotices = notices;
+    const views = notices.map((notice) => {
+      const close = () => this.showNotices(notices.filter((other) => other !== notice));
+      const view = noticeView(notice);
+      const swap = () => {
+        this.swap(notice.swaps);
+        close();
+      };
+      if (notice.swaps) view.append(button("weightloom-chip", "Swap the two strengths", swap, "Swap"));
+      view.append(button("weightloom-chip", "Close", close, "×"));
+      return view;
+    });
+    this.notices.replaceChildren(...views);
+  }
+
+  swap({ name, strength, strength_clip }) {
+    const hasThem = ({ data }) => data.strength === strength && data.strength_clip === strength_clip;
+    const candidates = this.rows.filter(hasThem);
+    const row = candidates.findLast(({ data }) => data.name === name) ?? candidates.at(-1); // its file may have changed
+    if (!row) return;
+    Object.assign(row.data, { strength: strength_clip, strength_clip: strength });
+    this.write(JSON.stringify(this.rows.map(({ data }) => data)));
   }
 
   /** `text` is nothing when the input is connected to something else. */
@@ -114,7 +148,7 @@ export class LoraRows {
     this.list.replaceChildren(...this.rows.map(({ root }) => root));
     if (text === undefined)
       return this.root.replaceChildren(element("p", "weightloom-label", "The rows come through a link."));
-    if (parsed) return this.root.replaceChildren(this.list, this.pasteProblems, this.add);
+    if (parsed) return this.root.replaceChildren(this.list, this.notices, this.add);
     const editor = Object.assign(element("textarea", ""), { value: text, rows: 5 });
     editor.addEventListener("change", () => this.write(editor.value));
     this.root.replaceChildren(
@@ -124,8 +158,10 @@ export class LoraRows {
   }
 
   update(entries, entry, memory) {
-    const isLinked = entry.widgets.loras !== this.widget;
-    const text = isLinked ? undefined : this.widget.value;
+    this.memory = memory;
+    if ((memory.notices ??= []) !== this.shownNotices) this.showNotices(memory.notices);
+    this.widget = entry.widgets.loras; // which is a subgraph node's if the input has been promoted
+    const text = this.widget?.value;
     if (text !== this.drawn) {
       this.draw(text);
       for (const row of this.rows) row.unfold(memory.openRows?.includes(row.data.name) ?? false);

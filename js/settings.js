@@ -51,7 +51,8 @@ async function blockValues(entries, { entry, place }, keepsOnly) {
   const groups = await (await api.fetchApi(`/weightloom/blocks?${query}`)).json();
   if (!groups.length) throw new Error("Connect a model and choose its file, so that its blocks are known.");
 
-  const named = namedParts(current);
+  const blocks = 1 + Math.max(...groups.flatMap(([group]) => group.match(/^\d+|(?<=-)\d+/g) ?? []));
+  const named = namedParts(current, blocks);
   const on = groups.filter(([, isOn]) => isOn).map(([group]) => group);
   const others = groups.map(([group]) => group).filter((group) => String(on) !== group);
   const lists = keepsOnly

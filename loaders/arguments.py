@@ -9,12 +9,18 @@ from dataclasses import replace
 from typing import Any
 
 from .core.errors import WeightloomError
-from .core.numbers import read_number
+from .core.numbers import read_number, read_whole_number
+from .core.report import Report
 from .core.wording import one_line
+from .files.sources import locate
+from .lora.library import library_in
+from .lora.tag_context import TAG
+from .lora.tags import read_tags
 from .merge.methods import BY_RATIO, METHODS
 from .quant.precision import PLAIN, PRECISIONS
 from .recipe.lora import Lora
 from .recipe.lora_export import DEFAULT_RANK, NAMES, read_size
+from .recipe.steps import ALL_STEPS, cannot_bake
 from .sinks.options import LAYOUTS
 
 FOR_MANY = ("weights", "base", "density", "seed")
@@ -35,6 +41,58 @@ def _lora(text: str) -> Lora:
         return Lora(text)
 
 
+class _TagName(str):
+    """A LoRA's name in a tag, until its file has been found."""
+
+
+class _AddLoras(argparse.Action):
+    """Adds the LoRA in each argument, or those that its tags name."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        namespace.lora = list(namespace.lora or ())
+        for text in [values] if isinstance(values, str) else values:
+            if TAG.search(text) and not os.path.exists(text):
+                namespace.lora += _loras_of_tags(text, namespace.remarks)
+                continue
+            try:
+                namespace.lora.append(_lora(text))
+            except argparse.ArgumentTypeError as error:
+                parser.error(str(error))
+
+
+def _loras_of_tags(text: str, remarks: Report) -> list[Lora]:
+    tagged = read_tags(text)
+    remarks.warnings += tagged.warnings
+    loras = []
+    for tag in tagged.checked():
+        if tag.steps != ALL_STEPS:
+            raise cannot_bake(tag.name, tag.steps)
+        if tag.may_be_swapped:
+            remarks.warn(f"{tag.how_it_was_read()} To say which, write unet= and te= before them.")
+        text_strength = None if tag.strength_clip == tag.strength else tag.strength_clip
+        loras.append(Lora(_TagName(tag.name), tag.strength, text_strength, tag.block_weights))
+    return loras
+
+
+def _find_tagged_files(args: argparse.Namespace) -> None:
+    """Give each LoRA from a tag its file."""
+    tagged = [index for index, lora in enumerate(args.lora) if isinstance(lora.source, _TagName)]
+    if not tagged:
+        return
+    library = library_in([locate(folder) for folder in args.search or ["."]])
+    for index in tagged:
+        match = library.find(str(args.lora[index].source))
+        args.lora[index] = replace(args.lora[index], source=match.name)
+        if match.note:
+            args.remarks.note(match.note)
+
+
 def _number(text: str) -> float:
     try:
         return read_number(text)
@@ -43,11 +101,10 @@ def _number(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    if not _number(text).is_integer():
-        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number")
-    if text.isascii() and text.isdigit():  # exactly, since a large seed does not fit a float
-        return int(text)
-    return int(_number(text))
+    try:
+        return read_whole_number(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number") from None
 
 
 class _ForLastLora(argparse.Action):
@@ -111,7 +168,11 @@ def _add_device(command: argparse.ArgumentParser) -> None:
 
 
 def _add_lora_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--lora", action="append", type=_lora, default=[], metavar="FILE[:STRENGTH]")
+    about = "a LoRA, or a prompt with tags such as <lora:name:0.8>"
+    command.add_argument("--lora", action=_AddLoras, default=[], metavar="FILE[:STRENGTH]", help=about)
+    about = "where the LoRAs that tags name are; the current folder by default"
+    command.add_argument("--search", action="append", default=[], metavar="FOLDER", help=about)
+    command.set_defaults(remarks=Report())
     command.add_argument("--block-weights", action=_ForLastLora, metavar="TEXT", help="for the LoRA before it")
     about = "blocks that the LoRA before it was trained on"
     command.add_argument("--lora-depth", dest="depth", action=_ForLastLora, type=_count, help=about)
@@ -184,7 +245,7 @@ def _rebuild_command(command: argparse.ArgumentParser) -> None:
 
 def _lora_command(command: argparse.ArgumentParser) -> None:
     _add_save_options(command)
-    command.add_argument("lora", nargs="+", action="extend", type=_lora, metavar="LORA[:STRENGTH]")
+    command.add_argument("lora", nargs="+", action=_AddLoras, metavar="LORA[:STRENGTH]")
     _add_each(command)
     _add_lora_options(command)
     command.add_argument("--model", metavar="BASE", help="the model that they are for; DoRA and OFT need it")
@@ -264,4 +325,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             parser.error(problem)
     if args.command == "convert" and len(args.sources) > 1 and not args.each:
         parser.error("convert takes one source; for several, add --each")
+    if "remarks" in args:
+        _find_tagged_files(args)
     return args

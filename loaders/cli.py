@@ -135,6 +135,7 @@ def _loras(args: argparse.Namespace) -> list[Lora]:
 def _run_job(args: argparse.Namespace) -> Report:
     with _progress_bar() as progress:
         report = _JOBS[args.command](args, progress)
+    report.take_over(getattr(args, "remarks", Report()))
     empty = [key for key, value in getattr(args, "meta", ()) if not value.strip()]
     if empty and args.command != "edit":
         report.warn(f"The empty {first_few(empty)} changed nothing. To take a field out, use weightloom edit.")

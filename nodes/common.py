@@ -96,8 +96,8 @@ class Node(io.ComfyNode):  # type: ignore[misc]
         for warning in report.warnings:
             logging.getLogger("weightloom").warning(warning)
         note_warnings([without_flags(warning) for warning in report.warnings])
-        files = cls.files(inputs)
-        token = watch(files, report.written) if files or report.written else ""
+        files, others = cls.files(inputs), report.written or report.read
+        token = watch(files, others) if files or others else ""
         return io.NodeOutput(*outputs, ui=shown(report, watch=token, **cls.stack_settings(inputs, outputs)))
 
     @classmethod

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -18,12 +20,14 @@ from ..loaders.host.catalog import dropdowns
 from ..loaders.host.catalog.dropdowns import ListedFile
 from ..loaders.host.catalog.lora_rows import Row, read_rows
 from ..loaders.host.catalog.lora_stack import LoraName, entries_on, loras_with_steps, our_settings_in, warn_of_repeats
-from ..loaders.host.catalog.lora_tags import TaggedFiles, find_lora, hashes_of, read_tags, tags_of, without_tags
+from ..loaders.host.catalog.lora_tags import TaggedFiles, find_lora, hashes_of, library, tags_of
 from ..loaders.host.graph import is_used
 from ..loaders.host.lora.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.jobs.inspection import inspect
 from ..loaders.lora.plan import open_lora
 from ..loaders.lora.sidecars import triggers_of
+from ..loaders.lora.tag_context import without_tags
+from ..loaders.lora.tags import read_tags
 from ..loaders.recipe.lora import Lora
 from ..loaders.recipe.metadata import join_phrases
 from ..loaders.recipe.steps import ALL_STEPS, StepRange
@@ -42,6 +46,12 @@ def _step_input(name: str, default: float, tooltip: str) -> Any:
     return io.Float.Input(
         name, default=default, min=0.0, max=1.0, step=0.01, optional=True, advanced=True, tooltip=tooltip
     )
+
+
+def _as_listed(name: str) -> ListedFile:
+    with suppress(WeightloomError):  # which the node's check says
+        name = find_lora(name).name
+    return ListedFile("lora", name)
 
 
 class _Stacker(Node):
@@ -100,9 +110,15 @@ class WeightloomLoraStack(_Stacker):
     ) -> bool | str:
         try:  # one that comes through a link is None, and is checked when it is known
             StepRange(start or 0.0, 1.0 if end is None else end).check(str(lora_name or "The LoRA"))
+            if is_chosen(lora_name):
+                find_lora(str(lora_name))
         except WeightloomError as error:
             return str(error)
-        return cls.check(lora_name=lora_name, block_weights=block_weights)
+        return cls.check(block_weights=block_weights)
+
+    @classmethod
+    def files(cls, inputs: Mapping[str, Any]) -> list[ListedFile]:
+        return [_as_listed(file.name) for file in super().files(inputs)]
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
@@ -110,8 +126,8 @@ class WeightloomLoraStack(_Stacker):
         if not is_chosen(inputs["lora_name"]):
             report.summary = "No LoRA chosen"
             return [stack]
-        inspection = inspect(cls.path("lora_name", inputs))
-        name = name_with_options(inputs)
+        name = name_with_options(inputs).found(report)
+        inspection = inspect(dropdowns.resolve("lora", name))
         name.steps = StepRange(inputs.get("start", 0.0), inputs.get("end", 1.0))
         name.steps.check(name)
         parse_weights(name.block_weights, f"block weights of {inspection.name}")  # raises if they are malformed
@@ -175,7 +191,7 @@ class WeightloomLoras(_Stacker):
 
     @classmethod
     def files(cls, inputs: Mapping[str, Any]) -> list[ListedFile]:
-        return [ListedFile("lora", row.name) for row in read_rows(inputs.get("loras") or "") if row.on]
+        return [_as_listed(row.name) for row in read_rows(inputs.get("loras") or "") if row.on]
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
@@ -190,8 +206,8 @@ class WeightloomLoras(_Stacker):
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
         text = inputs.get("text") or ""
-        rows = read_rows(inputs["loras"]) + _rows_of_tags(text)
-        rows_on = [row for row in rows if row.on]
+        rows = read_rows(inputs["loras"]) + _rows_of_tags(text, report)
+        rows_on = [replace(row, name=row.name.found(report)) for row in rows if row.on]
         earlier = list(inputs.get("lora_stack") or ())
         added = [(row.name, row.strength, row.strength_clip) for row in rows_on]
         warn_of_repeats(earlier, added, report)
@@ -209,12 +225,21 @@ class WeightloomLoras(_Stacker):
         return [stack, words, without_tags(text), tags, hashes]
 
 
-def _rows_of_tags(text: str) -> list[Row]:
+def _rows_of_tags(text: str, report: Report) -> list[Row]:
+    tagged = read_tags(text)
+    report.warnings += tagged.warnings
     rows = []
-    for tag in read_tags(text):
-        name = find_lora(tag.name)
-        _TAGGED.note(name)
-        rows.append(Row(LoraName(name), True, tag.strength, tag.strength_clip))
+    for tag in tagged.checked():
+        match = library().find(tag.name)
+        if match.note:
+            report.note(match.note)
+        if tag.may_be_swapped:
+            report.warn(f"{tag.how_it_was_read()} To say which, write unet= and te= before them.")
+        _TAGGED.note(match.name)
+        report.read.append(dropdowns.resolve("lora", match.name))
+        name = LoraName(match.name)
+        name.block_weights, name.steps = tag.block_weights, tag.steps
+        rows.append(Row(name, True, tag.strength, tag.strength_clip))
     return rows
 
 

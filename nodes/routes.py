@@ -19,10 +19,13 @@ from ..loaders.host.catalog.describing import (
     describe_lora,
     preview_of,
 )
-from ..loaders.host.catalog.lora_tags import find_lora, read_tags
+from ..loaders.host.catalog.lora_tags import library
 from ..loaders.host.catalog.watching import changed_files
 from ..loaders.host.graph import workflow_of
+from ..loaders.lora.library import Match, NoMatchError
 from ..loaders.lora.sidecars import PICTURE_TYPES
+from ..loaders.lora.tags import Tag, read_tags
+from ..loaders.recipe.steps import ALL_STEPS
 from .common import Node, without_flags
 from .loras import name_with_options
 
@@ -35,32 +38,52 @@ def _describe(node: type[Node], request: web.Request) -> Description:
     inputs = {name: query.get(name, "") for name in node.FILES}
     main_input = next(iter(node.FILES))
     shelf = node.FILES[main_input]
-    path = dropdowns.resolve(shelf, inputs[main_input])
     wired = query.getall("wired_to", [])[:_MAX_WIRED]
+    path = None if shelf == "lora" else dropdowns.resolve(shelf, inputs[main_input])
     try:
+        if path is None:
+            options = {**inputs, **query, "allow_unmatched": query.get("allow_unmatched") == "true"}
+            return describe_lora(name_with_options(options), wired)
         if node.LOADS:
             return describe_load(path, node.LOADS, node.adapter_path(inputs), wired)
-        if shelf == "lora":
-            options = {**query, "allow_unmatched": query.get("allow_unmatched") == "true"}
-            return describe_lora(name_with_options(options), wired)
+    except NoMatchError:
+        raise
     except WeightloomError as error:
         return Description(problems=[str(error)])
     return describe_file(path)
 
 
 def _rows_for(text: str) -> dict[str, list[Any]]:
-    """The rows that pasted tags make, and what is wrong with those that make none."""
-    rows, problems = [], []
+    """The rows that pasted tags make, and what there is to say of them. A missing LoRA gets a row too."""
     try:
-        tags = read_tags(text)
+        tagged = read_tags(text)
     except WeightloomError as error:
-        return {"rows": [], "problems": [str(error)]}
-    for tag in tags:
+        return {"rows": [], "notices": [{"problem": str(error)}]}
+    rows: list[dict[str, Any]] = []
+    notices: list[dict[str, Any]] = [{"problem": problem} for problem in tagged.problems]
+    notices += [{"warning": warning} for warning in tagged.warnings]
+    for tag in tagged.tags:
         try:
-            rows.append(tag._replace(name=find_lora(tag.name))._asdict())
-        except WeightloomError as error:
-            problems.append(str(error))
-    return {"rows": rows, "problems": problems}
+            match = library().find(tag.name)
+        except NoMatchError:
+            match = Match(tag.name)
+        if match.note:
+            notices.append({"note": match.note})
+        if tag.may_be_swapped:
+            notices.append({"warning": tag.how_it_was_read(), "swaps": len(rows)})
+        rows.append(_row_of(tag, match.name))
+    return {"rows": rows, "notices": notices}
+
+
+def _row_of(tag: Tag, name: str) -> dict[str, Any]:
+    row = {"name": name, "on": True, "strength": tag.strength}
+    if tag.strength_clip != tag.strength:
+        row["strength_clip"] = tag.strength_clip
+    if tag.block_weights:
+        row["block_weights"] = tag.block_weights
+    if tag.steps != ALL_STEPS:
+        row |= tag.steps._asdict()
+    return row
 
 
 def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
@@ -80,7 +103,8 @@ def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
             description.warnings = [without_flags(text) for text in description.warnings]
             return web.json_response(asdict(description))
         except WeightloomError as error:
-            return web.json_response(asdict(Description(problems=[str(error)])), status=404)
+            candidates = error.candidates if isinstance(error, NoMatchError) else []
+            return web.json_response(asdict(Description(problems=[str(error)], candidates=candidates)), status=404)
 
     @routes.get("/weightloom/loras")
     async def loras(request: web.Request) -> web.Response:

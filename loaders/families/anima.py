@@ -273,7 +273,11 @@ ANIMA = Family(
             "Anima is a small model, and four bits damage it far more than they do Z-Image. Prefer 6 or 8 bits."
         ),
     ),
-    lora=LoraNaming(diffusers_prefix="transformer.", base_model=base_model_fields("anima", "anima-preview")),
+    lora=LoraNaming(
+        diffusers_prefix="transformer.",
+        base_model=base_model_fields("anima", "anima-preview"),
+        relatives_layers={"x_embedder.proj.1.weight": ("Cosmos", 72)},
+    ),
     gguf=GgufNaming(architecture="cosmos"),
     config=Config(
         folders=_folders,

@@ -189,6 +189,8 @@ class LoraNaming:
     """The header fields with which trainers state that a LoRA is for this model."""
     label: str = ""
     """What LoRAs with these names are for, if other models have the same names."""
+    relatives_layers: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """For each weight that a close relative has with another number of inputs, that relative and that number."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ from .base import Family
 from .checkpoint import Checkpoint
 
 MAX_TEXT_LENGTH = 10_000
+LBW = "lbw="
+"""Starts a list from A1111's block-weight extension, which may have the text encoder's number first."""
+_STABLE_DIFFUSION_COUNTS = (12, 17, 20, 26)
 _RANGE = re.compile(r"(?:blocks?|layers?)?[ ._]*([0-9]{1,6})(?: *- *([0-9]{1,6}))?")
 _IN_A_BLOCK = re.compile(r"(?P<block>[0-9]{1,6})\.(?P<rest>.+)")  # 3.mlp
 _IN_A_STACK = re.compile(r"(?P<stack>\w+)\.[0-9]")  # blocks.3.mlp
@@ -81,7 +84,7 @@ def _bad_part(what: str, position: int, part: str, cause: str) -> WeightloomErro
 def _bare_numbers(text: str, what: str) -> list[str]:
     """Return the numbers if the text is nothing but one for each block, as people share them, and otherwise none."""
     words = []
-    for part in _split_parts(text, what):
+    for part in _split_parts(text.strip().removeprefix(LBW), what):
         words += part.strip("[]()").split()
     try:
         for word in words:
@@ -89,6 +92,19 @@ def _bare_numbers(text: str, what: str) -> list[str]:
     except ValueError:
         return []
     return words
+
+
+def lbw_numbers(text: str) -> list[float]:
+    """Return the numbers if the text is a list from A1111's extension, and otherwise none."""
+    if not text.strip().startswith(LBW):
+        return []
+    return [read_number(word) for word in _bare_numbers(text, "block weights")]
+
+
+def _for_blocks(text: str, block_count: int) -> str:
+    """Return the text without a first number that is the text encoder's."""
+    numbers = lbw_numbers(text)
+    return ",".join(map(repr, numbers[1:])) if len(numbers) == block_count + 1 else text
 
 
 def parse_weights(text: str, what: str) -> list[BlockWeight]:
@@ -192,6 +208,14 @@ def _matches(name: str, selector: str) -> bool:
 def weights_by_name(text: str, what: str, names: Collection[str], family: Family) -> dict[str, float]:
     """Return the number for each weight that the text mentions. A later part wins."""
     block_count = 1 + max(_block_numbers(names, family).values(), default=-1)
+    count = len(lbw_numbers(text))
+    is_unet = any("input_blocks" in name or "down_blocks" in name for name in names) if count else False
+    if is_unet or (count in _STABLE_DIFFUSION_COUNTS and count not in (block_count, block_count + 1)):
+        raise WeightloomError(
+            f"The {what} are {count} numbers for the blocks of Stable Diffusion or SDXL as A1111 counts them, which "
+            "are not this model's. Leave lbw= out, and set the block weights in a row of the LoRAs node."
+        )
+    text = _for_blocks(text, block_count)
     numbers = _bare_numbers(text, what)
     if numbers and len(numbers) != block_count:
         raise WeightloomError(
@@ -210,31 +234,33 @@ def weights_by_name(text: str, what: str, names: Collection[str], family: Family
 
 @dataclass
 class Bars:
-    """Block weights, taken apart so that one block's can be changed and the text written again."""
+    """Block weights, taken apart so that some blocks' can be set after all the rest and the text written again."""
 
     values: list[float | None]
     """For each block. None where no range names it."""
+    last: list[float | None]
+    """The same, from only the ranges that end the text."""
     unnamed: float = 1.0
     """The weight of a block that no range names."""
     before: list[str] = field(default_factory=list)
-    after: list[str] = field(default_factory=list)
-    """The parts that name no blocks. A later part wins, so they keep their side of the ranges."""
+    """The parts before those ranges. A later part wins, so they must stay as they are."""
 
 
 def as_bars(text: str, what: str, blocks: int) -> Bars:
     """Take the text apart for a model of this many blocks."""
-    bars = Bars([None] * blocks)
-    for part in parse_weights(text, what):
+    bars = Bars([None] * blocks, [None] * blocks)
+    parts: list[str] = []
+    for part in parse_weights(_for_blocks(text, blocks), what):
+        parts.append(part.text)
         block_range = _parse_range(part.selector)
         if part.selector in _EVERYTHING:
-            bars = Bars([None] * blocks, unnamed=part.value, before=[part.text])
+            parts = [part.text]
+            bars = Bars([None] * blocks, [None] * blocks, unnamed=part.value, before=[part.text])
         elif block_range is not None and block_range.first <= block_range.last < blocks:
             for block in range(block_range.first, block_range.last + 1):
-                bars.values[block] = part.value
-            bars.before += bars.after
-            bars.after = []
+                bars.values[block] = bars.last[block] = part.value
         else:
-            bars.after.append(part.text)
+            bars.before, bars.last = list(parts), [None] * blocks
     return bars
 
 

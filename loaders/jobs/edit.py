@@ -24,9 +24,9 @@ from ..files.sources import Source, has_library_name, locate, one_set
 from ..files.stored import display_name
 from ..lora.peft import CONFIG_FILE, read_config
 from ..lora.peft import HEADER_FIELD as PEFT_FIELD
-from ..lora.sidecars import sidecar_picture, sidecar_triggers, triggers_of
+from ..lora.sidecars import header_triggers, sidecar_picture, sidecar_triggers, triggers_of
 from ..recipe.as_json import header_text
-from ..recipe.metadata import RECIPE_FIELD, TRIGGER_FIELD, WORKFLOW_FIELDS, provenance_of, read_recipe, stated_triggers
+from ..recipe.metadata import RECIPE_FIELD, TRIGGER_FIELD, WORKFLOW_FIELDS, provenance_of, read_recipe
 from ..recipe.model_card import SPEC, other_spellings, settable_key, spec_version
 from ..recipe.privacy import other_mentions_removed, training_keys
 from ..sinks.options import SaveKeywords, SaveOptions
@@ -167,7 +167,7 @@ def _from_sidecars(container: Container, asked: Changes, removals: Sequence[str]
     removed = [key for name in removals for key in _keys_to_remove(name.strip(), container.metadata)]
     remaining = {key: value for key, value in container.metadata.items() if key not in removed}
     words = triggers_of(tensors, report)
-    if words and words != stated_triggers(remaining) and TRIGGER_FIELD not in (*asked, *removed):
+    if words and words != header_triggers(remaining) and TRIGGER_FIELD not in (*asked, *removed):
         fields |= dict.fromkeys([TRIGGER_FIELD, *other_spellings(TRIGGER_FIELD, remaining)], words)
         report.note(f"Its trigger words are now in its header: {words[:_MOST_QUOTED]}")
     return {key: value for key, value in fields.items() if container.metadata.get(key) != value}

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..families.base import Depths
+from ..families.base import Depths, Family
 from ..files.shards import Tensors
-from .names import flatten, recognise
+from .names import flatten, is_text_module, recognise
 
 DEPTH_FIELD = "ss_num_blocks"
 _MAIN_BLOCK = re.compile(r"((?:transformer_)?blocks_)([0-9]{1,4})(_.+)")
+_ANY_MAIN_BLOCK = re.compile(r"(?:(?:transformer_)?blocks|layers)_([0-9]{1,4})_")
 _FEWEST_TELLING_HOLES = 2
 
 
@@ -95,6 +96,14 @@ def depth_of(tensors: Tensors, names: list[str], chosen: int | None, depths: Dep
     deepest = max(*depths.known, max(blocks) + 1)
     depth, _ = _lora_depth(tensors, blocks, chosen, deepest, depths, Report())
     return depth
+
+
+def possible_depths(names: list[str], family: Family | None) -> set[int]:
+    """How many blocks the model for a LoRA of these modules may have: as many as it uses, or a published number."""
+    depths = {sizes["depth"] for sizes in family.published if "depth" in sizes} if family else set()
+    found = [_ANY_MAIN_BLOCK.match(recognise(name).ending) for name in names if not is_text_module(name)]
+    blocks = [int(match[1]) for match in found if match]
+    return depths | {max(blocks) + 1} if blocks else depths
 
 
 def remap(

@@ -82,6 +82,13 @@ def without_misfits(
     misfits = [module for module in placed if not can_take(places[module.name].slot, module)]
     if not misfits:
         return dict(places)
+    relative = _relative_with(misfits[0], places[misfits[0].name].slot, target)
+    if relative and len(misfits) == 1 and len(placed) > 1:
+        report.warn(
+            f"{tensors.name} was made for {relative}, which {target.family.label} is built on. Its layer "
+            f"{misfits[0].name} has another size there, so that was left out. The rest was applied."
+        )
+        return {name: place for name, place in places.items() if name != misfits[0].name}
 
     detail = _describe_misfit(misfits[0], places[misfits[0].name].slot)
     problem = f"{tensors.name} does not fit {target.label}: {detail}."
@@ -97,6 +104,12 @@ def without_misfits(
         "They were left out."
     )
     return {name: place for name, place in places.items() if name not in names}
+
+
+def _relative_with(module: Module, slot: Slot, target: Target) -> str | None:
+    """The close relative of the model that a module which does not fit was made for, if any."""
+    relative, inputs = target.family.lora.relatives_layers.get(slot.weight, (None, 0))
+    return relative if relative and module.fits((slot.rows, inputs)) else None
 
 
 def _describe_misfit(module: Module, slot: Slot) -> str:

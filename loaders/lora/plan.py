@@ -10,7 +10,7 @@ from ..core.report import Report
 from ..core.weights import Plain
 from ..core.wording import counted, first_few
 from ..families import attention_config
-from ..families.blocks import weights_by_name
+from ..families.blocks import lbw_numbers, weights_by_name
 from ..families.checkpoint import LoraEffect
 from ..families.generic import is_all_in_one
 from ..families.relatives import relative_in
@@ -20,6 +20,7 @@ from ..quant.unreadable import refuse_unreadable
 from ..recipe.lora import Lora, OtherModel, telling_apart
 from ..recipe.metadata import provenance_of, stated_triggers, trigger_words, with_triggers
 from ..recipe.tree import Provenance
+from .depth import possible_depths
 from .file import LoraFile, Module, describe_modules, is_finite, read_lora
 from .guess import family_of, made_for
 from .names import Placement, Target
@@ -132,6 +133,8 @@ def plan_lora(
             _explain_nothing_here(tensors, file.modules, target, report, other)
         return None
     strength = lora.strength_for(text=target.text)
+    if target.text and lbw_numbers(lora.block_weights):
+        strength *= _lbw_for_encoder(source, file, lbw_numbers(lora.block_weights))
     if strength == 0:
         report.note(f"{source} has strength 0 for {target.name}, so it was left out.")
         return None
@@ -158,7 +161,7 @@ def plan_lora(
         _note_block_weights(source, lora, planned.zeroed, report)
     if other is not OtherModel.SAME_REPORT:
         _report_other_modules(source, len(file.modules) - len(modules), target, report)
-    if target.text and lora.block_weights.strip():
+    if target.text and lora.block_weights.strip() and not lbw_numbers(lora.block_weights):
         report.note(f"The block weights of {source} are for the diffusion model, not for the text encoder.")
     words = triggers_of(tensors, report) if lora.trigger_words is None else lora.trigger_words
     metadata = with_triggers(tensors.metadata, words)
@@ -176,7 +179,9 @@ def plan_lora(
         has_unknown_layers=bool(file.unknown),
         scaling=scaling,
         asked=lora,
-        lora=replace(lora, strength=strength, text_strength=None, trigger_words=words_for_recipe),
+        lora=replace(
+            lora, strength=lora.strength_for(text=target.text), text_strength=None, trigger_words=words_for_recipe
+        ),
         read=replace(_provenance_of(tensors, config), host_names=any(map(target.needs_the_host, places))),
         metadata=metadata,
         attention_configs=_place_attention_configs(source, file, target, report),
@@ -232,6 +237,20 @@ def _may_be_for_other_model(tensors: Tensors, modules: list[Module], target: Tar
     if target.text:
         return made_for(tensors.weights, {}) is not None
     return family is not None
+
+
+def _lbw_for_encoder(source: str, file: LoraFile, numbers: Sequence[float]) -> float:
+    """The text encoder's number in an lbw= list, or 1 if it has none. The diffusion model may not be at hand."""
+    names = [module.name for module in file.modules]
+    depths = possible_depths(names, family_of(names))
+    if numbers[0] == 1 or len(numbers) in depths:
+        return 1.0
+    if len(numbers) - 1 in depths:
+        return numbers[0]
+    raise WeightloomError(
+        f"There is no telling whether the first of the lbw= numbers for {source} is the text encoder's. "
+        "Leave lbw= out, and set the block weights and the CLIP strength in a row of the LoRAs node."
+    )
 
 
 def _block_multipliers(source: str, lora: Lora, target: Target) -> dict[str, float]:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..files.container import read_json
+from ..files.container import parse_json, read_json
 from ..files.shards import Tensors
 from ..files.stored import SourceFile
-from ..recipe.metadata import stated_triggers
+from ..recipe.metadata import TAGS_FIELD, phrases_of, stated_triggers
+from .tag_context import without_tags
 
+_MOST_ENTRIES = 200
+_LONGEST_TOOLKIT_FIELD = 2000
 PICTURE_TYPES = {".png": "image/png", ".jpg": "image/jpeg", ".jpeg": "image/jpeg", ".webp": "image/webp"}
 # Each sidecar's ending, and the path to the trigger words in its JSON.
 # A1111's is the user's own, so it comes first. Then Lora-Manager's, Civitai Helper's and Stability Matrix's.
@@ -38,21 +43,44 @@ def triggers_of(lora: Tensors, report: Report) -> str:
 
     The commonest training tags are only a guess, and do not belong in a prompt.
     """
-    return sidecar_triggers(lora.shards[0].path, report) or stated_triggers(lora.metadata)
+    return trigger_choices(lora, report)[0]
+
+
+def trigger_choices(lora: Tensors, report: Report) -> list[str]:
+    """The same, and then any alternatives to them, such as those for other outfits."""
+    return _sidecar_choices(lora.shards[0].path, report) or [header_triggers(lora.metadata)]
+
+
+def header_triggers(metadata: Mapping[str, str]) -> str:
+    """The trigger words in a header. ai-toolkit writes its one word as if it were the only training tag."""
+    stated = stated_triggers(metadata)
+    if stated:
+        return without_tags(stated)
+    text = metadata.get(TAGS_FIELD, "")
+    with suppress(ValueError):
+        if len(text) < _LONGEST_TOOLKIT_FIELD:
+            ((folder, tags),) = parse_json(text).items()
+            if tags == {folder.removeprefix("1_"): 1} and folder.startswith("1_"):
+                return folder.removeprefix("1_")
+    return ""
 
 
 def sidecar_triggers(lora: Path, report: Report) -> str:
     """The trigger words that the first sidecar to have any states."""
+    return next(iter(_sidecar_choices(lora, report)), "")
+
+
+def _sidecar_choices(lora: Path, report: Report) -> list[str]:
     for ending, file in sidecar_notes(lora).items():
         try:
             notes = read_json(file)
         except WeightloomError as error:
             report.warn(f"No trigger words were taken from it: {error}")
             continue
-        words = _joined_phrases(_value_at(notes, _TRIGGER_FIELDS[ending]))
-        if words:
-            return words
-    return ""
+        choices = _choices_in(_value_at(notes, _TRIGGER_FIELDS[ending]))
+        if choices:
+            return choices
+    return []
 
 
 def _value_at(value: object, keys: tuple[str, ...]) -> object:
@@ -64,11 +92,20 @@ def _value_at(value: object, keys: tuple[str, ...]) -> object:
     return value
 
 
-def _joined_phrases(value: object) -> str:
-    """A phrase or a list of them as one text, with commas. Whatever is empty or not text is left out."""
-    entries = value if isinstance(value, list) else [value]
-    phrases = [entry.strip(", \r\n") for entry in entries if isinstance(entry, str)]
-    return ", ".join(phrase for phrase in phrases if phrase)
+def _choices_in(value: object) -> list[str]:
+    """Each prompt that a sidecar's entries make.
+
+    An entry of one phrase goes into all of them. Entries of several phrases are alternatives, and each makes one.
+    """
+    given = value if isinstance(value, list) else [value]
+    entries = [without_tags(entry).strip(", \r\n") for entry in given[:_MOST_ENTRIES] if isinstance(entry, str)]
+    entries = [entry for entry in dict.fromkeys(entries) if entry]
+    alternatives = [entry for entry in entries if len(phrases_of(entry)) > 1]
+    choices = []
+    for chosen in alternatives or entries[:1]:
+        others = [entry for entry in entries if entry not in alternatives and entry not in phrases_of(chosen)]
+        choices.append(", ".join(entry for entry in entries if entry == chosen or entry in others))
+    return choices
 
 
 def sidecar_picture(lora: Path) -> Path | None:

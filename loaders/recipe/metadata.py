@@ -24,6 +24,7 @@ TRIGGER_FIELD = "modelspec.trigger_phrase"
 WORKFLOW_FIELDS = ("workflow", "prompt")
 TAGS_FIELD = "ss_tag_frequency"
 _TRIGGER_KEY = re.compile("trigger|activation.?text|trained.?words")
+_PHRASE_MARKS = re.compile(r"\\.|[0-9],[0-9]{3}\b|[(\[{}\]),]")
 GENERATIONS = 4
 """How many earlier saves a recipe remembers."""
 _MAX_NESTED_LEVELS = 100
@@ -108,12 +109,22 @@ def joined_triggers(sources: Iterable[Mapping[str, str]]) -> dict[str, str]:
 
 def join_phrases(texts: Iterable[str]) -> str:
     """Join lists of phrases that are separated by commas, keeping each phrase once."""
-    phrases: list[str] = []
-    for text in texts:
-        for phrase in text.split(","):
-            if phrase.strip():
-                phrases.append(phrase.strip())
-    return ", ".join(dict.fromkeys(phrases))
+    return ", ".join(dict.fromkeys(phrase for text in texts for phrase in phrases_of(text)))
+
+
+def phrases_of(text: str) -> list[str]:
+    """Split a prompt at its commas, but not at those inside brackets, as in (red, blue:1.2), or inside a number."""
+    phrases = []
+    start = depth = 0
+    for mark in _PHRASE_MARKS.finditer(text):
+        if mark[0] in "([{":
+            depth += 1
+        elif mark[0] in ")]}":
+            depth = max(0, depth - 1)
+        elif mark[0] == "," and not depth:
+            phrases.append(text[start : mark.start()].strip())
+            start = mark.end()
+    return [phrase for phrase in (*phrases, text[start:].strip()) if phrase]
 
 
 def is_made_anew(key: str) -> bool:

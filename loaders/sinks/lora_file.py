@@ -21,7 +21,7 @@ from ..lora_export.report import kept_share, ranks_of, report_kept
 from ..quant.rounding import Rounder
 from ..recipe.as_json import lora_to_json
 from .readers import report_lora_readers
-from .save_job import Header, SaveJob
+from .save_job import MISREAD, Header, SaveJob
 
 _FITTING_SHARE = 0.9  # of the progress bar
 _MOST_SHORT_OF_ALL = 0.999  # so that a share does not round up to 100.0%
@@ -76,7 +76,7 @@ def save_new_lora(job: SaveJob, plan: NewLoraPlan) -> None:
     job.account.add_used(change.values for change in plan.changes if change.values not in lost)
     job.report_left_out(recipe.inputs())
     places = [fitted.change.place for fitted in results if fitted.kept]
-    report_lora_readers(plan.names, plan.family, places, job.report)
+    report_lora_readers(plan.names, plan.family, places, job.report, is_misread=verdict == MISREAD)
 
 
 def _keeps(plan: NewLoraPlan, results: Sequence[Fitted]) -> str:

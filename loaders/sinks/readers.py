@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -20,13 +20,18 @@ class Readers:
     """What other programs make of one kind of file. One that is not named has not been tried."""
 
     file: str
-    right: str
+    right: tuple[str, ...]
     wrong: str = ""
     """Whole sentences on what goes wrong with no error."""
     refused: str = ""
 
-    def as_notes(self) -> list[str]:
-        notes = [f"It is read by {self.right}."]
+    def read_by(self, but_not: Collection[str] = ()) -> str:
+        """List the programs that read it right. `but_not` is those that this very file does not suit."""
+        *others, last = [name for name in self.right if name not in but_not] or ["Weightloom"]
+        return f"{', '.join(others)} and {last}" if others else last
+
+    def as_notes(self, but_not: Collection[str] = ()) -> list[str]:
+        notes = [f"It is read by {self.read_by(but_not)}."]
         if self.refused:
             notes[0] += f" It is refused by {self.refused}."
         if self.wrong:
@@ -38,58 +43,58 @@ _TRAINERS = "sd-scripts and musubi-tuner"
 _NOT_IN_TRAINERS = f"{_TRAINERS} apply none of it."
 
 PLAIN_MODEL = Readers(
-    "A model in `bf16`, `fp16` or `fp32`", "ComfyUI, sd-scripts, musubi-tuner, InvokeAI and stable-diffusion.cpp"
+    "A model in `bf16`, `fp16` or `fp32`", ("ComfyUI", "sd-scripts", "musubi-tuner", "InvokeAI", "stable-diffusion.cpp")
 )
 FP8_MODEL = Readers(
     "A model in `fp8_scaled`",
-    "ComfyUI",
+    ("ComfyUI",),
     wrong="InvokeAI and stable-diffusion.cpp load it without its scales, and make wrong pictures.",
     refused=_TRAINERS,
 )
 CONVROT_MODEL = Readers(
     "A model in `int8_convrot`",
-    "ComfyUI",
+    ("ComfyUI",),
     wrong="InvokeAI makes wrong pictures with a Z-Image.",
     refused="sd-scripts, InvokeAI for Anima, and stable-diffusion.cpp before August 2026",
 )
-GGUF_MODEL = Readers("A model as GGUF", "ComfyUI-GGUF and stable-diffusion.cpp", refused="InvokeAI")
-OTHER_MODEL = Readers("A model in another precision, or with its text encoder and VAE", "ComfyUI")
-FOLDER = Readers("A diffusers folder", "diffusers and transformers")
+GGUF_MODEL = Readers("A model as GGUF", ("ComfyUI-GGUF", "stable-diffusion.cpp"), refused="InvokeAI")
+OTHER_MODEL = Readers("A model in another precision, or with its text encoder and VAE", ("ComfyUI",))
+FOLDER = Readers("A diffusers folder", ("diffusers", "transformers"))
 
 COMFYUI_LORA = Readers(
     "A LoRA with `comfyui` names, for Anima or Z-Image",
-    "ComfyUI, diffusers, InvokeAI, Forge Neo and stable-diffusion.cpp",
+    ("ComfyUI", "diffusers", "InvokeAI", "Forge Neo", "stable-diffusion.cpp"),
     wrong=f"{_NOT_IN_TRAINERS} InvokeAI and Forge Neo leave out any text-encoder layers.",
 )
 OTHER_COMFYUI_LORA = Readers(
     "A LoRA with `comfyui` names, for another model",
-    "ComfyUI",
+    ("ComfyUI",),
     wrong=f"{_NOT_IN_TRAINERS} Nor does diffusers, for Flux or SDXL.",
 )
 KOHYA_ANIMA_LORA = Readers(
     "A LoRA with `kohya` names, for Anima",
-    "sd-scripts, ComfyUI and Forge Neo",
+    ("sd-scripts", "ComfyUI", "Forge Neo"),
     wrong="stable-diffusion.cpp applies only half of it, and diffusers none.",
 )
 KOHYA_Z_IMAGE_LORA = Readers(
     "A LoRA with `kohya` names, for Z-Image",
-    "musubi-tuner, diffusers and Weightloom",
+    ("musubi-tuner", "diffusers", "Weightloom"),
     wrong="ComfyUI's own LoRA nodes leave out its attention layers.",
 )
 OTHER_KOHYA_LORA = Readers(
     "A LoRA with `kohya` names, for another model",
-    "the model's trainer, ComfyUI and diffusers",
+    ("the model's trainer", "ComfyUI", "diffusers"),
     wrong="diffusers misjudges the strength of a Stable Diffusion LoRA of mixed ranks, unless you chose its names.",
 )
 DIFFUSERS_ANIMA_LORA = Readers(
     "A LoRA with `diffusers` names, for Anima",
-    "diffusers and Weightloom",
+    ("diffusers", "Weightloom"),
     wrong="ComfyUI's own LoRA nodes and sd-scripts apply none of it.",
 )
 OTHER_DIFFUSERS_LORA = Readers(
-    "A LoRA with `diffusers` names, for another model", "diffusers and ComfyUI", wrong=_NOT_IN_TRAINERS
+    "A LoRA with `diffusers` names, for another model", ("diffusers", "ComfyUI"), wrong=_NOT_IN_TRAINERS
 )
-SOURCE_LORA = Readers("A LoRA with `source` names", "the programs that read the LoRAs that it was made from")
+SOURCE_LORA = Readers("A LoRA with `source` names", ("the programs that read the LoRAs that it was made from",))
 
 _MODELS = {
     **dict.fromkeys(("bf16", "fp16", "fp32"), PLAIN_MODEL),
@@ -139,11 +144,17 @@ def report_model_readers(readers: Readers, family: Family, report: Report) -> No
         report.note(note)
 
 
-def report_lora_readers(names: str, family: Family, places: Sequence[Place], report: Report) -> None:
+def report_lora_readers(
+    names: str, family: Family, places: Sequence[Place], report: Report, *, is_misread: bool
+) -> None:
     """Say who reads a new LoRA that changes these places, and what in it the program that it is for cannot take."""
     readers = _LORAS.get((names, family.name)) or _LORAS[names, None]
-    for note in readers.as_notes():
+    has_diffs = not all(place.is_layer for place in places)
+    unsuited = {"ComfyUI": is_misread, "diffusers": has_diffs}
+    for note in readers.as_notes(but_not=[name for name, is_so in unsuited.items() if is_so]):
         report.note(note)
+    if names == "diffusers" and has_diffs:
+        report.warn("diffusers will refuse it, since it changes norms, biases or tables. Turn off diffs (--no-diffs).")
     if names == "kohya":
         is_flux = any("double_blocks" in place.module for place in places)
         trained = _TRAINED_MODULES.get(family.name, _TRAINED_IN_FLUX if is_flux else _USUALLY_TRAINED)

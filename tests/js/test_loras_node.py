@@ -14,6 +14,7 @@ from workflows import lora_rows
 
 DEEP = {"depth": 12}
 INK, PAPER, CAT = (f"Browser é/{name}.safetensors" for name in ("styles/ink", "styles/paper", "cat & <b>"))
+OUTFITS = "Browser é/mira.safetensors"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -24,6 +25,8 @@ def _library(base):
     write(loras / PAPER, random_lora(main_layers("anima", **DEEP), seed=2))
     write(loras / CAT, random_lora(main_layers("z_image")), metadata={"trigger": "<img src=x onerror=injected=1>"})
     (loras / PAPER).with_suffix(".civitai.info").write_text('{"trainedWords": ["rough paper"]}')
+    write(loras / OUTFITS, random_lora(main_layers("anima", **DEEP)))
+    (loras / OUTFITS).with_suffix(".civitai.info").write_text('{"trainedWords": ["mira, cape", "mira, armour"]}')
     Image.radial_gradient("L").save((loras / INK).with_suffix(".preview.png"))
     yield
     for folder in base.glob("models/*/Browser é"):
@@ -265,8 +268,8 @@ def test_pasted_tags_and_power_lora_rows_become_rows_and_nothing_is_said_twice(p
     rows = wired(page)
     page.evaluate("document.activeElement.blur(), app.canvas.select(app.graph.getNodeById(1))")
     assert page.evaluate("app.graph.getNodeById(1).outputs.length") == 5
-    paste(page, "a fox, <lora:INK:0.8>, <lora:styles/paper:0.5:0.2> <lora:inky:1>")
-    expect(page.get_by_text("No LoRA is called 'inky'. The nearest are")).to_be_visible()
+    paste(page, "a fox, <lora:INK:0.8>, <lora:styles/paper:0.5:0.2>")
+    expect(rows).to_have_count(2)
     power = {"on": False, "lora": CAT, "strength": 0.3, "strengthTwo": None}
     copied = json.dumps({"nodes": [{"widgets_values": [{}, power, ""]}]}, ensure_ascii=False)
     paste(page, html=f'<span data-metadata="{base64.b64encode(copied.encode()).decode()}"></span>')
@@ -313,3 +316,58 @@ def test_a_row_shows_its_range_and_a_stack_that_no_node_of_ours_took_is_warned_o
     edit(page, 5, mode=2)
     run(page)
     expect(lost).to_contain_text("the range of anima.safetensors, from 0 to 0.4 of the steps")
+
+
+def test_a_pasted_prompt_keeps_its_good_tags_and_shows_what_is_wrong_with_the_rest(page):
+    rows = wired(page)
+    page.evaluate("document.activeElement.blur(), app.canvas.select(app.graph.getNodeById(1))")
+    paste(page, "<lora:papr:0.7> [<lora:styles/ink:0.8:0.5>::0.4] <lora:mira:1:dyn=4>\n# <lora:mira>")
+    expect(rows.first).to_contain_text("papr is not in models/loras")
+    rows.first.get_by_role("button", name="paper.safetensors").click()
+    page.get_by_label("Swap the two strengths").click()
+    assert state(page) == [
+        {"name": PAPER, "on": True, "strength": 0.7},
+        {"name": INK, "on": True, "strength": 0.5, "strength_clip": 0.8, "start": 0, "end": 0.4},
+    ]
+    expect(rows.last.get_by_label("Strength", exact=True)).to_have_value("0.50")
+    notices = page.locator(".weightloom-notices p")
+    expect(notices).to_contain_text(["cuts the LoRA's rank", "is in a comment"])
+    notices.first.get_by_label("Close").click()
+    expect(notices).to_have_count(1)
+
+
+def test_other_words_are_offered_and_outlast_choosing_the_same_file_and_a_stroke_wins(page):
+    row = wired(page, lora_rows(OUTFITS, block_weights="0-3=0.5, mlp=0"))
+    expect(row.locator(".weightloom-facts")).to_contain_text("2 sets of words · mira, cape")
+    row.get_by_label("More settings").click()
+    row.get_by_label("Use mira, armour").click()
+    row.get_by_label("Choose another LoRA").click()
+    page.locator(".weightloom-picker").get_by_text("mira").click()
+    assert state(page)[0]["trigger_words"] == "mira, armour"
+
+    bars = row.locator(".weightloom-block-bars")
+    box = bars.bounding_box()
+    bars.click(position={"x": box["width"] * 6.5 / 12, "y": box["height"] / 3})
+    expect(row.get_by_label("Block weights")).to_have_value("0-3=0.5, mlp=0, 6=1")
+
+
+def test_rows_stay_when_they_are_promoted_and_the_side_panel_lists_no_panel(page):
+    rows = wired(page, lora_rows(INK, PAPER))
+    expect(rows).to_have_count(2)
+    page.evaluate("app.canvas.selectNode(app.graph.getNodeById(1))")
+    page.get_by_label("Toggle properties panel").click()
+    expect(page.get_by_test_id("properties-panel")).to_contain_text("LoRAs (Weightloom)")
+    expect(page.get_by_test_id("properties-panel")).not_to_contain_text("weightloom_panel")
+    page.evaluate("app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
+    page.evaluate(
+        """() => {
+            const { subgraph, node } = app.graph.convertToSubgraph(new Set([app.graph.getNodeById(1)]));
+            const [inner] = subgraph.nodes;
+            subgraph.addInput("loras", "STRING").connect(inner.inputs.find(({ name }) => name === "loras"), inner);
+            app.canvas.openSubgraph(subgraph, node);
+        }"""
+    )
+    expect(rows.locator(".weightloom-fits:visible")).to_have_count(2)
+    rows.last.get_by_role("switch").click()
+    assert [row.get("on", True) for row in state(page)] == [True, False]
+    assert '"on":false' in page.evaluate("app.rootGraph.nodes.find((one) => one.isSubgraphNode()).widgets[0].value")

@@ -167,13 +167,13 @@ def test_a_new_strength_reads_only_that_lora_again_and_a_changed_file_is_noticed
     assert applied(2)[2] == {"changing.safetensors"}
 
 
-def test_bars_keep_what_they_cannot_draw_on_its_side_of_the_ranges():
-    bars = as_bars("0=9, all=0.5, mlp=0, 1-2=2, cross_attn=0, 7=1", "weights", 4)
+def test_bars_keep_what_they_cannot_draw_in_its_order():
+    bars = as_bars("0=9, all=0.5, 1-2=2, cross_attn=0, 7=1, 2-3=4", "weights", 4)
     assert vars(bars) == {
-        "values": [None, 2, 2, None],
+        "values": [None, 2, 4, 4],
+        "last": [None, None, 4, 4],
         "unnamed": 0.5,
-        "before": ["all=0.5", "mlp=0"],
-        "after": ["cross_attn=0", "7=1"],
+        "before": ["all=0.5", "1-2=2", "cross_attn=0", "7=1"],
     }
     assert as_bars("1, 0.5, 0", "weights", 3).values == [1, 0.5, 0]
 

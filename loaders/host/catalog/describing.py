@@ -23,7 +23,7 @@ from ...jobs.inspection import Inspection, inspect
 from ...lora.apply import target_of
 from ...lora.names import Target
 from ...lora.plan import open_lora, plan_loras
-from ...lora.sidecars import sidecar_picture, triggers_of
+from ...lora.sidecars import sidecar_picture, trigger_choices, triggers_of
 from ...recipe.lora import Lora, OtherModel
 from ...recipe.tree import FromFile
 from . import dropdowns
@@ -42,6 +42,8 @@ class Description:
     warnings: list[str] = field(default_factory=list)
     lora: dict[str, Any] | None = None
     """What a row of the LoRAs node shows."""
+    candidates: list[str] = field(default_factory=list)
+    """The LoRAs that a name which was not found may mean."""
 
 
 class _WiredModel(NamedTuple):
@@ -96,6 +98,8 @@ def describe_load(path: Path, families: Sequence[Family], adapter: Path | None, 
 
 def describe_lora(name: LoraName, wired: Sequence[str]) -> Description:
     """Describe a LoRA for its row of the LoRAs node, and say whether it fits the connected models."""
+    finding = Report()
+    name = name.found(finding)
     path = dropdowns.resolve("lora", name)
     lora = Lora(path, block_weights=name.block_weights, depth=name.depth, allow_unmatched=name.allow_unmatched)
     tensors = open_lora(lora)
@@ -122,6 +126,9 @@ def describe_lora(name: LoraName, wired: Sequence[str]) -> Description:
         "made_for": facts.get("for"),
         "fits": fits,
         "trigger_words": trigger_words,
+        "alternatives": trigger_choices(tensors, Report())[1:],
+        "file": name,
+        "found": " ".join(finding.notes),
         "common_tags": facts.get("trigger_words", ""),
         "picture": picture.modified if picture else None,
         "bars": None,

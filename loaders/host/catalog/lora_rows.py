@@ -12,8 +12,8 @@ from ...families.blocks import parse_weights
 from ...files.container import parse_any_json
 from ...recipe.lora import MAX_LORAS
 from ...recipe.steps import StepRange
-from .dropdowns import resolve
 from .lora_stack import LoraName
+from .lora_tags import find_lora
 
 _MAX_LENGTH = 1_000_000
 _EXAMPLE = '[{"name": "style.safetensors", "strength": 0.8}]'
@@ -63,7 +63,7 @@ def check_rows(text: str) -> None:
     """
     for row in read_rows(text):
         if row.on:
-            resolve("lora", row.name)
+            find_lora(row.name)
 
 
 def _read_row(entry: object) -> Row:

@@ -13,6 +13,7 @@ from ...core.report import Report
 from ...recipe.lora import Lora, check_count
 from ...recipe.steps import ALL_STEPS, StepRange, cannot_bake
 from .dropdowns import resolve
+from .lora_tags import find_lora
 
 Stack = Sequence[Sequence[Any]]
 _EMPTY_SLOTS = (None, "", "None")
@@ -27,6 +28,15 @@ class LoraName(str):
     allow_unmatched = False
     trigger_words: str | None = None
     steps = ALL_STEPS
+
+    def found(self, report: Report) -> LoraName:
+        """The same under the name that its file has here."""
+        match = find_lora(self)
+        if match.note:
+            report.note(match.note)
+        name = LoraName(match.name)
+        vars(name).update(vars(self))
+        return name
 
 
 class _Entry(NamedTuple):

@@ -9,7 +9,7 @@ from weightloom.loaders.sinks.readers import TABLE
 
 
 def test_the_manual_has_the_codes_table():
-    rows = [f"| {row.file} | {row.right} | {row.wrong} | {row.refused} |" for row in TABLE]
+    rows = [f"| {row.file} | {row.read_by()} | {row.wrong} | {row.refused} |" for row in TABLE]
     table = "\n".join(rows).replace("  ", " ")
     assert table in (ROOT / "docs/saving.md").read_text("utf-8"), table
 

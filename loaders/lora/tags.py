@@ -1,0 +1,182 @@
+"""LoRA tags in a prompt, such as <lora:name:0.8>, as A1111, Forge and ComfyUI's packs write them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+
+from ..core.errors import WeightloomError
+from ..core.numbers import MAX_FACTOR, is_factor, read_number
+from ..families.blocks import LBW
+from ..recipe.lora import MAX_LORAS
+from ..recipe.steps import ALL_STEPS, StepRange
+from .tag_context import TAG, in_context, without_tags
+
+# A name has a colon only after a drive's letter, or after hf.
+_NAME = re.compile(r"\s*((?:[A-Za-z]:(?=[\\/])|hf:(?=[^:]*/))?[^:]*)(.*)", re.DOTALL)
+_MISTYPED = re.compile(
+    r"[<(\[{]\s*(lora|lyco)\b\s*[:;=][^\n,<]{0,80}|<\s*lora\s[^\n,<]{0,80}|\b(lora|lyco)\s*:[^\n,<:]{1,80}(>|:[-0-9.]+>?)"
+    r"|<[a-z]{3,5}:[^\n<>:]{1,80}:[-0-9.]+>",
+    re.IGNORECASE,
+)
+_DECIMAL_COMMA = re.compile(r"(?<=[0-9]),(?=[0-9]+$)")
+_IN_A_ROW = "in a row of the LoRAs node"
+_EXAMPLES = f"Write <lora:name:0.8>, or <lora:name:unet=0.8:te=0.5>, within ±{MAX_FACTOR:,}"
+_COUNTS_STEPS = f"counts in steps, and there is no telling here how many there are. Set start and end {_IN_A_ROW}"
+
+
+@dataclass(frozen=True)
+class Tag:
+    """One tag, with its name as it was typed."""
+
+    name: str
+    strength: float
+    strength_clip: float
+    block_weights: str = ""
+    steps: StepRange = ALL_STEPS
+    may_be_swapped: bool = False
+    """Whether it has two bare numbers that differ. A1111 and ComfyUI's packs disagree on which is which."""
+
+    def how_it_was_read(self) -> str:
+        return (
+            f"In the tag for {self.name[:120]}, {self.strength:g} was taken for the model and {self.strength_clip:g} "
+            "for the text encoder. A1111 and Forge mean them the other way round."
+        )
+
+
+@dataclass
+class Tagged:
+    """What a prompt says of LoRAs."""
+
+    tags: list[Tag] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """One for each tag that cannot be followed."""
+    warnings: list[str] = field(default_factory=list)
+
+    def checked(self) -> list[Tag]:
+        """Return the tags, or raise if any cannot be followed."""
+        if self.problems:
+            raise WeightloomError(self.problems[0])
+        return self.tags
+
+
+def read_tags(text: str) -> Tagged:
+    """Parse the tags in a prompt."""
+    count = len(TAG.findall(text))
+    if count > MAX_LORAS:
+        raise WeightloomError(f"The text has {count:,} LoRA tags, over the limit of {MAX_LORAS}. Remove some.")
+    tagged = Tagged()
+    for found in in_context(text):
+        shown = f"<lora:{found.inside[:120]}>"
+        if found.is_commented:
+            tagged.warnings.append(f"The tag {shown} is in a comment, so it was left out.")
+            continue
+        try:
+            if found.problem:
+                raise ValueError(found.problem)
+            tag = _read_tag(found.inside)
+            tag = replace(tag, steps=tag.steps.within(found.steps))
+            if tag.steps.is_empty:
+                raise ValueError("would act in no step. Correct its schedule, or remove it")
+            tagged.tags.append(tag)
+        except ValueError as error:
+            tagged.problems.append(f"The tag {shown} {error}.")
+    mistyped = _MISTYPED.search(without_tags(text))
+    if mistyped:
+        tagged.warnings.append(
+            f"{mistyped[0].strip()!r} looks like a mistyped LoRA tag. It loads nothing, and stays in the prompt. "
+            "Write it like <lora:name:0.8>."
+        )
+    return tagged
+
+
+def _read_tag(inside: str) -> Tag:
+    """Raises ValueError, worded to follow the tag."""
+    parts = _NAME.fullmatch(inside.replace("\uff1a", ":"))
+    assert parts is not None
+    name, bare, named = parts[1].strip(), [], {}
+    for part in parts[2].split(":")[1:]:
+        key, equals, value = part.partition("=")
+        if equals:
+            named[key.strip().lower()] = value.strip()
+        else:
+            bare.append(part.strip())
+    if not name:
+        raise ValueError(f"cannot be read. {_EXAMPLES}")
+    _refuse_what_we_cannot_do(bare, named)
+
+    numbers = [_strength(text or "1") for text in bare] or [1.0]
+    if not named:
+        return Tag(name, numbers[0], numbers[-1], may_be_swapped=numbers[0] != numbers[-1])
+    # Only A1111 has names, so its rules hold: the text encoder comes first, and the model follows it.
+    text_encoder = _strength(named["te"]) if "te" in named else numbers[0]
+    model = numbers[1] if len(numbers) == 2 else text_encoder
+    if "unet" in named:
+        model = _strength(named["unet"])
+    return Tag(name, model, text_encoder, _block_weights(named.get("lbw")), _steps(named))
+
+
+def _refuse_what_we_cannot_do(bare: list[str], named: dict[str, str]) -> None:
+    if any("@" in text for text in (*bare, *named.values())):
+        raise ValueError(f"changes its strength as the steps go by. Use one strength, with start and end {_IN_A_ROW}")
+    if any(text.count(",") > 1 for text in bare):
+        raise ValueError("has a list of numbers with no name. If they are block weights, write lbw= before them")
+    if "dyn" in named or len(bare) > 2:
+        raise ValueError(
+            "cannot be read as it is: dyn=, or a third number, cuts the LoRA's rank. Leave that out, or save a copy "
+            "of that rank with Save LoRA"
+        )
+    if "step" in named:
+        raise ValueError(_COUNTS_STEPS)
+    for key in named:
+        if key not in ("te", "unet", "lbw", "start", "stop", "end"):
+            raise ValueError(f"has {key[:20]}=, which Weightloom cannot follow. Leave it out, or set it {_IN_A_ROW}")
+
+
+def _strength(text: str) -> float:
+    try:
+        number = read_number(_DECIMAL_COMMA.sub(".", text))
+    except ValueError:
+        if text.isalnum() and text.isupper():
+            raise ValueError(_is_a_preset(text)) from None
+        raise ValueError(f"cannot be read. {_EXAMPLES}") from None
+    if not is_factor(number):
+        raise ValueError(f"cannot be read. {_EXAMPLES}")
+    return number
+
+
+def _is_a_preset(name: str) -> str:
+    return (
+        f"names the preset {name[:40]!r}, which is in someone's A1111 and not here. "
+        f"Give lbw= one number for each block, or set the block weights {_IN_A_ROW}"
+    )
+
+
+def _block_weights(lbw: str | None) -> str:
+    if lbw is None:
+        return ""
+    numbers = [part.strip() for part in lbw.strip(",").split(",")]
+    try:
+        for number in numbers:
+            read_number(number)
+    except ValueError:
+        raise ValueError(_is_a_preset(lbw)) from None
+    return LBW + ",".join(numbers)
+
+
+def _steps(named: dict[str, str]) -> StepRange:
+    """The block-weight extension's start= and stop= are steps. Only a fraction has a plain meaning."""
+    edges = {"start": 0.0, "end": 1.0}
+    for key in ("start", "stop", "end"):
+        if key in named:
+            number = _strength(named[key])
+            if not 0 <= number <= 1 or (number == 1 and key != "end" and "." not in named[key]):
+                raise ValueError(_COUNTS_STEPS)
+            edges["start" if key == "start" else "end"] = number
+    return StepRange(**edges)
+
+
+def as_tag(name: str, strength: float, strength_clip: float) -> str:
+    """Write a tag that image savers can read too."""
+    numbers = [repr(float(number)).removesuffix(".0") for number in dict.fromkeys((strength, strength_clip))]
+    return f"<lora:{name}:{':'.join(numbers)}>"
