@@ -179,6 +179,13 @@ class Weight(Described, ABC):
                 return fill
         """
 
+    def filler_in(self, dtype: str, *, use_maps: bool) -> Fill | None:
+        """Return a `Fill` that writes this type straight away, if one gives exactly the rounded values.
+
+        With `use_maps` it reads its sources through `Plain.mapped`.
+        """
+        return None
+
     def values(self, device: torch.device) -> torch.Tensor:
         """Return the whole weight as a new float32 tensor on `device`."""
         import torch
@@ -259,6 +266,10 @@ class Plain(Stored, Weight):
     @abstractmethod
     def raw(self, start: int, stop: int) -> torch.Tensor:
         """Return rows `start` to `stop` as a matrix of the stored type. The caller must not write to it."""
+
+    def mapped(self) -> Plain:
+        """Return the same from a map of its file, if there is one already. That spares a copy, and keeps it in RAM."""
+        return self
 
     def chunks(self) -> Iterator[torch.Tensor]:
         return (self.raw(start, stop) for start, stop in self.spans())

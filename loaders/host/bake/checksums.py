@@ -9,10 +9,10 @@ from types import FunctionType, MethodType
 import torch
 from blake3 import blake3
 
+from ...core.checksum import checksum
 from ...core.weights import Plain, Weight
 from ...quant.quantised import Quantised
 from ..api import host
-from ..loading.edits import checksum
 from ..patcher.patches import LoraChanges
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from ...core.checksum import checksum
 from ...core.report import Report
 from ...core.weights import Plain, Weight
 from ...core.wording import first_few
@@ -14,10 +15,11 @@ from ...families.attention_config import is_attention_config
 from ...families.checkpoint import Checkpoint
 from ...families.generic import is_marker
 from ...families.identify import check
+from ...files.stored import FileWeight
 from ...quant.precision import Precision
 from ...quant.quantised import Quantised
 from ...recipe.tree import EDITED, IN_MEMORY, Opaque
-from ..loading.edits import LoadRecord, checksum, differs, unless_edited
+from ..loading.edits import LoadRecord, differs, unless_edited
 from ..loading.origin import ORIGIN, Origin
 from ..patcher.live import Live
 from ..patcher.original_weights import has_checksum, is_still_mapped
@@ -27,6 +29,18 @@ from .stock_files import stock_source
 _EDITS_NAMED = 3
 _TOKENIZERS = ("spiece_model", "tekken_model", "tokenizer_json")
 _OFTEN_UNLOADED = (".logit_scale", ".transformer.text_projection.weight")
+
+
+class _AlsoMapped(FileWeight):
+    """A tensor in a file, which a live model has the host's map of."""
+
+    def __init__(self, original: FileWeight, live: Plain) -> None:
+        super().__init__(original.file, original.key, original.dtype, original.shape, original.offset)
+        self._live = live
+
+    def mapped(self) -> Plain:
+        is_the_same = self._live.dtype == self.dtype and is_still_mapped(self._live) and not self.file.changed()
+        return self._live if is_the_same else self
 
 
 def unpatched_checkpoint(patcher: Any, live: Live[Weight], report: Report) -> Checkpoint:
@@ -87,6 +101,8 @@ def _with_edits(source: Checkpoint, in_memory: Checkpoint, record: LoadRecord, r
             weights[name] = live
             may_differ[name] = lambda: True
             on_edit(name)
+        elif isinstance(original, FileWeight) and isinstance(live, Plain) and is_still_mapped(live):
+            weights[name] = _AlsoMapped(original, live)
         elif isinstance(live, Plain) and not is_still_mapped(live) and not isinstance(original, Quantised):
             is_intact = cache(partial(has_checksum, live, checksums.get("weight") if checksums else None))
             weights[name] = unless_edited(original, live, given_dtype, partial(on_edit, name), is_intact)

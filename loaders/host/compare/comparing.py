@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from PIL import Image
 
+from ...core.checksum import checksum
 from ...core.errors import WeightloomError
 from ...core.report import Report
 from ...core.wording import counted
 from ..api import host
-from ..loading.edits import checksum
 from ..loading.residency import release_models_of
 from ..prompts import Prompt, is_link, signatures_of, upstream_of
 from .axes import Axis

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-from blake3 import blake3
 
 from ...core import dtypes
 from ...core.weights import Computed, Fill, Plain, Reading, Weight, fill_for
-from ...files.stored import bytes_of
 
 _INTEGER_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUM_TOLERANCE = 1e-5
@@ -33,10 +31,6 @@ class LoadRecord:
 def is_read_only(tensor: torch.Tensor) -> bool:
     """True if the tensor is still the host's map of a file under dynamic VRAM, which nobody can write to."""
     return hasattr(tensor.untyped_storage(), "_comfy_tensor_file_slice")
-
-
-def checksum(tensor: torch.Tensor) -> str:
-    return blake3(bytes_of(tensor), max_threads=blake3.AUTO).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ...core.checksum import checksum
 from ...core.wording import size_text
 from ...sinks.stored_model import StoredModel
 from ..api import host
@@ -24,7 +25,7 @@ from ..execution import warn_in_browser
 from ..graph import running_node_id, running_step
 from . import ram
 from .deferred import defer, is_waiting
-from .edits import LoadRecord, checksum, is_read_only
+from .edits import LoadRecord, is_read_only
 from .recycling import is_any_in_use, keep_blocks_for, recycling, spare_bytes
 from .state_dict import computed_weights, state_dict
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...core import dtypes
+from ...core.checksum import checksum
 from ...core.errors import WeightloomError
 from ...core.report import Report
 from ...core.weights import Computed, Described, Plain, Shape, Stored
@@ -29,7 +30,7 @@ from ...sinks.gguf_file import wants_gguf
 from ...sinks.stored_model import StoredModel, store
 from ..api import host
 from ..execution import compute_device, free_gpu_memory, progress_bar
-from .edits import LoadRecord, checksum, is_read_only
+from .edits import LoadRecord, is_read_only
 from .recycling import read_recycled
 
 _UNPACKED = ("int8_convrot", "fp8_scaled", "bf16")

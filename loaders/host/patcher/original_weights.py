@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from ...core import dtypes
+from ...core.checksum import checksum
 from ...core.errors import WeightloomError
 from ...core.weights import Described, InMemory, Plain, Quant, Weight
 from ...files.gguf_reading import bytes_shape
 from ...quant.markers import attach_scales
 from ...quant.unreadable import refuse_unreadable
 from ..api import host
-from ..loading.edits import checksum, is_read_only
+from ..loading.edits import is_read_only
 from .patches import layer_of
 
 
