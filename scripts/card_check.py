@@ -66,13 +66,15 @@ def _describe(args, has_dynamic):
 
 def _print_table(host, computes, has_dynamic):
     """Returns the problems."""
+    from support.blending import values_that_differ
     from support.gpu_table import run_table
 
     states = [*STATES[False], *STATES[True] * has_dynamic]
     print("The largest distance from the plain patcher's result: Weightloom's nodes / the stock nodes")
     print("Ours is as large as stock's where a row merges a LoRA into quantised layers, as the stock node does.")
     print(f"{'':32}" + "".join(f"{state:>20}" for state in states[1:]))
-    problems = []
+    differing = values_that_differ(host.management.get_torch_device())
+    problems = [f"a blend in bf16 differs from float32's in {differing} values"] if differing else []
     for compute in computes:
         for group, cells in run_table(host, compute, dynamic=has_dynamic):
             line = f"{group:32}"

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..core.weights import Fill
+from ..core.weights import Fill, Plain
 from .mixing import Mixing
 
 if TYPE_CHECKING:
@@ -44,6 +44,17 @@ def blend(mixing: Mixing) -> Fill:
         fill_a(out, start)
         fill_b(b, start)
         out.lerp_(b, mixing.ratio)
+
+    return fill
+
+
+def blend_in_bf16(a: Plain, b: Plain, ratio: float) -> Fill:
+    """The same for two bf16 weights and a bf16 result. torch computes each value in float32, and rounds it once."""
+    import torch
+
+    def fill(out: torch.Tensor, start: int) -> None:
+        stop = start + len(out)
+        torch.lerp(a.raw(start, stop).to(out.device), b.raw(start, stop).to(out.device), ratio, out=out)
 
     return fill
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.stacking import ComputedStack
-from ..core.weights import Computed, Fill, Reading, Weight
+from ..core.weights import Computed, Fill, Plain, Reading, Weight
 from ..core.wording import counted, first_few
 from ..families.blocks import weights_by_name
 from ..families.checkpoint import Checkpoint
@@ -18,6 +18,7 @@ from ..families.settings import own_settings
 from ..recipe.metadata import inherited, joined_triggers
 from ..recipe.tree import MAX_MERGE_DEPTH, Merged
 from .align import aligned, weight_of_shape
+from .formulas import blend, blend_in_bf16
 from .methods import METHODS, Method, method_for
 from .mixing import Mixing
 
@@ -75,6 +76,13 @@ class Mixed(Computed):
             device=reading.device,
         )
         return self._method.filler(mixing)
+
+    def filler_in(self, dtype: str, *, use_maps: bool) -> Fill | None:
+        plain = [source for source in self.sources if isinstance(source, Plain) and source.dtype == dtype]
+        if self._method.filler is not blend or dtype != "BF16" or len(plain) != 2:
+            return None
+        a, b = (source.mapped() if use_maps else source for source in plain)
+        return blend_in_bf16(a, b, self._ratio)
 
 
 class StoredLike(Computed):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
@@ -11,7 +12,7 @@ from ..core import dtypes
 from ..core.devices import working_bytes
 from ..core.errors import WeightloomError
 from ..core.report import Report
-from ..core.weights import Computed, Plain, Quant, Stored, Weight
+from ..core.weights import Computed, Fill, Plain, Quant, Stored, Weight
 from .quantised import Encoded, ScaleLayout, WritableCodec
 from .workspace import Rounding, Workspace
 
@@ -61,7 +62,8 @@ class _Searched(Stored):
 
     def chunks(self) -> Iterator[torch.Tensor]:
         for chunk in self._plain.chunks():
-            self._workspace.peak(self._name, chunk, is_copy=True)
+            if self.dtype != "BF16" or not chunk.sum().isfinite():  # a sum is quicker than the search for a peak
+                self._workspace.peak(self._name, chunk, is_copy=True)
             yield chunk
 
 
@@ -75,7 +77,32 @@ class _Cast(Stored):
         self.sources = [job.weight]
 
     def chunks(self) -> Iterator[torch.Tensor]:
-        return self._job.workspace.run(self._round)
+        fill = self._job.weight.filler_in(self.dtype, use_maps=False)
+        return self._job.workspace.run(partial(self._fill_directly, fill) if fill else self._round)
+
+    def read_into(self, memory: torch.Tensor) -> torch.Tensor:
+        fill = self._job.weight.filler_in(self.dtype, use_maps=True)
+        if not fill:
+            return super().read_into(memory)
+        out, start = memory.view(self.rows, self.columns), 0
+        is_in_place = (self._job.workspace.device, dtypes.to_torch(self.dtype)) == (out.device, out.dtype)
+        for rows in self._job.workspace.run(partial(self._fill_directly, fill, out if is_in_place else None)):
+            if not is_in_place:
+                out[start : start + len(rows)] = rows
+            start += len(rows)
+        return out.view(self.shape)
+
+    def _fill_directly(self, fill: Fill, into: torch.Tensor | None = None) -> Iterator[torch.Tensor]:
+        workspace, dtype = self._job.workspace, dtypes.to_torch(self.dtype)
+        for start, stop in self.spans(workspace.device):
+            if into is None:
+                rows = torch.empty((stop - start, self.columns), dtype=dtype, device=workspace.device)
+            else:
+                rows = into[start:stop]
+            fill(rows, start)
+            if not rows.sum().isfinite():  # which is quicker than the search for a peak
+                workspace.peak(self._job.name, rows, is_copy=False)
+            yield rows
 
     def _round(self) -> Iterator[torch.Tensor]:
         dtype = dtypes.to_torch(self.dtype)

@@ -33,3 +33,7 @@ def test_a_model_that_is_not_loaded_takes_the_same_lora_names_under_dynamic_vram
     plain = under_the_rig("names_of_unloaded_models", False)
     assert all(plain.values()) and plain["flux as int8"] == plain["flux"]
     assert under_the_rig("names_of_unloaded_models", True) == plain
+
+
+def test_a_blend_is_read_from_the_hosts_maps_and_is_saved_as_it_was_sampled(under_the_rig):
+    assert under_the_rig("blend_from_maps") == (0, True)

@@ -94,3 +94,7 @@ def test_ties_that_the_gpu_computed_is_not_taken_for_edited_but_an_edit_is(saved
 @pytest.mark.parametrize("job", ["load", "save", "extract", "copy"])
 def test_the_host_is_asked_to_make_room(job, on_device):
     on_device("the_host_makes_room", job)
+
+
+def test_a_blend_straight_in_bf16_is_float32s_rounded_once(on_device):
+    assert on_device("blend_differences") == [0, 0]

@@ -15,6 +15,7 @@ import torch
 
 import weightloom
 from support import gpu_graphs, shortcuts
+from support.blending import values_that_differ
 from support.files import relative_error
 from support.gpu_states import STATES, computing_in, dynamic_vram, held
 from support.gpu_table import digest_and_delete
@@ -290,3 +291,7 @@ def the_host_makes_room(job):
             assert "ran out of memory" not in host.report["text"]
             assert (model.loaded_size() == loaded_bytes) == (job == "copy")
     host.reset()
+
+
+def blend_differences():
+    return [values_that_differ(device) for device in ("cpu", GPU)]

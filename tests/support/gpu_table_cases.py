@@ -7,9 +7,11 @@ import os
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load
 
 from support import shortcuts
 from support.gpu_graphs import GROUPS, write_models
@@ -84,3 +86,19 @@ def names_of_unloaded_models(dynamic):
         convert(flux, flux.with_stem("names_int8"), precision="int8", force=True)
         names["flux as int8"] = sorted(spellings_for_file(open_checkpoint(flux.with_stem("names_int8"))))
     return names
+
+
+@torch.inference_mode()
+def blend_from_maps():
+    """How many weights are read from their files while a merge is computed, and whether its file equals it."""
+    from weightloom.loaders.files.stored import FileWeight
+
+    host, read = _host(), FileWeight.raw
+    with computing_in("bf16"), dynamic_vram(True):
+        a, b = (host.model(f"{name}.safetensors") for name in ("z_image", "z_image_b"))
+        merged = host.ours("Merge", model_a=a, model_b=b, method="blend", ratio=0.3)
+        with patch.object(FileWeight, "raw", autospec=True, side_effect=read) as raw:
+            live = {name: weight.clone() for name, weight in merged.model.diffusion_model.named_parameters()}
+        host.sample(merged, size=32)
+        saved = load(host.save(model=merged)[0].read_bytes())
+    return raw.call_count, all(torch.equal(saved[name], weight) for name, weight in live.items())
