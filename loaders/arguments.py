@@ -192,7 +192,9 @@ def _add_new_lora_options(command: argparse.ArgumentParser, rank: int | None, ab
 def _inspect_command(command: argparse.ArgumentParser) -> None:
     command.add_argument("paths", nargs="+", metavar="PATH")
     command.add_argument("--json", action="store_true")
-    command.add_argument("--problems", action="store_true", help="list only the files that will not load")
+    either = command.add_mutually_exclusive_group()
+    either.add_argument("--problems", action="store_true", help="list only the files that will not load")
+    either.add_argument("--hash", action="store_true", help="read each file whole, for the hash that Civitai shows")
 
 
 def _add_each(command: argparse.ArgumentParser) -> None:

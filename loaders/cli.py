@@ -21,8 +21,10 @@ from .core.errors import WeightloomError
 from .core.report import Progress, Report, no_progress
 from .core.wording import counted, first_few, one_line
 from .files.container import GGUF_SUFFIX
+from .files.hashes import hashing_ahead
 from .files.output import SUFFIX
 from .files.sources import Source, locate
+from .files.stored import SourceFile
 from .jobs.each import Batch, Ending, each, state_of
 from .jobs.inspection import inspect, models_among
 from .jobs.problems import find_problems
@@ -132,8 +134,15 @@ def _loras(args: argparse.Namespace) -> list[Lora]:
     return [replace(lora, allow_unmatched=args.allow_unmatched) for lora in args.lora]
 
 
+def _main_files(args: argparse.Namespace) -> list[SourceFile]:
+    """The models that a convert or a merge reads, where each is plainly one file."""
+    names = {"convert": "sources", "merge": "models"}
+    paths = [Path(source) for source in getattr(args, names.get(args.command, ""), ())]
+    return [SourceFile.at(locate(path)) for path in paths if os.path.isfile(path)]
+
+
 def _run_job(args: argparse.Namespace) -> Report:
-    with _progress_bar() as progress:
+    with _progress_bar() as progress, hashing_ahead(_main_files(args)):
         report = _JOBS[args.command](args, progress)
     report.take_over(getattr(args, "remarks", Report()))
     empty = [key for key, value in getattr(args, "meta", ()) if not value.strip()]
@@ -203,7 +212,7 @@ def _list_problems(args: argparse.Namespace) -> int:
 
 def _inspect(args: argparse.Namespace) -> int:
     """Describe each model, and return the exit status. Each one's first problem goes to stderr."""
-    inspections = [inspect(path) for path in models_among(args.paths)]
+    inspections = [inspect(path, hash=args.hash) for path in models_among(args.paths)]
     if args.json:
         described = [inspection.as_dict() for inspection in inspections]
         print(json.dumps(described[0] if len(described) == 1 else described, indent=2))

@@ -157,19 +157,14 @@ def parse_any_json(text: bytes | str) -> object:
 
 def _is_too_deep(value: object) -> bool:
     """True if objects and arrays nest deeper than the limit. It goes level by level, so that it needs no recursion."""
-    if not isinstance(value, dict | list):
-        return False
     level = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        next_level = []
-        for parent in level:
-            children = parent.values() if isinstance(parent, dict) else parent
-            for child in children:
-                if isinstance(child, dict | list):
-                    next_level.append(child)
-        if not next_level:
+    for _ in range(MAX_JSON_DEPTH + 1):
+        parents = [one for one in level if type(one) is dict or type(one) is list]
+        if not parents:
             return False
-        level = next_level
+        level = []
+        for parent in parents:
+            level.extend(parent.values() if type(parent) is dict else parent)
     return True
 
 
@@ -269,7 +264,7 @@ def _text_fields(metadata: object) -> dict[str, str]:
 
 
 def _are_sizes(values: object) -> bool:
-    return isinstance(values, list) and all(is_valid_size(value) for value in values)
+    return isinstance(values, list) and all(map(is_valid_size, values))
 
 
 def _weight_from_entry(file: SourceFile, key: str, entry: Any, data_start: int) -> FileWeight:

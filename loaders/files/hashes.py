@@ -6,10 +6,12 @@ import hashlib
 import mmap
 import os
 import re
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from .stored import SourceFile
@@ -17,6 +19,7 @@ from .stored import SourceFile
 BLOCK_BYTES = 1 << 20
 _SHA256 = re.compile("[0-9a-f]{64}")
 _POLL_SECONDS = 0.2
+_NICENESS = 10
 
 
 def block_buffer() -> memoryview:
@@ -51,6 +54,14 @@ def civitai_hash(sha256: str) -> str:
     return sha256[:10]
 
 
+def civitai_note(name: str, sha256: str) -> str:
+    """Say a whole file's hashes, for a report."""
+    return (
+        f"Civitai will show the hash of {name} as {civitai_hash(sha256).upper()} (AutoV2). "
+        f"The whole file's SHA-256 is {sha256}."
+    )
+
+
 def _cache_entry(file: SourceFile) -> Path:
     """Return the path where this file's hash is remembered. Any change to the file gives another path."""
     with file.opened() as stream:
@@ -60,16 +71,39 @@ def _cache_entry(file: SourceFile) -> Path:
     return cache_folder() / "hashes" / hashlib.sha256(identity.encode()).hexdigest()
 
 
+def _give_way() -> None:
+    """Have this thread take the time that the job's other threads leave. Only Linux sets that for one thread."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(_NICENESS)
+
+
 class _StoppedError(Exception):
     """Ends a hash that nobody is waiting for any more."""
+
+
+_head_start: ContextVar[SourceHashes | None] = ContextVar("weightloom_head_start", default=None)
+
+
+@contextmanager
+def hashing_ahead(files: Iterable[SourceFile]) -> Iterator[None]:
+    """Start on files that a job in this block will want hashed. The disk is idle while torch is imported."""
+    with SourceHashes() as hashes:
+        hashes.start(files)
+        token = _head_start.set(hashes)
+        try:
+            yield
+        finally:
+            _head_start.reset(token)
 
 
 class SourceHashes:
     """A context manager that hashes files in the background and stops when it is left."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1, "weightloom-hash")
-        self._futures: dict[SourceFile, Future[str]] = {}
+        self._pool = ThreadPoolExecutor(1, "weightloom-hash", initializer=_give_way)
+        ahead = _head_start.get()
+        self._futures: dict[SourceFile, Future[str]] = dict(ahead._futures) if ahead else {}
         self._stopped = threading.Event()
 
     def __enter__(self) -> SourceHashes:

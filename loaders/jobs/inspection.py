@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,10 @@ from ..families.generic import GENERIC
 from ..families.relatives import relative_in
 from ..families.sizing import sizes_of
 from ..families.survey import Contents, Found, Opened, survey
+from ..files.hashes import SourceHashes, civitai_note
 from ..files.shards import Tensors
 from ..files.sources import Source, models_in
-from ..lora.file import describe_modules, read_lora, unknown_type
+from ..lora.file import LoraFile, describe_modules, read_lora, unknown_type
 from ..lora.guess import made_for
 from ..lora.names import is_text_module
 from ..lora.peft import read_config
@@ -65,6 +67,8 @@ class Inspection:
     notes: list[str] = field(default_factory=list)
     bytes_at: dict[str, int] = field(default_factory=dict)
     """About how large it would be at each precision."""
+    sha256: dict[str, str] = field(default_factory=dict)
+    """Of each whole file, if that was asked for."""
 
     def as_dict(self) -> dict[str, Any]:
         return copy.deepcopy(vars(self))
@@ -120,12 +124,18 @@ def _metadata_lines(metadata: Mapping[str, str]) -> list[str]:
     return lines
 
 
-def inspect(source: Source) -> Inspection:
-    """Describe a model, a folder or a LoRA. A bad file is no error here: it is listed under `problems`."""
+def inspect(source: Source, *, hash: bool = False) -> Inspection:
+    """Describe a model, a folder or a LoRA. A bad file is no error here: it is listed under `problems`.
+
+    With `hash`, each file is read whole, for the hash that Civitai shows.
+    """
     result = Inspection(Path(source).name)
     report = Report()
     try:
-        _describe(survey(source), result, report)
+        contents = survey(source)
+        if hash:
+            _add_hashes(contents, result, report)
+        _describe(contents, result, report)
     except WeightloomError as error:
         result.problems.append(str(error))
     result.problems = list(dict.fromkeys(result.problems))
@@ -135,6 +145,23 @@ def inspect(source: Source) -> Inspection:
     return result
 
 
+def is_sound_lora(source: Source) -> bool:
+    """True for a LoRA in which `inspect` would find no problem. It makes the same checks, and describes nothing."""
+    with suppress(WeightloomError):
+        contents = survey(source)
+        if contents.is_lora and not contents.errors:
+            open_as_is(contents)
+            lora_file, _ = _read_with_alpha(contents.sets[0], Report())
+            return not lora_file.unknown
+    return False
+
+
+def _read_with_alpha(tensors: Tensors, report: Report) -> tuple[LoraFile, str]:
+    """A LoRA's modules, and where their alpha comes from."""
+    lora_file = read_lora(tensors)
+    return lora_file, Scaling(tensors, lora_file.modules, read_config(tensors, report)).alpha_source()
+
+
 def models_among(sources: Iterable[Source]) -> Iterator[Source]:
     """Yield each source, or each model under it if it is a folder of unrelated ones."""
     for source in sources:
@@ -142,6 +169,13 @@ def models_among(sources: Iterable[Source]) -> Iterator[Source]:
             yield from models_in(source)
         except WeightloomError:  # which inspecting it will say
             yield source
+
+
+def _add_hashes(contents: Contents, result: Inspection, report: Report) -> None:
+    with SourceHashes() as hashes:
+        for file in dict.fromkeys(shard for tensors in contents.sets for shard in tensors.shards):
+            result.sha256[file.name] = hashes.result(file)
+            report.note(civitai_note(file.name, result.sha256[file.name]))
 
 
 def _describe(contents: Contents, result: Inspection, report: Report) -> None:
@@ -227,8 +261,7 @@ def _describe_lora(contents: Contents, tensors: Tensors, result: Inspection, rep
     checkpoint = open_as_is(contents)
     _summarise(result, checkpoint, f"{model_label or ''} LoRA".strip())
 
-    lora_file = read_lora(tensors)
-    config = read_config(tensors, report)
+    lora_file, alpha_from = _read_with_alpha(tensors, report)
     modules = lora_file.modules
     if lora_file.unknown:
         result.problems.append(str(unknown_type(tensors.name, lora_file.unknown)))
@@ -240,7 +273,7 @@ def _describe_lora(contents: Contents, tensors: Tensors, result: Inspection, rep
         "rank": rank.removeprefix("rank "),
         "modules": len(modules),
         "text_encoder_modules": len(text_modules),
-        "alpha_from": Scaling(tensors, modules, config).alpha_source(),
+        "alpha_from": alpha_from,
         "trigger_words": trigger_words(with_triggers(tensors.metadata, triggers_of(tensors, report))),
     }
     _summarise(result, checkpoint, f"{model_label or ''} {kinds}".strip(), rank)

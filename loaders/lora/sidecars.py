@@ -34,8 +34,8 @@ def _sibling(lora: Path, ending: str) -> Path:
 
 def sidecar_notes(lora: Path) -> dict[str, SourceFile]:
     """The sidecars that exist and may hold trigger words, by ending."""
-    paths = {ending: _sibling(lora, ending) for ending in _TRIGGER_FIELDS}
-    return {ending: SourceFile.at(path) for ending, path in paths.items() if os.path.isfile(path)}
+    stem = str(lora).removesuffix(lora.suffix)  # as text, since each run asks this of every LoRA
+    return {ending: SourceFile.at(Path(stem + ending)) for ending in _TRIGGER_FIELDS if os.path.isfile(stem + ending)}
 
 
 def triggers_of(lora: Tensors, report: Report) -> str:

@@ -13,7 +13,7 @@ from ..core.weights import Stored
 from ..files.container import Container
 from ..files.editing import Changes, edited_header
 from ..files.formats import SAFETENSORS, Format, Gguf
-from ..files.hashes import SourceHashes, civitai_hash, sha256_of
+from ..files.hashes import SourceHashes, civitai_note, sha256_of
 from ..files.output import Component, Output
 from ..files.staging import staged
 from ..files.stored import Extent, SourceFile
@@ -108,7 +108,8 @@ class SaveJob:
         """Yield a hidden path for about `size` bytes, which is published if the block ends without an error."""
         with staged(self.output.path, size) as result:
             yield result.path
-            if not components:  # a pass of its own, since the header comes first in the file and is written last
+            # Civitai's hash takes a pass of its own, since the header comes first in the file and is written last.
+            if (self.options.card or self.options.is_release) and not components:
                 self._sha256 = sha256_of(SourceFile.at(result.path), on_block=lambda size: self.advance())
             self.advance()  # the last chance to cancel
             self.path = self.output.publish(result, self.report, components)
@@ -150,10 +151,7 @@ class SaveJob:
                 "Edit File takes it out (weightloom edit --remove workflow)."
             )
         if self._sha256:
-            self.report.note(
-                f"Civitai will show the hash of {self.path.name} as {civitai_hash(self._sha256).upper()} (AutoV2). "
-                f"The whole file's SHA-256 is {self._sha256}."
-            )
+            self.report.note(civitai_note(self.path.name, self._sha256))
 
     def report_left_out(self, inputs: Iterable[Provenance]) -> None:
         """Name whatever these inputs hold and the output does not."""

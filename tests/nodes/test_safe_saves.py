@@ -1,6 +1,7 @@
 """With no setting changed, a saved file is private, can be found, and is called verified only if it is."""
 
 import base64
+import hashlib
 import io
 import json
 
@@ -16,6 +17,7 @@ from support.random_models import BY_NAME, STOCK_ANIMA, main_layers, random_lora
 
 import weightloom
 from weightloom import WeightloomError
+from weightloom.loaders.cli import run
 
 LORA = random_lora(main_layers("anima"))
 
@@ -185,3 +187,14 @@ def test_edit_file_writes_no_copy_when_there_is_nothing_to_take_out(host):
     host.ours("EditFile", file_name="loras/anima.safetensors", filename_prefix="scratch/clean", remove_training=True)
     assert (host.report["summary"], host.report["written"]) == ("Not saved", [])
     assert "has no training to take out" in host.report["warnings"][0]
+
+
+def test_civitais_hash_is_given_for_a_release_and_on_request(host, capsys):
+    inputs = {"file_name": "diffusion_models/anima.safetensors"}
+    host.save("Convert", **inputs)
+    assert "AutoV2" not in host.report["text"]
+    for release in ({"add_number": "if taken"}, {"card": host.ours("ModelCard", title="Mine")}):
+        path, _ = host.save("Convert", **inputs, **release)
+        expected = f"as {hashlib.sha256(path.read_bytes()).hexdigest()[:10].upper()} (AutoV2)"
+        assert expected in host.report["text"]
+    assert run(["inspect", str(path), "--hash"]) == 0 and expected in capsys.readouterr().out

@@ -77,6 +77,7 @@ class SaveRequest:
         options = replace(
             self.options,
             workflow=self.workflow.fields,
+            is_release=not self.always_numbered,
             device=compute_device(),
             free_memory=free_gpu_memory,
             progress=progress_bar(),
