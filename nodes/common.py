@@ -25,7 +25,7 @@ from ..loaders.host.catalog.lora_rows import check_rows
 from ..loaders.host.catalog.lora_stack import our_settings_in
 from ..loaders.host.catalog.watching import watch
 from ..loaders.host.compare.measuring import note_warnings
-from ..loaders.host.graph import was_queued_in_browser
+from ..loaders.host.graph import is_for_a_job, was_queued_in_browser
 from ..loaders.host.saving.filename_prefix import read_prefix
 from ..loaders.merge.methods import read_shares
 from ..loaders.quant.precision import PRECISIONS, RUNNABLE, Precision
@@ -127,9 +127,8 @@ class Node(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def file_input(cls, name: str, tooltip: str, first: str | None = None) -> Any:
         """Return a drop-down of files. `first` is an entry to put above them."""
-        options = list(dropdowns.names_on(cls.FILES[name]))
-        if first:
-            options.insert(0, first)
+        # The host asks several times for each node of a job. The node looks for its own file then, and needs no list.
+        options = dropdowns.names_on(cls.FILES[name], first, may_be_old=is_for_a_job())
         return io.Combo.Input(name, options=options, tooltip=tooltip)
 
     @classmethod
@@ -212,7 +211,7 @@ def lora_stack_input() -> Any:
 def adapter_input() -> Any:
     return io.Combo.Input(
         "llm_adapter_name",
-        options=[FROM_THE_MODEL, *dropdowns.names_on("adapter")],
+        options=dropdowns.names_on("adapter", FROM_THE_MODEL, may_be_old=is_for_a_job()),
         default=FROM_THE_MODEL,
         advanced=True,
         optional=True,

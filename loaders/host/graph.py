@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -67,6 +68,16 @@ def prompt_being_queued() -> Prompt:
     """The prompt that the host is checking. Empty if it did not come through the server."""
     prompt: Prompt = (_being_queued.get() or {}).get("prompt", {})
     return prompt
+
+
+def is_for_a_job() -> bool:
+    """True while the server checks or runs a job, and false while it answers anything else."""
+    try:
+        is_worker = asyncio.get_running_loop() is not host("server:PromptServer").instance.loop
+    except (WeightloomError, AttributeError, RuntimeError):  # no server, or no loop in this thread
+        return False
+    # An old aiohttp may leave a request's context to the next, so the page's request for every node is told apart.
+    return is_worker or (_being_queued.get() is not None and not host("folder_paths:cache_helper").active)
 
 
 def workflow_of(prompt_id: str) -> object:

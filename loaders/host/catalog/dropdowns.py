@@ -69,19 +69,22 @@ SHELVES = {
 }
 
 
-def names_on(shelf_name: str) -> list[str]:
-    """The choices of a drop-down."""
+def names_on(shelf_name: str, first: str | None = None, *, may_be_old: bool = False) -> list[str]:
+    """The choices of a drop-down, which the caller must not change. `first` is an entry to put above the files.
+
+    With `may_be_old`, folders that have been listed are not looked at again.
+    """
     try:
-        listings = tuple(in_folder(folder) for folder in SHELVES[shelf_name].folders)
-        return list(_names_on(shelf_name, listings, in_hub()))
+        listings = tuple(in_folder(folder, may_be_old=may_be_old) for folder in SHELVES[shelf_name].folders)
+        return _names_on(shelf_name, first, listings, in_hub())
     except WeightloomError:  # the host lacks a function: register anyway, and say so when the node runs
-        return []
+        return [first] if first else []
 
 
 @lru_cache(maxsize=2 * len(SHELVES))
-def _names_on(shelf_name: str, listings: tuple[Listing, ...], hub_listing: Listing) -> list[str]:
+def _names_on(shelf_name: str, first: str | None, listings: tuple[Listing, ...], hub_listing: Listing) -> list[str]:
     shelf = SHELVES[shelf_name]
-    names: list[str] = []
+    names = [first] if first else []
     for folder, listing in zip(shelf.folders, listings, strict=True):
         for name in listing.names:
             if folder == shelf.home:

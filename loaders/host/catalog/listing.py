@@ -65,14 +65,14 @@ def roots_of(folder: str) -> list[str]:
     return roots
 
 
-def in_folder(folder: str) -> Listing:
+def in_folder(folder: str, *, may_be_old: bool = False) -> Listing:
     """A model folder's files, with each set of shards once.
 
     The host's own list has no GGUF files and no diffusers folders.
     """
     roots = roots_of(folder)
     key = (folder, *roots)
-    if key not in _folders or not _folders[key].is_current():
+    if key not in _folders or not (may_be_old or _folders[key].is_current()):
         _folders[key] = _list_folder(folder, roots)
     return _folders[key]
 
