@@ -29,6 +29,7 @@ class Measurement:
     part_seconds: float = 0
     rise: float = 0
     result: float = 0
+    range_seconds: float = 0
 
 
 def _wait(process: subprocess.Popen[bytes]) -> int:

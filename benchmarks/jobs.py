@@ -160,6 +160,7 @@ def gpu_host(*, dynamic: bool):
         from support import dynamic_vram as rig
     import_pack()
     import torch
+    from support import shortcuts
     from support.gpu_states import computing_in, dynamic_vram
     from support.in_process import Host
 
@@ -168,6 +169,7 @@ def gpu_host(*, dynamic: bool):
 
     if dynamic:
         rig.install()
+    shortcuts.sum_in_float32()  # as a GPU does; most CPUs are so slow in bf16 that the step would hide all else
     for setting in (torch.inference_mode(), computing_in("bf16"), dynamic_vram(dynamic)):
         settings.enter_context(setting)
     return host, settings
@@ -202,6 +204,9 @@ def strengths(patcher: str, precision: str) -> None:
                 "ApplyLoras", model=base, lora_stack=host.stack(last, strength, lora_stack=stack)
             ),
         }
+        ways["range_seconds"] = lambda end: host.ours(
+            "ApplyLoras", model=base, lora_stack=host.stack(last, 0.7, end=end, lora_stack=stack)
+        )
         for key, way in ways.items():
             seconds = []
             for strength in (0.1, 0.2, 0.3, 0.4):
@@ -286,14 +291,15 @@ def merge_and_save() -> None:
 def steps(compute: str) -> None:
     import_pack()
     import torch
-    from support import step_cost
+    from support import shortcuts, step_cost
     from support.gpu_states import computing_in
     from support.in_process import Host
 
     host = Host(BASE)
+    shortcuts.install()
     step_cost.write_models(BASE / "models", 2)
     with torch.inference_mode(), computing_in(compute):
-        for precision in ("fp8_scaled", "int8"):
+        for precision in ("keep", "fp8_scaled", "int8"):
             for label, cost in step_cost.measure(host, precision, steps=4, rounds=3).items():
                 RESULT[f"{precision}, {label}"] = cost.step_seconds
 

@@ -13,7 +13,9 @@ from pathlib import Path
 
 from comfy_server import Server, serve
 from environment import copy_pack
+from safetensors.torch import load_file
 from support.random_models import BY_NAME, STOCK_ANIMA, main_layers, random_lora, random_model, write
+from workflows import lora_rows, node
 
 LORAS, FOLDERS, REPOSITORIES, CHAINED, ROUNDS = 5000, 25, 300, 20, 21
 LAYOUTS = 100
@@ -35,6 +37,8 @@ def _fill(folder: Path) -> None:
     for path in paths:
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(lora, path)
+    for number in range(CHAINED):
+        write(paths[number], load_file(lora), metadata={"ss_output_name": f"trained_{number}"})
 
 
 def _prompt(*, ours: bool) -> dict[str, object]:
@@ -54,12 +58,21 @@ def _prompt(*, ours: bool) -> dict[str, object]:
     return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
 
 
+def _one_node(*, tags: bool) -> dict[str, object]:
+    """The same LoRAs in one LoRAs node. Half of the tags have the name that theirs was trained under."""
+    names = [_name(number) for number in range(CHAINED)]
+    text = " ".join(f"<lora:{'trained' if number % 2 else 'lora'}_{number}:0.5>" for number in range(CHAINED))
+    nodes = {"text": node("PrimitiveString", value=text if tags else "")}
+    nodes["loras"] = node("WeightloomLoras", loras="[]" if tags else lora_rows(*names), text=["text", 0])
+    return nodes | {"end": node("PreviewAny", source=["loras", 0])}
+
+
 def _run(server: Server, prompt: dict[str, object]) -> None:
-    server.wait(server.queue(prompt), pause=0.005)
+    server.wait(server.queue(prompt), pause=0.002)
 
 
 def measure() -> dict[str, tuple[float, float]]:
-    """Median seconds, stock's and ours."""
+    """Median seconds: stock's and ours, or for tags, the rows' and theirs."""
     with tempfile.TemporaryDirectory() as temporary:
         _fill(folder := Path(temporary))
         copy_pack(folder / "ours/custom_nodes/weightloom")
@@ -82,17 +95,26 @@ def measure() -> dict[str, tuple[float, float]]:
                         job(server)
                         times.append(time.perf_counter() - start)
                 found[label] = statistics.median(seconds[0][1:]), statistics.median(seconds[1][1:])
+            medians = []
+            for tags in (False, True):  # not in turn, which would empty the cache
+                times = []
+                for _ in range(1 + 3 * ROUNDS):
+                    start = time.perf_counter()
+                    _run(ours, _one_node(tags=tags))
+                    times.append(time.perf_counter() - start)
+                medians.append(statistics.median(times[1:]))
+            found[f"a cached run of {CHAINED} tags, against rows"] = medians[0], medians[1]
             assert len(ours.request("/weightloom/loras")) == LORAS + REPOSITORIES
     return found
 
 
-def fill_with_real_headers(folder: Path) -> None:
+def fill_with_real_headers(folder: Path, count: int = LORAS) -> None:
     """LoRAs with a real-size Anima's 840 tensors, in 100 layouts, each with its own metadata. One in 100 is cut short.
 
     Their data is never read, and is left as holes.
     """
     layers = main_layers("anima", **BY_NAME["anima"].published[0])
-    for number in range(LORAS):
+    for number in range(count):
         rank = 1 + number % LAYOUTS
         header: dict[str, object] = {"__metadata__": {"ss_output_name": str(number), "ss_tag_frequency": "x" * 20_000}}
         end = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -143,6 +144,9 @@ def steps(bench: Bench) -> None:
             print(f"  {compute}, {label}: {value:.3f} s a step")
         ratio = seconds["fp8_scaled, Apply LoRAs"] / seconds["fp8_scaled, no LoRA"]
         target(f"{compute}, an FP8 step with five LoRAs against one with none", ratio, at_most=1.15)
+        for precision in ("keep", "fp8_scaled", "int8"):
+            ratio = seconds[f"{precision}, with ranges"] / seconds[f"{precision}, no LoRA"]
+            target(f"{compute}, {precision}, a step inside five LoRAs' ranges", ratio, at_most=1.15)
 
 
 def strengths(bench: Bench) -> None:
@@ -153,6 +157,8 @@ def strengths(bench: Bench) -> None:
             )
             print(f"  a new strength and one step: {found.part_seconds:.2f} s, stock {found.result:.2f} s")
             target(f"{patcher}, {precision}, times stock's time", found.part_seconds / found.result, at_most=1)
+            print(f"  a new range and one step: {found.range_seconds:.2f} s")
+            target("a new range, times a new strength's time", found.range_seconds / found.part_seconds, at_most=1.05)
 
 
 def tries(bench: Bench) -> None:
@@ -160,10 +166,11 @@ def tries(bench: Bench) -> None:
         bench.model(f"{name}_b")
         commands = {f"{name}, {what}": bench.job("tries", what, name) for what in ("merge", "stock", "loader", "cells")}
         merge, stock, loader, cells = bench.compare(commands, bench.model(name))
-        print(f"  ModelMergeSimple holds {stock.result:.2f} models")
-        target("four merges, models' worth of RAM", merge.result, at_most=1.3)
-        target("four loads with another LoRA strength, models' worth of RAM", loader.result, at_most=1.3)
-        target("six cells, models' worth of RAM", cells.result, at_most=1.3)
+        if name == "anima":  # the other is so small that its RAM is lost in the noise
+            print(f"  ModelMergeSimple holds {stock.result:.2f} models")
+            target("four merges, models' worth of RAM", merge.result, at_most=1.3)
+            target("four loads with another LoRA strength, models' worth of RAM", loader.result, at_most=1.3)
+            target("six cells, models' worth of RAM", cells.result, at_most=1.3)
         ratio = merge.part_seconds / stock.part_seconds
         target("a new ratio's first step, times ModelMergeSimple's time", ratio, at_most=1)
 
@@ -184,22 +191,27 @@ def doras(bench: Bench) -> None:
 def library(bench: Bench) -> None:
     from library import measure
 
-    for (label, (stock, ours)), most in zip(measure().items(), (3, 1.3), strict=True):
-        print(f"  {label}: {ours:.3f} s, stock {stock:.3f} s")
-        target(f"{label}, times stock's time", ours / stock, at_most=most)
+    for (label, (stock, ours)), most in zip(measure().items(), (1.5, 1.3, 1), strict=True):
+        print(f"  {label}: {ours:.4f} s against {stock:.4f} s")
+        target(f"{label}, the ratio", ours / stock, at_most=most)
 
 
 def problems(bench: Bench) -> None:
-    from library import fill_with_real_headers
+    from library import LAYOUTS, LORAS, fill_with_real_headers
 
-    with tempfile.TemporaryDirectory() as folder:
-        fill_with_real_headers(Path(folder))
-        began = time.perf_counter()
-        command = [sys.executable, ROOT, "inspect", folder, "--problems"]
-        last_line = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()[-1]
-        seconds = time.perf_counter() - began
-    assert last_line == "50 of 5000 files will not load.", last_line
-    target("inspect --problems on 5,000 LoRAs, seconds", seconds, at_most=60)
+    def seconds_for(count: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            fill_with_real_headers(Path(folder), count)
+            began = time.perf_counter()
+            command = [sys.executable, ROOT, "inspect", folder, "--problems"]
+            output = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+            seconds = time.perf_counter() - began
+        assert output.splitlines()[-1] == f"{math.ceil(count / 101)} of {count} files will not load.", output[-200:]
+        return seconds
+
+    few, unlike, whole = (seconds_for(count) for count in (3, LAYOUTS, LORAS))
+    target("inspect --problems on a LoRA like no other, ms", 1000 * (unlike - few) / (LAYOUTS - 3), at_most=12)
+    target("inspect --problems on 5,000 LoRAs, seconds", whole, at_most=60)
 
 
 def start(bench: Bench) -> None:
@@ -269,7 +281,8 @@ def main() -> None:
         parser.error(f"choose from {', '.join(PARTS)}")
     enter(tools=True)
     (args.folder / "custom_nodes").mkdir(parents=True, exist_ok=True)
-    for name in args.parts or PARTS:
+    # In this order, since the last few make this process large, and a child's peak memory starts from its parent's.
+    for name in [part for part in PARTS if part in (args.parts or PARTS)]:
         print(f"\n{name}", flush=True)
         PARTS[name](Bench(args.folder.resolve(), args.repeats, args.device))
     shutil.rmtree(args.folder / "output", ignore_errors=True)

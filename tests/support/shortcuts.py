@@ -40,6 +40,10 @@ def install(*, gpu=True):
 
     torch._int_mm = _int8_product
     if gpu:
-        for owner, names in ((torch.nn.functional, ("linear", "conv2d", "conv3d")), (torch, ("bmm", "baddbmm"))):
-            for name in names:
-                setattr(owner, name, _summed_in_float32(getattr(owner, name)))
+        sum_in_float32()
+
+
+def sum_in_float32():
+    for owner, names in ((torch.nn.functional, ("linear", "conv2d", "conv3d")), (torch, ("bmm", "baddbmm"))):
+        for name in names:
+            setattr(owner, name, _summed_in_float32(getattr(owner, name)))

@@ -10,6 +10,7 @@ from support.random_models import BY_NAME, main_layers, random_lora, random_mode
 
 LORAS, RANK, PIXELS, TOKENS = 5, 32, 512, 512
 NO_LORA, STOCK, OURS = "no LoRA", "stock LoRA nodes", "Apply LoRAs"
+RANGED = "with ranges"
 
 
 @dataclass
@@ -52,13 +53,15 @@ def _time(host, model, steps):
 
 
 def measure(host, precision, *, steps, rounds):
-    """Medians. The three take turns, so that a slow moment of the machine slows them all."""
+    """Medians. They take turns, so that a slow moment of the machine slows them all."""
     base = stock = host.model("wide.safetensors", precision)
-    stack = None
+    stack = ranged = None
     for name in (f"wide_{seed}.safetensors" for seed in range(LORAS)):
         stack = host.stack(name, 0.7, lora_stack=stack)
+        ranged = host.stack(name, 0.7, end=0.99, lora_stack=ranged)  # which every step falls inside
         stock = host.stock("LoraLoaderModelOnly", model=stock, lora_name=name, strength_model=0.7)
     models = {NO_LORA: base, STOCK: stock, OURS: host.ours("ApplyLoras", model=base, lora_stack=stack)[0]}
+    models[RANGED] = host.ours("ApplyLoras", model=base, lora_stack=ranged)[0]
     runs = [{label: _time(host, model, steps) for label, model in models.items()} for _ in range(rounds)]
     return {
         label: Cost(*map(statistics.median, zip(*(vars(run[label]).values() for run in runs), strict=True)))
