@@ -148,7 +148,8 @@ def model_rows(host, family, precision):
         yield Row("effect of a faint LoRA", lambda: sample(faint) - sample(a), "loader", tolerance=0.1)
     yield row("Apply with merge", apply(a, family, on_quantised="merge"), "stock LoRA")
     yield row("Apply, stock LoRA, Apply", apply(stock_lora(applied), f"{family}_mixed"), "stock LoRA", "Apply LoRAs")
-    yield from _ranged_rows(host, a, family, steady)
+    # int8 rounds the second step's inputs, which turns the first step's last bits into its own noise.
+    yield from _ranged_rows(host, a, family, steady, tolerance=0.01 if precision == "int8" else 0.0)
     yield row("Merge", merged, saved=True)
     yield row("Merge, Apply", apply(merged, f"{family}_mixed", family), steady, "Merge")
     yield row("Apply, Merge, Merge", merge(merge(applied, b), a), saved=True)
@@ -178,24 +179,26 @@ def model_rows(host, family, precision):
         yield row("Apply, ControlNet", controlled, "stock LoRA", "Apply LoRAs")
 
 
-def _ranged_rows(host, model, family, control):
+def _ranged_rows(host, model, family, control, tolerance=0.0):
     """Every adapter in the first of two steps and a plain LoRA in the second, against a sampler for each step."""
     names = (f"{family}_mixed", family)
     rows = [{"name": f"{names[0]}.safetensors", "end": 0.5}, {"name": f"{names[1]}.safetensors", "start": 0.5}]
     stack = host.ours("Loras", loras=json.dumps([row | {"strength": 0.8} for row in rows]))[0]
     ranged = host.ours("ApplyLoras", model=model, lora_stack=stack)[0]
     early, late = (_apply(host, model, name) for name in names)
-    yield Row("two samplers", partial(host.sample_in_turn, [early, late], _PICTURE_SIDE), control, "loader")
+    in_turn = partial(host.sample_in_turn, [early, late], _PICTURE_SIDE)
+    yield Row("two samplers", in_turn, control, "loader", tolerance=tolerance)
     run = partial(host.sample_in_turn, [ranged], _PICTURE_SIDE)
-    yield Row("Apply with ranges", run, control, "loader", equals="two samplers")
+    yield Row("Apply with ranges", run, control, "loader", tolerance=tolerance, equals="two samplers")
 
 
 def low_bit_rows(host, family, precision):
     """Dynamic VRAM rounds the smallest of these layers again, so the loader is the control."""
     model = host.model(f"{family}.safetensors", precision)
     applied = _apply(host, model, family, f"{family}_mixed")
-    yield Row("loader", partial(host.sample, model))
-    yield Row("Apply LoRAs", partial(host.sample, applied), "loader", "loader", partial(_save, host, model=applied))
+    sample = partial(host.sample, size=_PICTURE_SIDE)
+    yield Row("loader", partial(sample, model))
+    yield Row("Apply LoRAs", partial(sample, applied), "loader", "loader", partial(_save, host, model=applied))
     yield from _ranged_rows(host, model, family, "loader")
 
 

@@ -44,6 +44,6 @@ def install(*, gpu=True):
 
 
 def sum_in_float32():
-    for owner, names in ((torch.nn.functional, ("linear", "conv2d", "conv3d")), (torch, ("bmm", "baddbmm"))):
+    for owner, names in ((torch.nn.functional, ("linear", "conv2d", "conv3d")), (torch, ("mm", "bmm", "baddbmm"))):
         for name in names:
             setattr(owner, name, _summed_in_float32(getattr(owner, name)))

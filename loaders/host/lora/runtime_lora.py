@@ -155,14 +155,21 @@ class _RuntimeLora:
             self.layer.weight_function = usual_functions
 
 
-class _PlainRuntimeLora(_RuntimeLora):
-    """Plain LoRAs on a linear layer, as one small product that is added to its output."""
+class _LinearRuntimeLora(_RuntimeLora):
+    """On a linear layer. In a step with only plain LoRAs, they are one small product that is added to its output."""
 
     def _prepare(self) -> None:
+        self._is_plain = all(change.factors.keys() == {"down", "up"} for change in self.changes)
+        if not self._is_plain:
+            self._held = None
+            super()._prepare()
+            return
         self._function = LoraChanges(self.changes)
         self._held = _products(self.changes, *self._held_as) if self._held_as else None
 
     def _run_with_changes(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not self._is_plain:
+            return super()._run_with_changes(input, *args, **kwargs)
         self._note_run()
         products = self._held or _products(self.changes, input.device, input.dtype)
         rows = input.reshape(-1, input.shape[-1])
@@ -185,8 +192,7 @@ def add_runtime_loras(patcher: Any, by_key: Mapping[str, Sequence[LoraChange]]) 
     for key, changes in by_key.items():
         layer = layer_of(patcher, key)
         path = key.removesuffix("weight")
-        is_plain = all(change.factors.keys() == {"down", "up"} for change in changes)
-        kind = _PlainRuntimeLora if is_plain and hasattr(layer, "in_features") else _RuntimeLora
+        kind = _LinearRuntimeLora if hasattr(layer, "in_features") else _RuntimeLora
         inner = patcher.object_patches.get(path + "forward")
         patcher.add_object_patch(path + "forward", kind(layer, changes, inner).forward)
         if hasattr(layer, _FORCE_FORWARD):
