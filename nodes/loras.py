@@ -126,9 +126,9 @@ class WeightloomLoraStack(_Stacker):
         if not is_chosen(inputs["lora_name"]):
             report.summary = "No LoRA chosen"
             return [stack]
-        name = name_with_options(inputs).found(report)
+        steps = StepRange(inputs.get("start", 0.0), inputs.get("end", 1.0))
+        name = name_with_options(inputs, steps).found(report)
         inspection = inspect(dropdowns.resolve("lora", name))
-        name.steps = StepRange(inputs.get("start", 0.0), inputs.get("end", 1.0))
         name.steps.check(name)
         parse_weights(name.block_weights, f"block weights of {inspection.name}")  # raises if they are malformed
         strength_model = inputs["strength_model"]
@@ -147,14 +147,16 @@ class WeightloomLoraStack(_Stacker):
         return [stack + added]
 
 
-def name_with_options(inputs: Mapping[str, Any]) -> LoraName:
+def name_with_options(inputs: Mapping[str, Any], steps: StepRange = ALL_STEPS) -> LoraName:
     """The chosen LoRA's name, carrying the options that an entry of a stack has no other place for."""
-    name = LoraName(inputs["lora_name"])
-    name.block_weights = inputs.get("block_weights", "")
-    name.allow_unmatched = inputs.get("allow_unmatched", False)
     depth = str(inputs.get("depth"))
-    name.depth = int(depth) if re.fullmatch("[0-9]{1,4}", depth) else None
-    return name
+    return LoraName(
+        inputs["lora_name"],
+        block_weights=inputs.get("block_weights", ""),
+        allow_unmatched=inputs.get("allow_unmatched", False),
+        depth=int(depth) if re.fullmatch("[0-9]{1,4}", depth) else None,
+        steps=steps,
+    )
 
 
 class WeightloomLoras(_Stacker):
@@ -237,8 +239,7 @@ def _rows_of_tags(text: str, report: Report) -> list[Row]:
             report.warn(f"{tag.how_it_was_read()} To say which, write unet= and te= before them.")
         _TAGGED.note(match.name)
         report.read.append(dropdowns.resolve("lora", match.name))
-        name = LoraName(match.name)
-        name.block_weights, name.steps = tag.block_weights, tag.steps
+        name = LoraName(match.name, block_weights=tag.block_weights, steps=tag.steps)
         rows.append(Row(name, True, tag.strength, tag.strength_clip))
     return rows
 

@@ -14,6 +14,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.base import Family
 from ..files.container import open_container, parse_json, read_json
+from ..files.hashes import SourceHashes
 from ..files.output import Output
 from ..files.proof import HASH_FIELD
 from ..files.shards import open_set
@@ -27,7 +28,7 @@ from ..recipe.model_card import read_card
 from ..recipe.tree import Recipe
 from ..sinks.model_file import save_model
 from ..sinks.options import ModelFormat, SaveKeywords, SaveOptions
-from ..sinks.save_job import Original, SaveJob, start_save
+from ..sinks.save_job import Original, SaveJob
 from .source_finder import SourceFinder
 
 if TYPE_CHECKING:
@@ -57,14 +58,16 @@ def rebuild(
     folders = _search_folders(search) or [path.parent]
     is_folder = recipe.get("layout") == "diffusers"
     output = Output.at(out, force=options.force, named=[path], folder=is_folder, gguf=not _is_lora(recipe))
+    options = replace(options, card={**_card_in(recipe), **options.card})
 
-    with start_save(output, replace(options, card={**_card_in(recipe), **options.card})) as job:
-        finder = SourceFinder(folders, job.hashes, options.progress)
-        job.original = _original(recipe, header, finder)
+    with SourceHashes() as hashes:
+        finder = SourceFinder(folders, hashes, options.progress)
+        job = SaveJob(output, options, Report(), hashes, original=_original(recipe, header, finder))
         if _is_lora(recipe):
             _rebuild_lora(job, recipe, finder, path.name)
         else:
             _rebuild_model(job, recipe, finder, path.name)
+    job.report_for_publishing()
     if header and precision is None and output.path.is_file() and path.is_file():
         _compare(path, output.path, device, job.report)
     return job.report
@@ -103,7 +106,7 @@ def _check_sources(job: SaveJob, models: Sequence[Recipe], finder: SourceFinder)
     """Refuse a recipe that cannot be repeated, and keep every source that it names from being replaced."""
     refuse_unrepeatable(models)
     finder.refuse_missing()
-    job.output = replace(job.output, named=[*job.output.named, *finder.found])  # even one that will not be read
+    job.protect(finder.found)
 
 
 def _recipe_in(path: Path) -> tuple[Json, Mapping[str, str] | None]:

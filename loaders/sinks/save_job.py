@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -55,7 +55,11 @@ class Original:
 
 
 class SaveJob:
-    """One save, of one file or one folder. A sink calls `check_sources`, and then `write_file` inside `staging`."""
+    """One save, of one file or one folder. A sink calls `check_sources`, and then `write_file` inside `staging`.
+
+    A rebuild gives its `original`. Jobs that divide one input among them have a `shared_account`, whose owner
+    reports on it after the last.
+    """
 
     def __init__(
         self,
@@ -64,20 +68,21 @@ class SaveJob:
         report: Report,
         hashes: SourceHashes,
         ask_host: AskHost | None = None,
+        *,
+        original: Original | None = None,
+        shared_account: Account | None = None,
     ) -> None:
         self.output = output
         self.options = options
         self.report = report
         self.hashes = hashes
-        self.original: Original | None = None
-        """Set by a rebuild."""
+        self.original = original
         self.path = output.path
         """Where the result is, once it is published. Another save may have taken the first name meanwhile."""
         self.description = ""
         """The published result's name, what it is, and its verdict."""
-        self.account = Account()
-        self.is_last = True
-        """False while more jobs are to come that share its account."""
+        self.account = shared_account or Account()
+        self._owns_account = shared_account is None
         self._ask_host = ask_host
         self.holds_workflow = False
         self._sha256 = ""
@@ -92,6 +97,10 @@ class SaveJob:
         self.hashes.start(files)
         if self.original:
             self.original.check(files)
+
+    def protect(self, paths: Sequence[Path]) -> None:
+        """Keep these files from being replaced, even if they will not be read."""
+        self.output = replace(self.output, named=[*self.output.named, *paths])
 
     def expect(self, total: int, progress: Progress | None = None) -> None:
         """Say how many bytes `advance` will count. `progress` replaces the options' own, to show only part of a bar."""
@@ -155,7 +164,7 @@ class SaveJob:
 
     def report_left_out(self, inputs: Iterable[Provenance]) -> None:
         """Name whatever these inputs hold and the output does not."""
-        if self.is_last:
+        if self._owns_account:
             self.account.report_left_out(inputs, self.report)
 
     def verdict(self, path: Path) -> str:
@@ -184,10 +193,16 @@ class SaveJob:
 
 @contextmanager
 def start_save(
-    output: Output, options: SaveOptions, report: Report | None = None, ask_host: AskHost | None = None
+    output: Output,
+    options: SaveOptions,
+    report: Report | None = None,
+    ask_host: AskHost | None = None,
+    shared_account: Account | None = None,
 ) -> Iterator[SaveJob]:
     """Yield a job, and stop its background hashing afterwards. Only inside ComfyUI is there a host to ask."""
     with SourceHashes() as hashes:
-        job = SaveJob(output, options, Report() if report is None else report, hashes, ask_host)
+        job = SaveJob(
+            output, options, Report() if report is None else report, hashes, ask_host, shared_account=shared_account
+        )
         yield job
         job.report_for_publishing()

@@ -76,16 +76,17 @@ def _read_row(entry: object) -> Row:
     given = {key: value for key, value in entry.items() if value is not None}
     if not given.get("name"):
         raise ValueError("has no name. Give it the LoRA's file name")
-    name = LoraName(_typed(given, "name", ""))
-    name.block_weights = _typed(given, "block_weights", "")
-    name.allow_unmatched = _typed(given, "allow_unmatched", False)
-    name.depth = _depth(given.get("depth", "auto"))
-    strength = _number(given, "strength", 1.0)
-    if "trigger_words" in given:
-        name.trigger_words = _typed(given, "trigger_words", "")
+    name = LoraName(
+        _typed(given, "name", ""),
+        block_weights=_typed(given, "block_weights", ""),
+        allow_unmatched=_typed(given, "allow_unmatched", False),
+        depth=_depth(given.get("depth", "auto")),
+        trigger_words=_typed(given, "trigger_words", "") if "trigger_words" in given else None,
+        steps=StepRange(_number(given, "start", 0.0), _number(given, "end", 1.0)),
+    )
     is_on = _typed(given, "on", True)
+    strength = _number(given, "strength", 1.0)
     strength_clip = _number(given, "strength_clip", strength)
-    name.steps = StepRange(_number(given, "start", 0.0), _number(given, "end", 1.0))
     if is_on:
         name.steps.check(name)
         parse_weights(name.block_weights, f"block weights of {name[:200]}")  # only to check them

@@ -23,20 +23,36 @@ _EMPTY_SLOTS = (None, "", "None")
 class LoraName(str):
     """A name that carries our extra options, so that they survive a pack that rebuilds the triples."""
 
-    block_weights = ""
-    depth: int | None = None
-    allow_unmatched = False
-    trigger_words: str | None = None
-    steps = ALL_STEPS
+    block_weights: str
+    depth: int | None
+    allow_unmatched: bool
+    trigger_words: str | None
+    steps: StepRange
+
+    def __new__(
+        cls,
+        name: str = "",
+        *,
+        block_weights: str = "",
+        depth: int | None = None,
+        allow_unmatched: bool = False,
+        trigger_words: str | None = None,
+        steps: StepRange = ALL_STEPS,
+    ) -> LoraName:
+        self = super().__new__(cls, name)
+        self.block_weights = block_weights
+        self.depth = depth
+        self.allow_unmatched = allow_unmatched
+        self.trigger_words = trigger_words
+        self.steps = steps
+        return self
 
     def found(self, report: Report) -> LoraName:
         """The same under the name that its file has here."""
         match = find_lora(self)
         if match.note:
             report.note(match.note)
-        name = LoraName(match.name)
-        vars(name).update(vars(self))
-        return name
+        return LoraName(match.name, **vars(self))
 
 
 class _Entry(NamedTuple):

@@ -22,10 +22,11 @@ from ...families.generic import diffusion_prefix
 from ...files.container import GGUF_SUFFIX
 from ...files.output import SUFFIX
 from ...jobs.each import state_of
-from ...jobs.edit import NothingToRemoveError, open_editable, save_edited, suffix_of
+from ...jobs.edit import open_editable, save_edited, suffix_of
+from ...jobs.edited_fields import NothingToRemoveError
 from ...jobs.inspection import inspect
 from ...quant.precision import KEEP
-from ...recipe.tree import Recipe
+from ...recipe.tree import Recipe, sources_in
 from ...sinks.account import Account
 from ...sinks.gguf_file import wants_gguf
 from ...sinks.model_file import save_all_in_one, save_model
@@ -75,15 +76,14 @@ def _save_each_encoder(request: SaveRequest, encoders: Checkpoint, model_format:
     if not by_name:
         raise WeightloomError(f"{encoders.name} holds no text encoder that has a file of its own. Use Save Checkpoint.")
     account = Account()
-    for number, (name, encoder) in enumerate(by_name.items(), 1):
+    for name, encoder in by_name.items():
         own_request = request
         if len(by_name) > 1 and encoder.family is None:
             own_request = replace(request, filename_prefix=with_ending(request.filename_prefix, f"_{name}"))
         suffix, precision = _suffix(encoder, model_format), _precision(encoder, model_format)
-        with own_request.start(_CLIP, suffix, precision, EncoderCheck(encoder)) as job:
-            job.account = account
-            job.is_last = number == len(by_name)
+        with own_request.start(_CLIP, suffix, precision, EncoderCheck(encoder), account) as job:
             save_model(job, encoder, model_format)
+    account.report_left_out(sources_in(encoders.recipe), request.report)
 
 
 def save_checkpoint(request: SaveRequest, model: Any, clip: Any, vae: Any, model_format: ModelFormat) -> None:

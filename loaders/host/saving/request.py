@@ -11,6 +11,7 @@ from ...core.report import Chart, Report
 from ...core.version import VERSION
 from ...files.receipts import Receipt, find_receipt
 from ...recipe.model_card import THUMBNAIL_FIELD
+from ...sinks.account import Account
 from ...sinks.options import SaveOptions
 from ...sinks.save_job import AskHost, SaveJob, start_save
 from ..api import host
@@ -70,7 +71,9 @@ class SaveRequest:
         self.report.already_saved = True
 
     @contextmanager
-    def start(self, folder: str, suffix: str, precision: str, ask_host: AskHost | None) -> Iterator[SaveJob]:
+    def start(
+        self, folder: str, suffix: str, precision: str, ask_host: AskHost | None, shared_account: Account | None = None
+    ) -> Iterator[SaveJob]:
         """Yield a job that writes under a new name in this part of the output folder, on the host's GPU."""
         prefix = self.filename_prefix.replace(PRECISION_FIELD, precision)
         output = new_output(prefix, folder, suffix, always_numbered=self.always_numbered)
@@ -82,7 +85,7 @@ class SaveRequest:
             free_memory=free_gpu_memory,
             progress=progress_bar(),
         )
-        with start_save(output, options, self.report, ask_host) as job:
+        with start_save(output, options, self.report, ask_host, shared_account) as job:
             yield job
         self.descriptions.append(job.description)
         self.report.summary = "; ".join(f"Saved {one}" for one in self.descriptions)
