@@ -10,7 +10,8 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.base import Depths, Family
 from ..files.shards import Tensors
-from .names import flatten, is_text_module, recognise
+from .conventions import flatten
+from .names import is_text_module, recognise
 
 DEPTH_FIELD = "ss_num_blocks"
 _MAIN_BLOCK = re.compile(r"((?:transformer_)?blocks_)([0-9]{1,4})(_.+)")

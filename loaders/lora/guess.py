@@ -11,20 +11,14 @@ from ..core.weights import Described
 from ..families import FAMILIES
 from ..families.base import Family
 from ..families.relatives import is_embedding
+from .conventions import other_model_of
 from .keys import module_name, parse_key
-from .names import Placement, Target, flatten, is_text_module, recognise
+from .names import Placement, Target, is_text_module, recognise
 
 _Size = tuple[int, int]
 _MAX_LABEL_LENGTH = 60
 _MOST_ODD_SHARE = 0.1  # a damaged layer or two do not make another model
 _BLOCK_NUMBER = re.compile(r"(?<=[._])[0-9]+(?=[._])")
-# Models that have no family here, and the words that give their LoRAs away.
-_FOREIGN = {
-    "Flux": r"double_blocks|single_blocks|single_transformer_blocks",
-    "Stable Diffusion or SDXL": r"input_blocks|output_blocks|down_blocks|up_blocks",
-    "Qwen-Image": r"img_mlp|txt_mlp|img_mod",
-    "SD3": r"joint_blocks",
-}
 
 
 def family_of(modules: Iterable[str]) -> Family | None:
@@ -117,10 +111,9 @@ def _stated_model(metadata: Mapping[str, str]) -> str:
 def made_for(tensors: Mapping[str, Described], metadata: Mapping[str, str]) -> str | None:
     """The name of the model that a LoRA is for, from its tensors or else its header. None if neither tells."""
     modules = {module_name(key) for key in tensors if not is_embedding(key)}
-    flat_names = " ".join(flatten(name) for name in modules)
-    for label, pattern in _FOREIGN.items():
-        if re.search(pattern, flat_names):
-            return label
+    other_model = other_model_of(modules)
+    if other_model:
+        return other_model
     family = family_of(modules)
     if family and not only_looks_like(family, tensors, metadata):
         return family.lora.label or family.label

@@ -18,30 +18,11 @@ from ..core.weights import Shape
 from ..families import FAMILIES
 from ..families.base import Family, Part
 from ..families.layout import NATIVE, Layout
+from .conventions import MODEL_WORDS, OTHER_WORDS, PART_WORDS, TEXT_WORDS, flatten
 
 NORM_SCALE = r"(?:(?<=_norm)|(?<=\.norms\.\d))\.scale$"
 """Matches what follows a norm's name in the files that call its weight a scale."""
 _NUMBER = re.compile(r"(?<![^_])[0-9]+(?![^_])")
-_TEXT_WRAPPER = re.compile(r"(^|_)(te[0-9]?|text_encoders?|text_model|cond_stage_model)(_|$)")
-# What torch.compile, activation checkpointing and PEFT put in the middle of a name.
-_INSERTED = re.compile(r"_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module|base_layer|processor)(?=_|$)")
-# Words that trainers use for the whole model.
-_MODEL_WORDS = frozenset({"unet", "transformer", "model", "net", "dit", "lycoris", "te"})
-# Other words that a trainer's wrapper may end in. The first choice is empty, for a name with no wrapper.
-_OTHER_WORDS = re.compile(
-    r"|lora|core|module|network|base|backbone|controlnet|llm|llama|te[0-9]|qwen\w*|u?m?t5\w*|[0-9]+b|clip|[lgh]"
-)
-# Words that name a part of a model, and so cannot stand for the whole of it.
-_PARTS = frozenset(
-    "adapter audio connector control controlnet decoder double embedder encoder face lllite motion pose refiner "  # noqa: SIM905
-    "single vace vae vision visual".split()
-)
-
-
-def flatten(name: str) -> str:
-    """A name in lower case, with one underscore for each separator, and without the words that tools insert."""
-    underscored = re.sub(r"[^a-z0-9]+", "_", name.lower())
-    return _INSERTED.sub("", underscored).strip("_")
 
 
 def endings(flat: str) -> Iterator[tuple[str, str]]:
@@ -59,7 +40,7 @@ def _is_wrapper(wrapper: str, name: str, *, control: bool = False) -> bool:
         return False
     if not is_doubtful(wrapper):
         return True
-    if any(word in _MODEL_WORDS for word in words):
+    if any(word in MODEL_WORDS for word in words):
         return False  # once the model has been named, any other word is a part of it
     return not _is_glued(wrapper, name)
 
@@ -67,7 +48,7 @@ def _is_wrapper(wrapper: str, name: str, *, control: bool = False) -> bool:
 def _names_a_part(word: str, *, control: bool) -> bool:
     if control and word.startswith("control"):
         return False
-    return word.isdigit() or word in _PARTS
+    return word.isdigit() or word in PART_WORDS
 
 
 def _is_glued(wrapper: str, name: str) -> bool:
@@ -87,7 +68,7 @@ def _words_of(wrapper: str) -> list[str]:
 def is_doubtful(wrapper: str) -> bool:
     """Whether a wrapper ends in a word that no trainer is known to use."""
     last = _words_of(wrapper)[-1]
-    return not (last in _MODEL_WORDS or _OTHER_WORDS.fullmatch(last))
+    return not (last in MODEL_WORDS or OTHER_WORDS.fullmatch(last))
 
 
 def _flat_module(weight_name: str) -> str:
@@ -137,7 +118,7 @@ def recognise(name: str) -> Recognised:
 
 def has_text_wrapper(name: str) -> bool:
     """Whether a name has a trainer's word for a text encoder in it, such as te1."""
-    return bool(_TEXT_WRAPPER.search(flatten(name)))
+    return bool(TEXT_WORDS.search(flatten(name)))
 
 
 def is_text_module(name: str) -> bool:

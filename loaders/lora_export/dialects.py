@@ -10,10 +10,11 @@ from typing import NamedTuple
 from ..core.weights import Shape
 from ..families.base import Family
 from ..families.layout import Layout
+from ..lora.conventions import layer_names_of
 from ..lora.keys import parse_key
 from ..lora.names import NORM_SCALE
 from ..lora.plan import LoraPlan
-from .other_models import cut_up, layer_names_of
+from .module_name import cut_up
 
 _BLOCK_NUMBER = re.compile(r"(?<=blocks[._])[0-9]+")
 

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ..core.report import Report
 from ..core.wording import first_few
+from ..lora.conventions import base_model_of
 from ..lora.depth import DEPTH_FIELD
 from ..lora.names import Target
 from ..lora.plan import LoraPlan
 from ..recipe.metadata import TAGS_FIELD, common_tags, inherited, is_made_anew, joined_triggers
 from ..recipe.privacy import without_paths
-from .other_models import base_model_of
 
 Header = Mapping[str, str]
 

@@ -14,14 +14,15 @@ from ..families import FAMILIES
 from ..families.base import Depths, Family, template
 from ..families.generic import generic_family
 from ..files.shards import Tensors
+from ..lora.conventions import UNETS, flatten, layer_names_of
 from ..lora.depth import depth_of
 from ..lora.file import Module, read_lora
 from ..lora.guess import family_of, made_for, only_looks_like
-from ..lora.names import Slot, Target, flatten, is_text_module, recognise
+from ..lora.names import Slot, Target, is_text_module, recognise
 from ..lora.placement import all_fit
 from ..lora.plan import open_lora
 from ..recipe.lora import Lora
-from .other_models import UNETS, cut_up, layer_names_of
+from .module_name import cut_up
 
 NAME = "the new LoRA"
 

@@ -11,20 +11,12 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..families.encoder_names import ENCODERS_IN_DIFFUSERS, cut_key, encoders_of, trainers_numbers
 from ..families.layout import NATIVE
+from ..lora.conventions import DIFFUSION_MODEL, FIRST_ENCODER, IN_DIFFUSERS, UNETS, LayerNames, is_sdxl, layer_names_of
 from ..lora.names import Target
 from ..lora.plan import LoraPlan
 from . import dialects
 from .dialects import KOHYA, PEFT, Dialect
-from .other_models import (
-    DIFFUSION_MODEL,
-    FIRST_ENCODER,
-    IN_DIFFUSERS,
-    UNETS,
-    LayerNames,
-    cut_up,
-    is_sdxl,
-    layer_names_of,
-)
+from .module_name import cut_up
 
 
 @dataclass(frozen=True)
