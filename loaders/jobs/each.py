@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,9 +94,10 @@ def each(batches: Sequence[Batch], out: Source, *, force: bool) -> Iterator[Outc
         except WeightloomError as error:
             yield Outcome(str(batch.source), Ending.FAILED, Report(str(error)))
 
-    names_in = cache(lambda parent: sorted(path.name for path in entries(parent) if path.is_file()))
-    sidecars = {one.model: sidecars_of(one.model, names_in(one.model.parent)) for one in inputs}
-    protected = {path.resolve() for model, beside in sidecars.items() for path in (model, *beside)}
+    sidecars = _sidecars_by_model(inputs)
+    protected: set[Path] = set()
+    for model, beside in sidecars.items():
+        protected.update(map(Path.resolve, (model, *beside)))
     taken: dict[Path, Path] = {}
     for one in inputs:
         try:
@@ -113,6 +113,18 @@ def each(batches: Sequence[Batch], out: Source, *, force: bool) -> Iterator[Outc
         except (WeightloomError, OSError) as error:
             ending, report = Ending.FAILED, Report(str(error))
         yield Outcome(str(one.inside), ending, report)
+
+
+def _sidecars_by_model(inputs: Sequence[_Input]) -> dict[Path, list[Path]]:
+    """The files that go with each model. A folder is listed only once, since it may hold thousands."""
+    names_by_folder: dict[Path, list[str]] = {}
+    sidecars = {}
+    for one in inputs:
+        folder = one.model.parent
+        if folder not in names_by_folder:
+            names_by_folder[folder] = sorted(path.name for path in entries(folder) if path.is_file())
+        sidecars[one.model] = sidecars_of(one.model, names_by_folder[folder])
+    return sidecars
 
 
 def _inputs_of(batch: Batch, out: Path) -> list[_Input]:
@@ -144,7 +156,10 @@ def _is_a_result(model: Path, source: _Input | None) -> bool:
         recipe = read_recipe(open_set(one_set(component)).metadata)
         if recipe is None or source is None:
             return recipe is not None
-        made_from = recipe["stack"][0] if "stack" in recipe else recipe["model"]
+        if "stack" in recipe:
+            made_from = recipe["stack"][0]
+        else:
+            made_from = recipe["model"]
         own_names = {file.path.name for file in files_behind(source.model)}
         return any(file["name"] in own_names for file in made_from["files"])
     except (WeightloomError, LookupError, TypeError):
@@ -153,9 +168,16 @@ def _is_a_result(model: Path, source: _Input | None) -> bool:
 
 def state_of(path: Path) -> str:
     """A text that changes when a model does, or when a file beside it comes or goes that a job would read."""
-    files = files_behind(path) if path.is_dir() or _SHARD_NUMBER.search(path.stem) else [SourceFile.at(path)]
-    configs = [find_sidecar(path, name) for name in (CONFIG_FILE, CONFIG)]
-    return ascii([*files, *sidecar_notes(path).values(), *map(SourceFile.at, filter(None, configs))])
+    if path.is_dir() or _SHARD_NUMBER.search(path.stem):
+        files = list(files_behind(path))
+    else:
+        files = [SourceFile.at(path)]
+    files += sidecar_notes(path).values()
+    for name in (CONFIG_FILE, CONFIG):
+        config = find_sidecar(path, name)
+        if config:
+            files.append(SourceFile.at(config))
+    return ascii(files)
 
 
 def _run_unless_done(one: _Input, output: Path, *, force: bool) -> tuple[Ending, Report]:

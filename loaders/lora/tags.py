@@ -94,7 +94,9 @@ def _read_tag(inside: str) -> Tag:
     """Raises ValueError, worded to follow the tag."""
     parts = _NAME.fullmatch(inside.replace("\uff1a", ":"))
     assert parts is not None
-    name, bare, named = parts[1].strip(), [], {}
+    name = parts[1].strip()
+    bare = []
+    named = {}
     for part in parts[2].split(":")[1:]:
         key, equals, value = part.partition("=")
         if equals:
@@ -109,10 +111,15 @@ def _read_tag(inside: str) -> Tag:
     if not named:
         return Tag(name, numbers[0], numbers[-1], may_be_swapped=numbers[0] != numbers[-1])
     # Only A1111 has names, so its rules hold: the text encoder comes first, and the model follows it.
-    text_encoder = _strength(named["te"]) if "te" in named else numbers[0]
-    model = numbers[1] if len(numbers) == 2 else text_encoder
+    text_encoder = numbers[0]
+    if "te" in named:
+        text_encoder = _strength(named["te"])
     if "unet" in named:
         model = _strength(named["unet"])
+    elif len(numbers) == 2:
+        model = numbers[1]
+    else:
+        model = text_encoder
     return Tag(name, model, text_encoder, _block_weights(named.get("lbw")), _steps(named))
 
 
@@ -166,14 +173,16 @@ def _block_weights(lbw: str | None) -> str:
 
 def _steps(named: dict[str, str]) -> StepRange:
     """The block-weight extension's start= and stop= are steps. Only a fraction has a plain meaning."""
-    edges = {"start": 0.0, "end": 1.0}
+    fractions = {}
     for key in ("start", "stop", "end"):
         if key in named:
             number = _strength(named[key])
-            if not 0 <= number <= 1 or (number == 1 and key != "end" and "." not in named[key]):
+            may_be_step_one = number == 1 and key != "end" and "." not in named[key]
+            if may_be_step_one or not 0 <= number <= 1:
                 raise ValueError(_COUNTS_STEPS)
-            edges["start" if key == "start" else "end"] = number
-    return StepRange(**edges)
+            fractions[key] = number
+    stop = fractions.get("stop", 1.0)
+    return StepRange(fractions.get("start", 0.0), fractions.get("end", stop))
 
 
 def as_tag(name: str, strength: float, strength_clip: float) -> str:

@@ -108,14 +108,19 @@ class Cells:
 
     def output_nodes(self) -> list[Node]:
         """The output nodes that run for each cell."""
-        copies = self.graph_at((0,) * len(self.axes)).nodes.values()
-        originals = [self._prompt[copy["override_display_id"]] for copy in copies]
-        return [node for node in originals if is_output_node(node)]
+        first_cell = self.graph_at((0,) * len(self.axes))
+        nodes = []
+        for copy in first_cell.nodes.values():
+            original = self._prompt[copy["override_display_id"]]
+            if is_output_node(original):
+                nodes.append(original)
+        return nodes
 
     def graph_at(self, position: Position) -> CellGraph:
         copies = {self._copy_id(node_id, position): self._copy(node_id, position) for node_id in self._varied}
         image = self._link(self._image, position)
-        return CellGraph({node_id: copies[node_id] for node_id in upstream_of(copies, [image[0]])}, image)
+        needed = upstream_of(copies, [image[0]])  # a bypassed node's copy is not
+        return CellGraph({node_id: copies[node_id] for node_id in needed}, image)
 
     def inputs_at(self, node_id: str, position: Position) -> dict[str, Any]:
         """A node's inputs with a cell's values in them."""

@@ -68,8 +68,10 @@ class Comparison:
         self._images: dict[Position, Image.Image] = {}
         self._pictures: dict[Position, list[torch.Tensor]] = {}
         """The first cell's, and the others' too if the cells output is wanted."""
-        self._measured: list[tuple[bool, Measurement]] = []
-        """For each node of the cell that is being drawn, whether it loads."""
+        self._loading: list[Measurement] = []
+        """Of the nodes that load, in the cell that is being drawn."""
+        self._drawing: list[Measurement] = []
+        """Of its other nodes."""
 
     @property
     def position(self) -> Position:
@@ -91,17 +93,25 @@ class Comparison:
         if not self._drawn:
             for node in self.cells.output_nodes():
                 self._notices.warn(f"{title_of(node)} runs for every cell. If it saves files, it saves each cell's.")
-        release_models_of(self.cells.nodes_that_differ(self.position, next(reversed(self._drawn), None)))
+        previous = next(reversed(self._drawn), None)
+        release_models_of(self.cells.nodes_that_differ(self.position, previous))
         cell = self.cells.graph_at(self.position)
         signatures = signatures_of(ChainMap(cell.nodes, self._prompt), cell.nodes)  # type: ignore[arg-type]
         measurements = measure({node_id: signatures[node_id] for node_id in cell.nodes})
-        self._measured = [(loads(node), measurements[node_id]) for node_id, node in cell.nodes.items()]
+        self._loading, self._drawing = [], []
+        for node_id, node in cell.nodes.items():
+            if loads(node):
+                self._loading.append(measurements[node_id])
+            else:
+                self._drawing.append(measurements[node_id])
         return cell
 
     def finish_cell(self, batches: Sequence[torch.Tensor]) -> None:
         """Keep the pictures of the cell that has just been drawn."""
         position = self.position
-        pictures = [picture.cpu() for batch in batches for picture in batch]
+        pictures: list[torch.Tensor] = []
+        for batch in batches:
+            pictures += batch.cpu().unbind()
         if not pictures:
             raise WeightloomError(f"No picture came for {self.label}. Leave that value out.")
         if self._wants_cells or not self._drawn:
@@ -112,11 +122,14 @@ class Comparison:
         if pictures[0].shape[:2] != first.shape[:2]:
             self._notices.note("The cells differ in size, so the cells output fills out the smaller ones with black.")
 
+        warnings = []
+        for measurement in (*self._loading, *self._drawing):
+            warnings += measurement.warnings
         self._drawn[position] = Drawn(
-            seconds=sum(one.seconds for is_loading, one in self._measured if not is_loading),
-            loading_seconds=sum(one.seconds for is_loading, one in self._measured if is_loading),
+            seconds=sum(one.seconds for one in self._drawing),
+            loading_seconds=sum(one.seconds for one in self._loading),
             distance=distance(pictures[0], first),
-            warnings=[warning for _, one in self._measured for warning in one.warnings],
+            warnings=warnings,
             checksums=tuple(map(checksum, pictures)),
         )
         self._images[position] = as_image(pictures[0])

@@ -30,7 +30,9 @@ def labels_of(axis: Axis) -> list[str]:
     texts = [_as_text(value) for value in axis.values]
     if all(text.lower().endswith(SUFFIXES) for text in texts):
         names = [_without_suffix(text) for text in texts]
-        return names if _are_as_distinct(names, texts) else texts
+        if _are_as_distinct(names, texts):
+            return names
+        return texts
     if max(map(len, texts)) > _LONG_TEXT and len(set(texts)) > 1:
         texts = _what_differs(texts)
     if axis.find is not None:
@@ -58,16 +60,31 @@ def _are_as_distinct(labels: Sequence[str], texts: Sequence[str]) -> bool:
 
 def _what_differs(texts: Sequence[str]) -> list[str]:
     """Shorten texts to the words that not all of them have. Where that tells too little, cut off their common ends."""
-    shared = set.intersection(*({word.strip(",.") for word in text.split()} for text in texts))
+    shared = _words_of(texts[0])
+    for text in texts[1:]:
+        shared &= _words_of(text)
     labels = [_without_words(text, shared) for text in texts]
     if shared and _are_as_distinct(labels, texts):
         return labels
+    return _without_common_ends(texts)
 
+
+def _words_of(text: str) -> set[str]:
+    return {word.strip(",.") for word in text.split()}
+
+
+def _without_common_ends(texts: Sequence[str]) -> list[str]:
     start = _shared_length(texts)
-    rests = [text[start:] for text in texts]
-    end = _shared_length([rest[::-1] for rest in rests])
-    before, after = _GAP if start else "", _GAP if end else ""
-    return [before + rest[: len(rest) - end] + after for rest in rests]
+    end = _shared_length([text[start:][::-1] for text in texts])
+    labels = []
+    for text in texts:
+        label = text[start : len(text) - end]
+        if start:
+            label = _GAP + label
+        if end:
+            label += _GAP
+        labels.append(label)
+    return labels
 
 
 def _shared_length(texts: Sequence[str]) -> int:

@@ -195,10 +195,12 @@ def _give_up_weights(model: Any) -> None:
     parameters = dict(inner.named_parameters(remove_duplicate=False))
     dropped = {}
     for name in names:
-        if name in parameters and _is_as_computed(parameters[name], resident.record.checksums[name]):
+        if name in parameters and _matches_checksums(parameters[name], resident.record.checksums[name]):
             dropped[name] = _Form(parameters[name].dtype, parameters[name].device)
-    kept = [parameters[name] for name in resident.stored.weights if name in parameters and name not in dropped]
-    resident.is_unedited = all(type(tensor) is torch.nn.Parameter and is_read_only(tensor) for tensor in kept)
+    resident.is_unedited = True
+    for name in resident.stored.weights:
+        if name in parameters and name not in dropped and not _is_a_map(parameters[name]):
+            resident.is_unedited = False
     if not dropped:
         return
 
@@ -215,7 +217,12 @@ def _unload(model: Any) -> None:
         host("comfy.model_management:free_memory")(_EVERYTHING, device, keep_loaded=others)
 
 
-def _is_as_computed(parameter: Any, checksums: dict[str, str]) -> bool:
+def _is_a_map(parameter: Any) -> bool:
+    """True for a plain weight that is still a read-only map of its file, so that nobody can have edited it."""
+    return type(parameter) is torch.nn.Parameter and is_read_only(parameter)
+
+
+def _matches_checksums(parameter: Any, checksums: dict[str, str]) -> bool:
     parts = {"weight": parameter}
     if isinstance(parameter, host("comfy.quant_ops:QuantizedTensor")):
         parts = parameter.state_dict("weight")
