@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from comfy_api.latest import ComfyExtension
 
-from ..loaders.core.errors import WeightloomError
-from ..loaders.host.api import host
+from ..loaders.host.api import running_server
 from ..loaders.host.compare.steps import add_drawing_nodes
 from ..loaders.host.graph import note_queueing
 from . import comparing, editing, inspecting, loading, loras, merging, model_card, new_loras, routes, saving
@@ -43,8 +40,8 @@ class WeightloomExtension(ComfyExtension):  # type: ignore[misc]
     """Gives ComfyUI the nodes, and adds the routes that their panels ask."""
 
     async def on_load(self) -> None:
-        with suppress(WeightloomError, AttributeError):  # with no server the nodes still work
-            server = host("server:PromptServer").instance
+        server = running_server()
+        if server is not None:  # the nodes work without one
             routes.add_routes(server.routes, NODES)
             server.add_on_prompt_handler(note_queueing)
             server.add_on_prompt_handler(add_drawing_nodes)

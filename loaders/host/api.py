@@ -7,6 +7,7 @@ only the nodes that need it say so. tests/loaders/host/test_api.py checks each e
 from __future__ import annotations
 
 import importlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -122,9 +123,17 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "server:PromptServer": (),
 }
 
-# What we use on the objects that those give us.
+# What we use on the host's objects, by their class. Under a module's name is what that module sets on other objects.
 MEMBERS: dict[str, tuple[str, ...]] = {
-    "ModelPatcher": (
+    "comfy.cli_args:args": ("disable_metadata",),
+    "comfy.latent_formats:Wan21": ("latents_mean", "latents_std"),
+    "comfy.ldm.anima.model:Anima": ("llm_adapter",),
+    "comfy.model_base:BaseModel": (
+        *("current_patcher", "diffusion_model", "extra_conds", "get_dtype", "get_dtype_inference"),
+        *("load_model_weights", "manual_cast_dtype", "model_config", "model_sampling", "model_type"),
+    ),
+    "comfy.model_patcher": ("_v", "model_lowvram"),
+    "comfy.model_patcher:ModelPatcher": (
         *("add_patches", "attachments", "backup", "cached_patcher_init", "callbacks", "clone"),
         *("add_callback_with_key", "add_object_patch", "additional_models", "force_cast_weights"),
         *("add_wrapper_with_key", "get_wrappers", "patches_uuid", "pinned", "set_injections"),
@@ -132,27 +141,42 @@ MEMBERS: dict[str, tuple[str, ...]] = {
         *("forced_hooks", "hook_backup", "hook_patches", "injections", "is_dynamic", "model"),
         *("model_options", "object_patches", "patches", "set_attachments", "weight_wrapper_patches", "wrappers"),
     ),
-    "model config": (
-        *("get_model", "model_type", "quant_config", "sampling_settings", "set_inference_dtype", "unet_config"),
-        *("process_clip_state_dict_for_saving", "process_unet_state_dict_for_saving"),
-        *("process_vae_state_dict_for_saving", "supported_inference_dtypes"),
+    "comfy.model_sampling:ModelSamplingDiscrete": ("percent_to_sigma", "sigma_max", "sigma_min", "zsnr"),
+    "comfy.ops": ("comfy_need_lazy_init_bias",),
+    "comfy.ops:CastWeightBiasOp": ("weight_function",),
+    "comfy.patcher_extension:CallbacksMP": ("ON_CLEANUP", "ON_CLONE", "ON_LOAD", "ON_PRE_RUN"),
+    "comfy.patcher_extension:PatcherInjection": ("inject",),
+    "comfy.patcher_extension:WrapperExecutor": ("class_obj",),
+    "comfy.patcher_extension:WrappersMP": ("CALC_COND_BATCH", "OUTER_SAMPLE", "PREDICT_NOISE", "SAMPLER_SAMPLE"),
+    "comfy.samplers:CFGGuider": ("conds", "inner_model", "model_patcher"),
+    "comfy.sd:CLIP": ("clone", "cond_stage_model", "patcher", "tokenizer"),
+    "comfy.sd:CLIPType": ("STABLE_DIFFUSION", "WAN"),
+    "comfy.sd:VAE": ("first_stage_model", "patcher"),
+    "comfy.supported_models:Anima": (
+        *("clip_target", "custom_operations", "get_model", "model_type", "quant_config", "sampling_settings"),
+        *("process_clip_state_dict", "process_unet_state_dict", "process_vae_state_dict", "set_inference_dtype"),
+        *("process_clip_state_dict_for_saving", "process_unet_state_dict_for_saving", "unet_config"),
+        *("process_vae_state_dict_for_saving", "supported_inference_dtypes", "vae_key_prefix"),
     ),
-    "BaseModel": (
-        "diffusion_model",
-        "get_dtype",
-        "get_dtype_inference",
-        "load_model_weights",
-        "model_config",
-        "model_sampling",
-        "model_type",
+    "comfy.supported_models_base:ClipTarget": ("clip", "params"),
+    "comfy.utils": ("_comfy_tensor_file_slice",),
+    "comfy.utils:ProgressBar": ("update_absolute",),
+    "comfy.weight_adapter.bypass": ("is_conv", "multiplier"),
+    "comfy.weight_adapter:BypassInjectionManager": ("adapters",),
+    "comfy.weight_adapter:LoRAAdapter": ("calculate_weight", "g", "h", "weights"),
+    "comfy_api.latest._io:ComfyNode": ("ACCEPT_ALL_INPUTS", "GET_SCHEMA", "INPUT_TYPES", "OUTPUT_NODE", "RETURN_TYPES"),
+    "comfy_execution.graph:DynamicPrompt": ("all_node_ids", "get_display_node_id", "get_node"),
+    "comfy_execution.progress:ProgressRegistry": ("dynprompt", "register_handler"),
+    "comfy_execution.utils:ExecutionContext": ("node_id",),
+    "execution:PromptQueue": ("get_current_queue_volatile", "get_history"),
+    "folder_paths:CacheHelper": ("active", "get", "set"),
+    "server:PromptServer": (
+        *("add_on_prompt_handler", "client_id", "instance", "loop", "prompt_queue", "routes", "send_sync"),
     ),
-    "CLIP": ("clone", "patcher", "tokenizer"),
-    "VAE": ("first_stage_model", "patcher"),
-    "ProgressBar": ("update_absolute",),
-    "BypassInjectionManager": ("adapters",),
-    "WeightAdapterBase": ("calculate_weight", "g", "h"),
 }
 
+# Members that we look for, and do without: those of a newer ComfyUI, and of ComfyUI-GGUF's tensors.
+OPTIONAL_MEMBERS = ("comfy_attention", "loop_boundary", "tensor_shape", "tensor_type")
 
 # Used where a ComfyUI newer than the oldest supported one has them.
 OPTIONAL = ("comfy.storage:model_fast_disk",)
@@ -172,6 +196,17 @@ def host(name: str) -> Any:
         raise _lacks(f"{module}.{attribute}") from error
 
 
+def running_server() -> Any:
+    """The host's server, or None in a program that runs the nodes without one."""
+    return getattr(host("server:PromptServer"), "instance", None)
+
+
+def _is_the_hosts(thing: object) -> bool:
+    kind = thing if isinstance(thing, type) else type(thing)
+    packages = {re.split("[.:]", owner)[0] for owner in MEMBERS}
+    return any(base.__module__.partition(".")[0] in packages for base in kind.__mro__)
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Turn a missing member of a host object, or a keyword that is no longer taken, into our own error."""
@@ -179,7 +214,7 @@ def explained() -> Iterator[None]:
         yield
     except AttributeError as error:
         is_listed = any(error.name in names for names in MEMBERS.values())
-        if not is_listed or error.obj is None:
+        if not is_listed or not _is_the_hosts(error.obj):
             raise
         raise _lacks(f"{type(error.obj).__name__}.{error.name}") from error
     except TypeError as error:

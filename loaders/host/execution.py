@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-from contextlib import suppress
 
 import torch
 
-from ..core.errors import WeightloomError
 from ..core.report import Progress
 from ..core.wording import one_line
-from .api import host
+from .api import host, running_server
 
 _GPU_KINDS = ("cuda", "xpu")
 _BAR_STEPS = 1000
@@ -49,6 +47,6 @@ def progress_bar() -> Progress:
 def warn_in_browser(text: str) -> None:
     """Warn from inside another pack's node, where we have no report. js/weightloom.js shows it."""
     logging.getLogger("weightloom").warning(one_line(text))
-    with suppress(WeightloomError, AttributeError):  # no server
-        server = host("server:PromptServer").instance
+    server = running_server()
+    if server is not None:
         server.send_sync("weightloom.warning", {"text": one_line(text)}, server.client_id)

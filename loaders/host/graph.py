@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ..core.errors import WeightloomError
-from .api import host
+from .api import host, running_server
 from .prompts import Prompt, links_of
 
 BROWSER = "comfyui-frontend"
@@ -34,16 +34,16 @@ def _running_job() -> _Job:
 
     It is read from the queue, because the host does not show a node the prompt while it decides what to run again.
     """
-    try:
-        running, _ = host("server:PromptServer").instance.prompt_queue.get_current_queue_volatile()
-    except (WeightloomError, AttributeError):  # no server
+    server = running_server()
+    if server is None:
         return _Job()
+    running, _ = server.prompt_queue.get_current_queue_volatile()
     return _job_from(running[0]) if running else _Job()
 
 
 def _past_job(prompt_id: str) -> _Job:
     """A job from the host's history, or an empty one."""
-    history = host("server:PromptServer").instance.prompt_queue.get_history(prompt_id=prompt_id)
+    history = running_server().prompt_queue.get_history(prompt_id=prompt_id)
     if not history:
         return _Job()
     return _job_from(history[prompt_id]["prompt"])
@@ -73,9 +73,13 @@ def prompt_being_queued() -> Prompt:
 def is_for_a_job() -> bool:
     """True while the server checks or runs a job, and false while it answers anything else."""
     try:
-        is_worker = asyncio.get_running_loop() is not host("server:PromptServer").instance.loop
-    except (WeightloomError, AttributeError, RuntimeError):  # no server, or no loop in this thread
+        loop = asyncio.get_running_loop()
+        server = running_server()
+    except (RuntimeError, WeightloomError):  # no loop in this thread, or a host in which only the lists must work
         return False
+    if server is None:
+        return False
+    is_worker = loop is not server.loop
     # An old aiohttp may leave a request's context to the next, so the page's request for every node is told apart.
     return is_worker or (_being_queued.get() is not None and not host("folder_paths:cache_helper").active)
 

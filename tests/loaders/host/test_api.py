@@ -1,5 +1,6 @@
 """What we use of ComfyUI exists, is listed in one place, and is missed politely."""
 
+import importlib
 import inspect
 import logging
 import re
@@ -7,12 +8,18 @@ import sys
 
 import pytest
 from environment import ROOT
+from support.members import declared_members, foreign_members
 
 import weightloom
 from weightloom import WeightloomError
 from weightloom.loaders.host import api, version
 
 SOURCES = [path for folder in ("loaders", "nodes") for path in (ROOT / folder).rglob("*.py")]
+
+
+def source_without_the_lists():
+    others = [path.read_text("utf-8") for path in SOURCES if path != ROOT / "loaders/host/api.py"]
+    return "".join(others) + inspect.getsource(api.running_server)
 
 
 @pytest.mark.parametrize("name", api.FUNCTIONS)
@@ -23,26 +30,49 @@ def test_the_host_has_the_function_and_takes_our_keywords(name, host):
         assert set(api.FUNCTIONS[name]) <= set(inspect.signature(found).parameters)
 
 
-def test_the_hosts_objects_have_the_members(host):
-    model = host.model("anima.safetensors")
-    objects = {
-        "ModelPatcher": model,
-        "model config": model.model.model_config,
-        "BaseModel": model.model,
-        "CLIP": host.ours("T5Loader", encoder_name="umt5.safetensors", type="wan", precision="keep"),
-        "VAE": host.stock("VAELoader", vae_name="wan.safetensors"),
-        "ProgressBar": api.host("comfy.utils:ProgressBar")(1),
-        "BypassInjectionManager": api.host("comfy.weight_adapter:BypassInjectionManager")(),
-        "WeightAdapterBase": api.host("comfy.weight_adapter:WeightAdapterBase"),
-    }
-    assert [
-        (kind, name) for kind, names in api.MEMBERS.items() for name in names if not hasattr(objects[kind], name)
-    ] == []
+def has_member(owner, name):
+    module, _, attribute = owner.partition(":")
+    found = importlib.import_module(module)
+    if not attribute:
+        return bool(re.search(rf'\.{name} ?= ?\w|setattr\(\s*\w+,\s*"{name}"', inspect.getsource(found)))
+    found = getattr(found, attribute)
+    if name in dir(found):
+        return True
+    sources = [inspect.getsource(kind) for kind in found.__mro__ if kind is not object]
+    return bool(re.search(rf"\b(self|{attribute})\.{name}\b[^=\n(]*= ", "".join(sources)))
+
+
+@pytest.mark.parametrize("owner", api.MEMBERS)
+def test_the_hosts_objects_have_the_members(owner, host):
+    assert [name for name in api.MEMBERS[owner] if not has_member(owner, name)] == []
+
+
+def test_every_member_that_the_source_uses_is_listed():
+    listed = {name for names in api.MEMBERS.values() for name in names} | set(api.OPTIONAL_MEMBERS)
+    ours = declared_members(SOURCES)
+    used = set()
+    for path in (ROOT / "loaders/host").rglob("*.py"):
+        used |= foreign_members(path.read_text("utf-8"), ours)
+    assert used - listed == set()
+
+    assert listed - set(re.findall(r'(?:[."]|def )(\w+)', source_without_the_lists())) == set()
+
+
+def test_a_member_is_found_however_it_is_reached():
+    source = """
+import torch
+def use(patcher: Any, report: Report):
+    clone = patcher.clone_it()
+    clone.new_member = getattr(clone, "looked_for", None), torch.zeros(1).float(), report.note
+    return patcher.model.summary, host("a:b")().charts
+"""
+    found = foreign_members(source, {"note", "summary", "charts"})
+    assert found == {"clone_it", "new_member", "looked_for", "model", "summary", "charts"}
 
 
 def test_the_list_is_exactly_what_the_source_uses():
-    text = "".join(path.read_text("utf-8") for path in SOURCES if path != ROOT / "loaders/host/api.py")
-    used = set(re.findall(r'"((?:comfy[\w.]*|execution|folder_paths|nodes|server):\w+)"', text))
+    pattern = r'"((?:comfy[\w.]*|execution|folder_paths|nodes|server):\w+)"'
+    used = set(re.findall(pattern, source_without_the_lists()))
     assert used == {*api.FUNCTIONS, *api.OPTIONAL}
 
 
@@ -55,6 +85,11 @@ def test_a_node_says_what_the_host_lacks_and_the_rest_still_work(host, monkeypat
     with pytest.raises(WeightloomError, match=r"has no ModelPatcher\.add_patches"):
         host.ours("ApplyLoras", model=model, lora_stack=host.stack("anima.safetensors"))
     assert host.ours("VAELoader", vae_name="wan.safetensors").latent_channels == 16
+
+
+def test_the_host_is_not_blamed_for_an_object_that_is_not_its_own():
+    with pytest.raises(AttributeError), api.explained():
+        "another pack's text".add_patches()
 
 
 def test_the_pack_registers_whatever_the_host_lacks(host, monkeypatch):
