@@ -2,6 +2,10 @@
 
 import gc
 
+import psutil
+
+_virtual_memory = psutil.virtual_memory
+
 
 class CountHeldMerges:
     """Passes a picture on, and shows how many of the small Animas have weights that are no map of a file."""
@@ -27,4 +31,24 @@ class CountHeldMerges:
         return {"ui": {"held": [held]}, "result": (image,)}
 
 
-NODE_CLASS_MAPPINGS = {"CountHeldMerges": CountHeldMerges}
+class UseUpRam:
+    """Has the system say from now on that RAM is full, or tell the truth again."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "use_up"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"is_full": ("BOOLEAN",)}}
+
+    @classmethod
+    def IS_CHANGED(cls, is_full):
+        return float("nan")
+
+    def use_up(self, is_full):
+        psutil.virtual_memory = (lambda: _virtual_memory()._replace(available=1000)) if is_full else _virtual_memory
+        return {}
+
+
+NODE_CLASS_MAPPINGS = {"CountHeldMerges": CountHeldMerges, "UseUpRam": UseUpRam}

@@ -294,6 +294,7 @@ def test_real_width_z_image_and_controlnet_equal_the_stock_loaders(host):
     model = host.model(name)
     plain = host.denoise(model)
     assert torch.equal(plain, host.denoise(host.stock_model(name)))
+    host.free()
     _, saved = host.save(model=model, precision="fp8_scaled")
     assert 0 < relative_error(host.denoise(host.stock_model(saved)), plain) < 0.15
 
@@ -312,6 +313,7 @@ def test_real_width_z_image_and_controlnet_equal_the_stock_loaders(host):
     ours = host.denoise(
         host.stock("ZImageFunControlnet", model_patch=host.ours("ZImageControlLoader", patch_name=fused), **inputs)
     )
+    host.free()
     stock = host.stock("ModelPatchLoader", name="scratch/p.safetensors")
     assert torch.equal(ours, host.denoise(host.stock("ZImageFunControlnet", model_patch=stock, **inputs)))
     assert relative_error(ours, plain) > 0.1

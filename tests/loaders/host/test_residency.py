@@ -68,6 +68,15 @@ def test_the_models_of_a_list_stay_while_there_is_room(dynamic_server):
     assert held_while_sampling(dynamic_server, ratios | merging(["ratios", 0])) == 3
 
 
+def test_the_models_of_a_list_give_way_to_each_other_when_ram_is_short(dynamic_server):
+    ratios = {"ratios": node("FloatList", numbers="0.15 0.65 0.75")}
+    dynamic_server.run({"ram": node("UseUpRam", is_full=True)})
+    try:
+        assert held_while_sampling(dynamic_server, ratios | merging(["ratios", 0])) <= 1
+    finally:
+        dynamic_server.run({"ram": node("UseUpRam", is_full=False)})
+
+
 @pytest.mark.usefixtures("short_of_ram")
 @pytest.mark.parametrize("make", [merge, with_lora, quantised])
 def test_only_the_latest_try_holds_weights_and_each_draws_the_same_again(make, host):
