@@ -8,7 +8,7 @@ import shutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
-from support.browser import build, edit, load, press, prompt_of, run, screenshot
+from support.browser import build, edit, load, press, prompt_of, run, screenshot, settle
 from support.random_models import main_layers, random_lora, random_model, write
 from workflows import lora_rows
 
@@ -56,6 +56,7 @@ def drag(page, start, end):
 
 
 def point(locator, across=0.5, down=0.5):
+    settle(locator.page, with_answers=False)  # the node may still be growing
     box = locator.bounding_box()
     return box["x"] + across * box["width"], box["y"] + down * box["height"]
 
@@ -101,6 +102,7 @@ def test_rows_are_added_changed_reordered_and_undone(page):
     )
 
     for key, names in (("z", "paper cat ink"), ("z", "ink paper cat"), ("y", "paper cat ink")):
+        settle(page)
         press(page, f"Control+{key}")
         expect(rows.locator(".weightloom-name")).to_contain_text(names.split())
     assert state(page) == [paper, cat, ink]
@@ -111,7 +113,7 @@ def test_an_open_row_has_clip_strength_words_and_bars_that_write_the_text(page):
     row.get_by_label("More settings").click()
     bars, text = row.locator(".weightloom-block-bars"), row.get_by_label("Block weights")
     expect(bars.locator(".weightloom-column")).to_have_count(12)
-    page.wait_for_timeout(300)  # for the node to grow
+    settle(page)  # for the node to grow
     drag(page, point(bars, 0.5 / 12, 0.99), point(bars, 3.5 / 12, 0.99))
     expect(text).to_have_value("llm_adapter=0, 0-3=0, 11=0.5")
     for label, typed in (("CLIP strength", "0.4"), ("Trigger words", "my words")):
@@ -192,7 +194,7 @@ def test_inside_a_subgraph(page):
         }"""
     )
     expect(rows.locator(".weightloom-fits:visible")).to_have_count(2)  # the model is outside
-    page.wait_for_timeout(500)
+    settle(page)
     rows.last.get_by_role("switch").click()
     assert [row.get("on", True) for row in state(page)] == [True, False]
     run(page)
@@ -213,12 +215,12 @@ def test_strokes_typed_text_and_an_open_row_survive_a_slow_server_shortcuts_and_
     row.get_by_label("More settings").click()
     bars, text = row.locator(".weightloom-block-bars"), row.get_by_label("Block weights")
     expect(bars.locator(".weightloom-column")).to_have_count(12)
-    page.wait_for_timeout(300)  # for the node to grow
+    settle(page)  # for the node to grow
     held = []
     page.route("**/weightloom/describe*", lambda route: held.append(route))
     for block in (0, 2, 4):
         page.mouse.click(*point(bars, (block + 0.5) / 12, 0.99))
-        page.wait_for_timeout(50)
+        settle(page, with_answers=False)
     expect(text).to_have_value("0=0, 2=0, 4=0")
     text.click()
     press(page, "End")
@@ -288,7 +290,7 @@ def test_pasted_tags_and_power_lora_rows_become_rows_and_nothing_is_said_twice(p
 
     edit(page, 1, loras=lora_rows("gone.safetensors"))
     run(page, "refused")
-    page.wait_for_timeout(600)
+    settle(page)
     expect(page.locator(".weightloom-problem", has_text="gone.safetensors is not in")).to_have_count(1)
 
 
@@ -346,6 +348,8 @@ def test_other_words_are_offered_and_outlast_choosing_the_same_file_and_a_stroke
     assert state(page)[0]["trigger_words"] == "mira, armour"
 
     bars = row.locator(".weightloom-block-bars")
+    expect(bars.locator(".weightloom-column")).to_have_count(12)
+    settle(page)
     box = bars.bounding_box()
     bars.click(position={"x": box["width"] * 6.5 / 12, "y": box["height"] / 3})
     expect(row.get_by_label("Block weights")).to_have_value("0-3=0.5, mlp=0, 6=1")

@@ -8,7 +8,20 @@ import time
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
-from support.browser import build, edit, finish, is_shown, load, press, press_save, prompt_of, run, screenshot, start
+from support.browser import (
+    build,
+    edit,
+    finish,
+    is_shown,
+    load,
+    press,
+    press_save,
+    prompt_of,
+    run,
+    screenshot,
+    settle,
+    start,
+)
 from support.files import DATA
 from support.prompts import CHANGES, EVERY_RUN
 from support.random_models import main_layers, random_lora, write
@@ -43,6 +56,8 @@ def saved_report(page):
 
 def go_to_tab(page, name):
     page.locator(".workflow-tabs").get_by_text(name, exact=True).click()
+    page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
+    settle(page)
 
 
 def test_the_examples_are_in_the_template_browser_and_name_their_downloads(server, schemas):
@@ -122,14 +137,26 @@ def test_a_report_unfolds_and_shows_metadata_as_text(page, convert):
 
 def test_search_finds_a_node_and_choosing_a_file_describes_it(page):
     build(page)
-    page.mouse.dblclick(700, 300)
-    page.keyboard.type("Load Anima")
-    page.get_by_text("Load Anima (Weightloom)").first.wait_for()
+    settle(page)
+    # The frontend goes by the times of two clicks, which a busy machine draws apart.
+    page.evaluate(
+        """() => {
+            for (const type of ["pointerdown", "pointerup", "pointerdown", "pointerup"]) {
+                const state = { clientX: 700, clientY: 300, buttons: Number(type === "pointerdown") };
+                app.canvas.canvas.dispatchEvent(new PointerEvent(type, { ...state, pointerId: 1, isPrimary: true }));
+            }
+        }"""
+    )
+    search = page.get_by_role("dialog").get_by_role("combobox").first
+    expect(search).to_be_focused()
+    search.fill("Load Anima")
+    expect(page.get_by_role("option").first).to_contain_text("Load Anima (Weightloom)")
     page.keyboard.press("Enter")
     page.wait_for_function("app.canvas.state.ghostNodeId != null")  # it follows the pointer until it is put down
     expect(page.get_by_role("dialog")).to_have_count(0)  # the search fades out, and would take the click
     page.mouse.move(720, 320, steps=3)
-    page.mouse.click(720, 320, delay=50)
+    settle(page)
+    page.mouse.click(720, 320)
     page.wait_for_function("app.canvas.state.ghostNodeId == null")
     panel = page.locator(".weightloom-file")
     expect(panel).to_have_text("Anima · 2 blocks · bf16 · 2.7 MB")
@@ -163,7 +190,7 @@ def test_a_report_stays_with_its_tab_and_outlives_undo(page, convert):
     page.wait_for_function("app.graph.getNodeById(3)?.widgets[1].value === 'anima_fp8'")
     page.evaluate("release()")
     finish(page)
-    page.wait_for_timeout(900)
+    settle(page)
     expect(page.locator(".weightloom-run")).to_have_count(0)
     go_to_tab(page, "Second")
     expect(saved_report(page)).to_contain_text(f"Saved {page.label}")
@@ -174,6 +201,7 @@ def test_a_report_stays_with_its_tab_and_outlives_undo(page, convert):
     expect(page.locator(".weightloom-stale")).to_have_count(2)  # and not Inspect, which does not depend on it
     screenshot(page, "Out of date")
     for strength in (0.5, 1):
+        settle(page)
         press(page, "Control+z")
         page.wait_for_function(f"app.graph.getNodeById({STACK})?.widgets[1].value === {strength}")
         expect(saved_report(page)).to_be_visible()
@@ -229,7 +257,7 @@ def test_a_save_has_todays_date_is_listed_at_once_and_is_no_asset(page, convert,
     expect(page.locator(".weightloom-summary")).to_have_count(3)
     with page.expect_response("**/weightloom/describe*"):
         press(page, "r")
-    page.wait_for_timeout(500)
+    settle(page)
     expect(page.locator(".weightloom-summary")).to_have_count(3)
 
 
@@ -241,7 +269,7 @@ def test_a_panel_hides_what_is_under_it_and_lets_the_wheel_zoom(page):
     for _ in range(2):
         report.locator("summary").click()
     expect(report.get_by_text("Parameters")).to_be_visible()
-    page.wait_for_timeout(500)
+    settle(page)
     area = under.bounding_box()
     area["width"] = 200
     with_it = page.screenshot(clip=area)
@@ -278,7 +306,7 @@ def test_a_warning_from_inside_a_sampler_is_shown_once_and_as_text(page):
         warn()
         expect(toast).to_have_count(1)
         warn()
-        page.wait_for_timeout(300)
+        settle(page)
         assert (toast.count(), page.evaluate("window.injected")) == (1, None)
         toast.get_by_role("button").click()
         expect(toast).to_have_count(0)

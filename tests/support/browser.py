@@ -20,6 +20,46 @@ _NOTE_DEPRECATED_USES = """() => {
     }];
 }"""
 
+# Runs before the frontend. It counts the pack's open requests, and notes its timer, so that no test waits for it.
+_WATCH_THE_PACK = """{
+    const { fetch, setInterval } = window;
+    window.pack = { requests: 0, timers: [] };
+    window.fetch = async (address, ...rest) => {
+        if (!String(address).includes("/weightloom/")) return fetch(address, ...rest);
+        pack.requests++;
+        try {
+            const reply = await fetch(address, ...rest);
+            await reply.clone().blob();
+            return reply;
+        } finally {
+            pack.requests--;
+        }
+    };
+    window.setInterval = (action, ...rest) => {
+        if (new Error().stack.includes("weightloom.js")) pack.timers.push(action);
+        return setInterval(action, ...rest);
+    };
+}"""
+_SETTLE = """async (withAnswers) => {
+    if (!pack.timers.length) throw new Error("The pack's timer was not seen.");
+    const frame = () => new Promise(requestAnimationFrame);
+    const picture = () => JSON.stringify([
+        app.canvas.ds.scale,
+        [...app.canvas.ds.offset],
+        [...document.querySelectorAll(".weightloom")].map((one) => [one.getBoundingClientRect(), one.textContent]),
+    ]);
+    const deadline = Date.now() + 60000;
+    for (let last, same = 0; same < 2; ) {
+        if (Date.now() > deadline) throw new Error("The panels never came to rest.");
+        pack.timers.forEach((action) => action());
+        await frame();
+        await frame();
+        const now = picture();
+        same = now === last && !(withAnswers && pack.requests) ? same + 1 : 0;
+        last = now;
+    }
+}"""
+
 
 @contextmanager
 def chromium():
@@ -41,12 +81,13 @@ def open_comfyui(browser, server, *, vue=False, palette="dark", size=(1900, 1100
     context = browser.new_context(viewport={"width": size[0], "height": size[1]}, reduced_motion="reduce")
     # A pattern, since a function would be asked about each of the frontend's hundreds of files.
     context.route(re.compile(f"^(?!{re.escape(server.url)})"), lambda route: route.abort())
+    context.add_init_script(_WATCH_THE_PACK)
     page = context.new_page()
     page.set_default_timeout(120_000)
     page.goto(server.url)
     page.wait_for_function(
         "window.LiteGraph?.registered_node_types.WeightloomMerge"
-        " && window.app?.extensionManager.workflow.activeWorkflow"
+        " && window.app?.extensionManager.workflow.activeWorkflow && pack.timers.length"
     )
     page.wait_for_selector("#splash-loader", state="hidden")
     page.set_default_timeout(20_000)
@@ -55,9 +96,14 @@ def open_comfyui(browser, server, *, vue=False, palette="dark", size=(1900, 1100
     context.close()
 
 
+def settle(page, *, with_answers=True):
+    """Wait until the pack has its answers from the server, and its panels have stopped changing and moving."""
+    page.evaluate(_SETTLE, with_answers)
+
+
 def screenshot(page, name):
     if folder := os.environ.get("WEIGHTLOOM_SCREENSHOTS"):
-        page.wait_for_timeout(700)
+        settle(page)
         page.screenshot(path=Path(folder, f"{name} {page.label}.png"))
 
 
@@ -141,7 +187,13 @@ def run(page, expected="execution_success"):
 
 
 def press(page, key):
-    page.keyboard.press(key, delay=50)
+    """Hold keys down for two frames, since the frontend looks at some of them only in the next frame."""
+    keys = key.split("+")
+    for one in keys:
+        page.keyboard.down(one)
+    page.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame); }")
+    for one in reversed(keys):
+        page.keyboard.up(one)
 
 
 def prompt_of(page):
