@@ -74,8 +74,15 @@ _MODULES = {
 
 
 def comfy_entrypoint() -> Any:
-    from .nodes.extension import WeightloomExtension
+    from .loaders.core.requirements import MissingRequirementError, requirements_named
 
+    try:
+        with requirements_named():
+            from .nodes.extension import WeightloomExtension
+    except MissingRequirementError as error:
+        from .nodes.unfinished_install import UnfinishedInstall
+
+        return UnfinishedInstall(str(error))
     return WeightloomExtension()
 
 

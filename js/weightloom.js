@@ -41,6 +41,14 @@ async function warnOfOldHost() {
   app.extensionManager?.toast?.add({ severity: "error", summary: "Weightloom", detail });
 }
 
+/** With a package missing there are no nodes, and the server says which it is. */
+async function warnOfUnfinishedInstall() {
+  if (window.LiteGraph.registered_node_types.WeightloomMerge) return;
+  const reply = await api.fetchApi("/weightloom/install_problem");
+  if (!reply.ok) return;
+  app.extensionManager?.toast?.add({ severity: "error", summary: "Weightloom", detail: await reply.json() });
+}
+
 /** For what is found while another node runs. It stays until it is closed, and is not shown twice at once. */
 function showWarning(detail) {
   const isShown = [...document.querySelectorAll("[role=alert]")].some((toast) => toast.textContent.includes(detail));
@@ -87,7 +95,7 @@ app.registerExtension({
     api.addEventListener("reconnected", askAgain);
     api.addEventListener("weightloom.warning", ({ detail }) => showWarning(detail.text));
     setInterval(() => hasPanels && updateSoon(), LOOK_EVERY_MS);
-    return warnOfOldHost();
+    return Promise.all([warnOfOldHost(), warnOfUnfinishedInstall()]);
   },
   refreshComboInNodes() {
     askAgain();

@@ -19,6 +19,7 @@ from typing import Any
 from .arguments import FOR_MANY, format_keywords, given, parse, save_keywords
 from .core.errors import WeightloomError
 from .core.report import Progress, Report, no_progress
+from .core.requirements import requirements_named
 from .core.wording import counted, first_few, one_line
 from .files.container import GGUF_SUFFIX
 from .files.hashes import hashing_ahead
@@ -231,12 +232,13 @@ def _inspect(args: argparse.Namespace) -> int:
 def run(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     try:
-        args = parse(argv)
-        if args.command == "inspect":
-            return _list_problems(args) if args.problems else _inspect(args)
-        if getattr(args, "each", False):
-            return _each(args)
-        print(_run_job(args))
+        with requirements_named():
+            args = parse(argv)
+            if args.command == "inspect":
+                return _list_problems(args) if args.problems else _inspect(args)
+            if getattr(args, "each", False):
+                return _each(args)
+            print(_run_job(args))
     except WeightloomError as error:
         print(error, file=sys.stderr)
         return 1

@@ -16,6 +16,7 @@ from comfy_api.latest import io
 
 from ..loaders.core.errors import WeightloomError
 from ..loaders.core.report import Report
+from ..loaders.core.requirements import requirements_named
 from ..loaders.families.base import Family
 from ..loaders.families.blocks import parse_weights
 from ..loaders.host.api import explained
@@ -166,7 +167,7 @@ def without_flags(text: str) -> str:
 def for_artists() -> Iterator[None]:
     """Word whatever is refused meanwhile for someone who has only nodes."""
     try:
-        with explained():
+        with explained(), requirements_named():
             yield
     except WeightloomError as error:
         error.args = (without_flags(str(error)),)

@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from ..loaders.core.errors import WeightloomError
+from ..loaders.core.requirements import requirements_named
 from ..loaders.host.catalog import dropdowns
 from ..loaders.host.catalog.describing import (
     Description,
@@ -98,7 +99,8 @@ def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
             if node is None:
                 raise WeightloomError("That is not a Weightloom node with a file input. Reload the page.")
             async with one_at_a_time:
-                description = await asyncio.to_thread(_describe, node, request)
+                with requirements_named():
+                    description = await asyncio.to_thread(_describe, node, request)
             description.problems = [without_flags(text) for text in description.problems]
             description.warnings = [without_flags(text) for text in description.warnings]
             return web.json_response(asdict(description))

@@ -49,7 +49,7 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     subprocess.run(build, check=True, capture_output=True, cwd=tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name.removeprefix("weightloom/") for name in wheel.namelist() if name.startswith("weightloom/")}
-    assert packed == files - {"pyproject.toml", "requirements.txt", "README.md", "LICENSE"}
+    assert packed == files - {"pyproject.toml", "README.md", "LICENSE"}
 
 
 def test_the_miniature_is_small_and_is_not_shipped():
