@@ -15,6 +15,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # other processes run beside this
 # Huge pages, on Linux. Without them, first touching the memory of a large tensor takes longer than the work on it.
 os.environ |= {"THP_MEM_ALLOC_ENABLE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 import_pack()
+SERVERS = {"server", "dynamic_server"}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -26,9 +27,15 @@ def pytest_unconfigure():
     shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
+def _fixtures_of(item):
+    """With any that a parameter names, for the test to ask for."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+
+
 def _group_of(item):
     """The tests of a group run in one process. So each server starts once, and so does what a file's tests share."""
-    if item.path.parent.name == "nodes" or {"server", "dynamic_server"} & set(item.fixturenames):
+    if item.path.parent.name == "nodes" or SERVERS & _fixtures_of(item):
         return "servers"
     return item.path.stem
 
@@ -40,6 +47,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+        if item.path.parent.name == "gpu" or "base" in item.fixturenames or SERVERS & _fixtures_of(item):
+            item.add_marker(pytest.mark.comfyui)
 
 
 @pytest.fixture(autouse=True)

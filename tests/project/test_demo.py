@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 
+import pytest
 from environment import ROOT
 from support.files import metadata_of
 from support.pictures import look_at, read_picture
 
 
+@pytest.mark.comfyui
 def test_the_demo_compares_merges_and_leaves_an_fp8_model(tmp_path):
     folder = tmp_path / "demo é"
     command = [sys.executable, ROOT / "scripts/demo.py", "--folder", folder]

@@ -107,6 +107,7 @@ def test_umt5_replaces_its_own_files_in_a_pipeline_and_no_others(tmp_path):
         ("repack", "interrupt", {"not begun", "both", "partly removed"}),
     ],
 )
+@pytest.mark.slow
 def test_stopping_at_any_file_operation_loses_nothing_and_running_again_finishes(job, how, states, tmp_path):
     if how == "kill" and not hasattr(os, "fork"):
         pytest.skip("needs fork")

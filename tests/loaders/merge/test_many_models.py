@@ -127,6 +127,7 @@ for config in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_ties_and_slerp_equal_mergekits_on_a_model_of_no_known_family(merge, tmp_path):
     base = {"stack.0.layer.weight": torch.randn(300, 200), "stack.0.layer.bias": torch.randn(300)}
     models = [tuned(seed, base) for seed in range(3)]

@@ -73,6 +73,7 @@ GROUPED = {3: "w3a8_int8", 4: "asym_w4a8_int8", 5: "w5a8_int8", 6: "w6a8_int8"}
 MLP_MARKER = MLP.replace("weight", "comfy_quant")
 
 
+@pytest.mark.slow
 def test_grouped_formats_agree_with_a_newer_kitchen_both_ways(convert, tmp_path):
     names = [MLP + suffix for suffix in ("", "_s_rel", "_s_channel", "_codebook")]
     saved = {bits: convert(MODEL, precision=f"w{bits}a8") for bits in (4, 6)}
