@@ -69,9 +69,10 @@ def _judge(row, state, results, rounding):
     if row.control is None:
         return error, ""
     drift = _distance(results[row.control, state].output, results[row.control, PLAIN].output) if row.control else 0
-    if error > rounding + row.tolerance + 2 * drift:
+    allowed = rounding + row.tolerance + 2 * drift
+    if error > allowed:
         return error, f"differs from the plain patcher by {error:.2%}, and its control by {drift:.2%}"
-    if row.equals and (apart := _distance(found.output, results[row.equals, state].output)) > rounding + 2 * drift:
+    if row.equals and (apart := _distance(found.output, results[row.equals, state].output)) > allowed:
         return error, f"is {apart:.2%} from {row.equals!r}"
     if row.base and (effect := _distance(found.output, results[row.base, state].output)) < max(2 * error, 0.02):
         return error, f"is only {effect:.2%} from {row.base!r}, so its change is missing"
