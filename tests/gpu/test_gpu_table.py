@@ -12,8 +12,14 @@ def under_the_rig():
         yield call
 
 
-@pytest.mark.parametrize("group", range(len(GROUPS)), ids=[f"{family}, {precision}" for _, family, precision in GROUPS])
-@pytest.mark.parametrize("compute", COMPUTE_TYPES)
+def groups_in_each_type():
+    for compute in COMPUTE_TYPES:
+        for group, (_, family, precision) in enumerate(GROUPS):
+            marks = [pytest.mark.long] if compute == "fp16" and family != "anima" else []
+            yield pytest.param(group, compute, id=f"{compute}-{family}, {precision}", marks=marks)
+
+
+@pytest.mark.parametrize(("group", "compute"), list(groups_in_each_type()))
 def test_a_group_gives_the_plain_patchers_results_in_every_state(group, compute, under_the_rig):
     cells = under_the_rig("cells", group, compute)
     assert [f"{cell.row}, {cell.state}: {cell.problem}" for cell in cells if cell.problem] == []

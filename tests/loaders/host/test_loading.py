@@ -287,6 +287,7 @@ def test_the_wrong_kind_of_file(node, folder, family, sizes, message, host):
         host.ours(node, model_name=name, encoder_name=name, vae_name=name, type="wan", precision="keep")
 
 
+@pytest.mark.long
 def test_real_width_z_image_and_controlnet_equal_the_stock_loaders(host):
     """The stock loaders know only the published width."""
     wide = {"width": 3840, "mlp_width": 10240}
