@@ -54,6 +54,10 @@ class Meter:
         sums.difference += float(torch.linalg.vector_norm(difference)) ** 2
         sums.sampled += original.numel()
 
+    def take_over(self, other: Meter) -> None:
+        """Add the sums of a meter that has measured other weights."""
+        self._sums |= other._sums
+
     @property
     def names(self) -> list[str]:
         """The weights that have been measured."""

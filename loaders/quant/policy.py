@@ -118,7 +118,7 @@ def _is_in_format(weight: Weight, codec: WritableCodec, rotation: int) -> bool:
     return bool(weight.quant.rotation) or not rotation
 
 
-def _refuse_misfit(source: str, precision: Precision, sink: Capabilities) -> None:
+def refuse_misfit(source: str, precision: Precision, sink: Capabilities) -> None:
     """Refuse a precision that the sink cannot run."""
     if not precision.quantises or precision.codec().runner & sink.runner:
         return
@@ -146,7 +146,7 @@ class Policy:
     ) -> None:
         from .rounding import Rounder
 
-        _refuse_misfit(source, precision, sink)
+        refuse_misfit(source, precision, sink)
         precision.warn_of_idle_options(report)
         self.precision = precision
         self._sink = sink

@@ -9,6 +9,7 @@ import torch
 from ..core import dtypes
 from ..core.devices import has_types
 from ..core.errors import WeightloomError
+from ..core.meter import Meter
 from ..core.report import Progress, Report
 from ..core.weights import Blank, Weight
 from ..core.wording import counted, first_few
@@ -20,7 +21,7 @@ from ..families.checkpoint import Checkpoint
 from ..families.identify import Component, find_components, is_stray
 from ..families.layout import NATIVE, Layout
 from ..files.stored import extents_of
-from ..quant.policy import Capabilities, Layer, Policy
+from ..quant.policy import Capabilities, Layer, Policy, refuse_misfit
 from ..quant.precision import Precision
 from ..quant.quantised import SCALE, Encoded, Runner
 from .quantised_linear import QuantisedLinear
@@ -84,8 +85,8 @@ class ModuleSlots:
             raise WeightloomError(
                 f"{self.label} cannot be {precision.name} in a torch module. Choose fp8_scaled or int8."
             )
-        self._policy = Policy(self.label, precision, _MODULE, report, device=device, masks=self.family is None)
-        self.noise = self._policy.rounder.noise
+        refuse_misfit(self.label, precision, _MODULE)
+        self.noise = Meter()
 
         self.empty_model = self._as_checkpoint(blanks)
         """The module's own shapes under our names."""
@@ -212,17 +213,17 @@ class ModuleSlots:
             and self._is_linear(name)
         )
 
-    def _store(self, source: str, name: str, weight: Weight) -> Encoded:
+    def _store(self, policy: Policy, name: str, weight: Weight) -> Encoded:
         """Ask the policy what a weight is to be stored as."""
-        self._policy.rounder.source = source
         dtype = "F32" if self._keeps_fp32(name) else None
         layer = Layer(self._may_quantise(name), self._is_linear(name), dtype=dtype)
-        return self._policy.store(self._native_name(name), weight, layer)
+        return policy.store(self._native_name(name), weight, layer)
 
     def fill(self, source: str, weights: Mapping[str, Weight], progress: Progress) -> None:
         """Read checked weights into the module, one at a time."""
-        planned = {name: self._store(source, name, weight) for name, weight in weights.items()}
-        self._policy.report_choices()
+        policy = Policy(source, self._precision, _MODULE, self._report, device=self._device, masks=self.family is None)
+        planned = {name: self._store(policy, name, weight) for name, weight in weights.items()}
+        policy.report_choices()
         is_fp8 = any(weight.dtype in dtypes.FP8 for weight in planned.values())
         if is_fp8 and not has_types(self._device, torch.float8_e4m3fn):
             raise WeightloomError(f"{self._device} cannot hold {source} in FP8. Choose precision int8 or bf16.")
@@ -238,6 +239,7 @@ class ModuleSlots:
             self._filled.add(name)
             done += weight.nbytes
             progress(done, total)
+        self.noise.take_over(policy.rounder.noise)
 
     def _set_quantised(self, name: str, weight: Encoded) -> None:
         """Replace a weight's linear layer with a QuantisedLinear that holds it."""
