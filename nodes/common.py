@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +13,7 @@ from typing import Any, ClassVar
 from comfy_api.latest import io
 
 from ..loaders.core.errors import WeightloomError
+from ..loaders.core.hints import without_hints
 from ..loaders.core.report import Report
 from ..loaders.core.requirements import requirements_named
 from ..loaders.families.base import Family
@@ -33,7 +32,6 @@ from ..loaders.quant.precision import PRECISIONS, RUNNABLE, Precision
 
 LoraStack = io.Custom("LORA_STACK")
 FROM_THE_MODEL = "from the model file"
-_FOR_THE_COMMAND_LINE = re.compile(r" \((?:(?:or |or add |convert )?--|weightloom )[a-z][a-z -]*\)")
 _TEXT_CHECKS: dict[str, Callable[[str], object]] = {
     "filename_prefix": read_prefix,
     "block_weights": partial(parse_weights, what="block weights"),
@@ -96,7 +94,7 @@ class Node(io.ComfyNode):  # type: ignore[misc]
             outputs = cls.run(report, **inputs)
         for warning in report.warnings:
             logging.getLogger("weightloom").warning(warning)
-        note_warnings([without_flags(warning) for warning in report.warnings])
+        note_warnings(report.warnings)
         files, others = cls.files(inputs), report.written or report.read
         token = watch(files, others) if files or others else ""
         return io.NodeOutput(*outputs, ui=shown(report, watch=token, **cls.stack_settings(inputs, outputs)))
@@ -158,26 +156,15 @@ class Node(io.ComfyNode):  # type: ignore[misc]
         return True
 
 
-def without_flags(text: str) -> str:
-    """Return a message less what it adds in brackets for the command line."""
-    return _FOR_THE_COMMAND_LINE.sub("", text)
-
-
 @contextmanager
 def for_artists() -> Iterator[None]:
-    """Word whatever is refused meanwhile for someone who has only nodes."""
-    try:
-        with explained(), requirements_named():
-            yield
-    except WeightloomError as error:
-        error.args = (without_flags(str(error)),)
-        raise
+    """Word whatever is reported or refused meanwhile for someone who has only nodes."""
+    with without_hints(), explained(), requirements_named():
+        yield
 
 
 def shown(report: Report, **for_browser: object) -> dict[str, Any]:
     """Return a report as a node's UI output."""
-    warnings = [without_flags(text) for text in report.warnings]
-    report = replace(report, warnings=warnings, notes=[without_flags(text) for text in report.notes])
     fields: object = report.as_dict()
     if was_queued_in_browser():  # whose Assets panel counts every object in a node's output as a file
         fields = json.dumps({**report.as_dict(), **for_browser})

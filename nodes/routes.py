@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from ..loaders.core.errors import WeightloomError
+from ..loaders.core.hints import without_hints
 from ..loaders.core.requirements import requirements_named
 from ..loaders.host.catalog import dropdowns
 from ..loaders.host.catalog.describing import (
@@ -27,7 +28,7 @@ from ..loaders.lora.library import Match, NoMatchError
 from ..loaders.lora.sidecars import PICTURE_TYPES
 from ..loaders.lora.tags import Tag, read_tags
 from ..loaders.recipe.steps import ALL_STEPS
-from .common import Node, without_flags
+from .common import Node
 from .loras import name_with_options
 
 _MAX_WIRED = 16
@@ -99,10 +100,8 @@ def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
             if node is None:
                 raise WeightloomError("That is not a Weightloom node with a file input. Reload the page.")
             async with one_at_a_time:
-                with requirements_named():
+                with without_hints(), requirements_named():
                     description = await asyncio.to_thread(_describe, node, request)
-            description.problems = [without_flags(text) for text in description.problems]
-            description.warnings = [without_flags(text) for text in description.warnings]
             return web.json_response(asdict(description))
         except WeightloomError as error:
             candidates = error.candidates if isinstance(error, NoMatchError) else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.wording import first_few, with_article
 from ..families import FAMILIES
 from ..families.base import Family
@@ -40,7 +41,9 @@ def wrong_kind(contents: Contents, families: Sequence[Family]) -> WeightloomErro
     if contents.is_lora:
         model = made_for(contents.sets[0].weights, contents.sets[0].metadata)
         lora = with_article(f"{model} LoRA") if model else "a LoRA"
-        return WeightloomError(f"{contents.name} is {lora}, not {wanted}; use the LoRAs node (or --lora) for it.")
+        return WeightloomError(
+            f"{contents.name} is {lora}, not {wanted}; use the LoRAs node{hint('or --lora')} for it."
+        )
     if not contents.found:
         refuse_unreadable(contents.opened[0].weights)
         return WeightloomError(

@@ -97,7 +97,7 @@ def _open_known(
     weights, sizes = check(contents.name, family, assembly.weights, report)
     part = family.companions.part
     if part and whole and not part.is_in(weights):
-        raise WeightloomError(f"{contents.name} has no {part.label}, and {part.if_missing}")
+        raise WeightloomError(f"{contents.name} has no {part.label}, and {part.if_missing()}")
 
     assembly.metadata |= _identifying_tags(contents.name, model, report)
     _note_leftovers(contents, assembly.used, report)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.wording import first_few, with_article
 from .base import AllInOne
 from .checkpoint import Checkpoint
@@ -73,7 +74,8 @@ def stock_objection(name: str, components: Sequence[Component]) -> str | None:
         return None
     return (
         f"{name} holds several models, but the stock Load Checkpoint will not find its {first_few(missed)} under "
-        "these names. Use Weightloom's loaders, or make the file with Save Checkpoint (convert --text-encoder --vae)."
+        "these names. Use Weightloom's loaders, "
+        f"or make the file with Save Checkpoint{hint('convert --text-encoder --vae')}."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..core.hints import hint
 from .base import (
     AllInOne,
     Blocks,
@@ -296,9 +297,9 @@ ANIMA = Family(
             prefix=ADAPTER_PREFIX,
             folders=ADAPTER_FOLDERS,
             label="LLM adapter",
-            if_missing=(
+            if_missing=lambda: (
                 "Anima makes nonsense without one. Choose a file that has it (any complete Anima will do) as "
-                "llm_adapter_name (--llm-adapter). If it is Cosmos-Predict2, which needs none, use the stock "
+                f"llm_adapter_name{hint('--llm-adapter')}. If it is Cosmos-Predict2, which needs none, use the stock "
                 "Load Diffusion Model."
             ),
         ),

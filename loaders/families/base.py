@@ -80,8 +80,8 @@ class Part:
     folders: tuple[str, ...]
     """What a pipeline calls it."""
     label: str
-    if_missing: str
-    """How the error for a model without it ends."""
+    if_missing: Callable[[], str]
+    """Gives the end of the error for a model without it."""
 
     def is_in(self, names: Iterable[str]) -> bool:
         return any(name.startswith(self.prefix) for name in names)

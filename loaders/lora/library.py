@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.wording import first_few
 from ..files.container import SUFFIXES
 from .output_names import output_names
@@ -152,5 +153,5 @@ def library_in(folders: Sequence[Path]) -> Library:
     files = [path for folder in folders for path in sorted(folder.rglob("*")) if path.suffix.lower() in SUFFIXES]
     place = first_few(str(folder.absolute()) for folder in folders)
     return Library(
-        list(dict.fromkeys(map(str, files))), Path, place, "Correct the name, or name its folder (--search)."
+        list(dict.fromkeys(map(str, files))), Path, place, f"Correct the name, or name its folder{hint('--search')}."
     )

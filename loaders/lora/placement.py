@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.report import Report
 from ..core.wording import counted, first_few, with_article
 from ..families.identify import is_stray
@@ -16,7 +17,9 @@ from .guess import made_for
 from .names import Placement, Slot, Target, is_doubtful, recognise
 from .update import can_take
 
-_USE_THE_REST = "To use the rest of it anyway, turn on allow_unmatched (--allow-unmatched)."
+
+def _use_the_rest() -> str:
+    return f"To use the rest of it anyway, turn on allow_unmatched{hint('--allow-unmatched')}."
 
 
 def place_modules(
@@ -97,7 +100,7 @@ def without_misfits(
             raise for_another_model(tensors, target, detail)
         raise WeightloomError(f"{problem} Choose a LoRA made for this model.")
     if not (lora.allow_unmatched or target.is_optional):
-        raise WeightloomError(f"{problem} Choose a LoRA made for this model. {_USE_THE_REST}")
+        raise WeightloomError(f"{problem} Choose a LoRA made for this model. {_use_the_rest()}")
     names = [module.name for module in misfits]
     report.warn(
         f"{tensors.name} has {counted(len(names), 'layer')} of the wrong shape for {target.label}: {first_few(names)}. "
@@ -183,14 +186,14 @@ def report_left_out(
     """Warn of whatever in the file is not applied. Unknown and unmatched layers are errors, unless they are allowed."""
     if file.unknown:
         if not lora.allow_unmatched:
-            raise unknown_type(source, file.unknown, _USE_THE_REST)
+            raise unknown_type(source, file.unknown, _use_the_rest())
         report.warn(str(unknown_type(source, file.unknown, "Their layers were left out.")))
     if unmatched:
         message = (
             f"{source} has {counted(len(unmatched), 'layer')} with no place in {target.label}: {first_few(unmatched)}."
         )
         if not (lora.allow_unmatched or target.is_optional):
-            raise WeightloomError(f"{message}{_spelling_hint(target)} {_USE_THE_REST}")
+            raise WeightloomError(f"{message}{_spelling_hint(target)} {_use_the_rest()}")
         report.warn(f"{message} They were left out.")
     if file.embeddings:
         report.warn(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.numbers import MAX_BLOCKS
 from ..core.weights import Shape
 from ..core.wording import first_few
@@ -75,9 +76,9 @@ def _open_all(loras: Sequence[Lora], *, text: bool, taken: frozenset[str]) -> li
 
 
 def _needs_the_weights(source: str, module: Module, *, text: bool) -> WeightloomError:
-    remedy = "Give the model that it is for as base_model (--model)."
+    remedy = f"Give the model that it is for as base_model{hint('--model')}."
     if text:
-        remedy = "Give the text encoder that it is for as base_clip (--text-encoder)."
+        remedy = f"Give the text encoder that it is for as base_clip{hint('--text-encoder')}."
     return WeightloomError(
         f"{source} is {module.label}, whose change depends on the weights that it is applied to. {remedy}"
     )
@@ -136,7 +137,7 @@ def _kinds_of_layer(file: _Opened) -> set[str]:
 
 
 def _needs_the_model(cause: str) -> WeightloomError:
-    return WeightloomError(f"{cause}. Give the model as base_model (--model).")
+    return WeightloomError(f"{cause}. Give the model as base_model{hint('--model')}.")
 
 
 def _needs_the_host(cause: str) -> WeightloomError:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.report import Report
 from ..core.wording import first_few
 from ..families.attention_config import report_left_out
@@ -145,7 +146,7 @@ def _warn_of_lost_trainer(plans: Sequence[LoraPlan], report: Report) -> None:
     if sources:
         report.warn(
             f"{first_few(sources, 2)} had kohya's names, and the new LoRA does not. sd-scripts and musubi-tuner will "
-            "apply none of it, with no error. To use it there, set names to kohya (--names kohya)."
+            f"apply none of it, with no error. To use it there, set names to kohya{hint('--names kohya')}."
         )
 
 

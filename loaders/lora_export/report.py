@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ..core.hints import hint
 from ..core.report import Chart, Report
 from ..core.wording import counted, first_few, grouped
 from ..recipe.lora_export import LoraFormat
@@ -86,7 +87,7 @@ def _report_non_layers(results: Sequence[Fitted], lora_format: LoraFormat, repor
     if saved:
         report.note(
             f"It has changes to norms, biases or tables, {_listed(saved)}, which diffusers does not take. "
-            "Turn off diffs (--no-diffs) to leave them out."
+            f"Turn off diffs{hint('--no-diffs')} to leave them out."
         )
     bare_parameters = [fitted for fitted in saved if not fitted.change.place.weight.endswith((".weight", ".bias"))]
     if bare_parameters:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.numbers import read_number
 from ..core.weights import Fill
 from ..recipe.tree import MAX_MODELS
@@ -80,7 +81,7 @@ def method_for(name: str, models: Sequence[str], base: str | None) -> Method:
         )
     if method.against_base and base is None:
         raise WeightloomError(
-            f"{name} needs the model that the others were trained from. Give it as base_model (--base)."
+            f"{name} needs the model that the others were trained from. Give it as base_model{hint('--base')}."
         )
     if base is not None and not method.against_base:
         raise WeightloomError(f"{name} uses no base, so {base} would be ignored. Remove it, or use ties or dare.")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.report import Report
 from ..core.weights import Plain, Stored, Weight, uses
 from ..core.wording import first_few, with_article
@@ -99,7 +100,7 @@ def _refuse_unsupported_family(checkpoint: Checkpoint) -> None:
     if is_all_in_one(family):
         raise WeightloomError(
             f"{checkpoint.name} holds several models, and a GGUF file one. "
-            "Open it with Load Checkpoint and use Save Model (or add --component model)."
+            f"Open it with Load Checkpoint and use Save Model{hint('or add --component model')}."
         )
     if not (family.gguf.architecture or family.is_generic):
         raise WeightloomError(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.report import Report
 from ..core.weights import Stored
 from ..core.wording import first_few, size_text
@@ -61,7 +62,8 @@ def save_model(
     if checkpoint.family_or_generic.config.folders is None:
         label = checkpoint.family_or_generic.label
         raise WeightloomError(
-            f"{checkpoint.name} is {label}, which is not converted. Use it as it is (weightloom repack joins shards)."
+            f"{checkpoint.name} is {label}, which is not converted. "
+            f"Use it as it is{hint('weightloom repack joins shards')}."
         )
 
     refuse_llama_cpp(checkpoint.name, checkpoint)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..core.hints import hint
 from ..core.report import Report
 from ..core.wording import counted, first_few
 from ..families.base import Family
@@ -154,7 +155,9 @@ def report_lora_readers(
     for note in readers.as_notes(but_not=[name for name, is_so in unsuited.items() if is_so]):
         report.note(note)
     if names == "diffusers" and has_diffs:
-        report.warn("diffusers will refuse it, since it changes norms, biases or tables. Turn off diffs (--no-diffs).")
+        report.warn(
+            f"diffusers will refuse it, since it changes norms, biases or tables. Turn off diffs{hint('--no-diffs')}."
+        )
     if names == "kohya":
         is_flux = any("double_blocks" in place.module for place in places)
         trained = _TRAINED_MODULES.get(family.name, _TRAINED_IN_FLUX if is_flux else _USUALLY_TRAINED)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from ..core.hints import hint
 from ..core.report import Progress, Report
 from ..core.weights import Stored
 from ..files.container import Container
@@ -157,7 +158,7 @@ class SaveJob:
         if self.holds_workflow:
             self.report.note(
                 "Whoever has the file can read its workflow, with any prompts in it. "
-                "Edit File takes it out (weightloom edit --remove workflow)."
+                f"Edit File takes it out{hint('weightloom edit --remove workflow')}."
             )
         if self._sha256:
             self.report.note(civitai_note(self.path.name, self._sha256))

@@ -14,7 +14,7 @@ from support.random_models import main_layers, random_lora, random_model, write
 from workflows import lora_rows
 
 import weightloom
-from weightloom import WeightloomError
+from weightloom import WeightloomError, convert
 from weightloom.loaders.cli import run
 from weightloom.loaders.files import hashes
 from weightloom.loaders.lora import output_names
@@ -86,8 +86,6 @@ def test_a_file_is_hashed_only_once_that_output_is_used_and_a_replaced_one_is_no
 
 
 def test_no_message_that_a_node_can_give_names_a_flag(host):
-    from weightloom.nodes.common import without_flags
-
     only_commands = {
         "arguments",
         "cli",
@@ -103,19 +101,25 @@ def test_no_message_that_a_node_can_give_names_a_flag(host):
     for path in (ROOT / "loaders").rglob("*.py"):
         tree = ast.parse(path.read_text("utf-8"))
         docstrings = {statement.value for statement in ast.walk(tree) if isinstance(statement, ast.Expr)}
-        texts = [one.value for one in ast.walk(tree) if isinstance(one, ast.Constant) and one not in docstrings]
+        calls = [one for one in ast.walk(tree) if isinstance(one, ast.Call)]
+        hints = {call.args[0] for call in calls if ast.unparse(call.func) == "hint"}
+        constants = {one for one in ast.walk(tree) if isinstance(one, ast.Constant)} - docstrings - hints
         if path.stem not in only_commands:
-            found += [
-                text
-                for text in texts
-                if re.search(r" --[a-z]|[ `]weightloom [a-z]", without_flags(str(text)).replace("(", " "))
-            ]
+            found += [one.value for one in constants if re.search(r"[ (]--[a-z]|[ `(]weightloom [a-z]", str(one.value))]
     assert found == [" already exists. Choose another name, or use --force to replace it."]  # a node takes another name
 
     with pytest.raises(WeightloomError, match=r"use the LoRAs node for it\.$"):
         host.model(host.put("diffusion_models", "a lora", LORA))
     host.save("SaveLora", lora_stack=host.stack("anima.safetensors"), rank=0)
     assert "--" not in host.report["text"]
+
+
+def test_a_files_name_is_shown_whole_though_it_looks_like_a_hint(host):
+    name = host.put("diffusion_models", "fox (--no text)", LORA)
+    with pytest.raises(WeightloomError, match=r"^fox \(--no text\)\.safetensors is .* LoRAs node for it\.$"):
+        host.model(name)
+    with pytest.raises(WeightloomError, match=r"LoRAs node \(or --lora\) for it\.$"):
+        convert(host.base / "models/diffusion_models" / name, host.base / "output/unwritten.safetensors")
 
 
 def test_a_lora_with_diffs_and_no_alpha_says_its_scale_once(host):
