@@ -125,19 +125,3 @@ def dynamic_server(base):
 @pytest.fixture(scope="module")
 def schemas(server):
     return server.request("/object_info")
-
-
-@pytest.fixture(scope="module", params=["canvas-dark", "vue-light"])
-def page(request, server):
-    """The real frontend, in each renderer and each theme. WEIGHTLOOM_SWAP_THEMES gives the other two pairs."""
-    from support.browser import chromium, open_comfyui
-
-    renderer, palette = request.param.split("-")
-    if os.environ.get("WEIGHTLOOM_SWAP_THEMES"):
-        palette = {"dark": "light", "light": "dark"}[palette]
-    with chromium() as browser, open_comfyui(browser, server, vue=renderer == "vue", palette=palette) as opened:
-        opened.label, errors = f"{renderer}-{palette}", []
-        opened.on("pageerror", lambda error: errors.append(error.stack or ""))
-        yield opened
-        assert opened.evaluate("[...window.deprecatedUses]") == []
-        assert [error for error in errors if "weightloom" in error.lower()] == []

@@ -113,6 +113,17 @@ def load(page, workflow, tab=None):
     page.evaluate("([workflow, tab]) => app.loadGraphData(workflow, true, true, tab)", [workflow, tab])
 
 
+def close_other_tabs(page):
+    """Each open tab slows the frontend down."""
+    page.evaluate(
+        """async () => {
+            const { workflow } = app.extensionManager;
+            for (const tab of workflow.openWorkflows.filter((one) => !workflow.isActive(one)))
+                await workflow.closeWorkflow(tab);
+        }"""
+    )
+
+
 def build(page, *nodes, tab=None):
     """Each node is (type, position, inputs), in which a link is (index of a node, its output). Ids count from 1."""
     view = {"ds": {"scale": 1, "offset": [0, 0]}}
