@@ -10,12 +10,12 @@ import torch
 from comfy_server import PromptError
 from PIL import Image
 from support.pictures import read_picture
-from support.prompts import loader, node, sampling
+from support.prompts import QWEN3, loader, node, sampling
 from workflows import axis, lora_rows
 
 
 def drawing():
-    graph = sampling("anima") | {
+    graph = sampling("anima", QWEN3) | {
         "a": loader("anima"),
         "b": loader("anima", "anima_b.safetensors"),
         "merge": node("WeightloomMerge", model_a=["a", 0], model_b=["b", 0], method="blend", ratio=0.4),

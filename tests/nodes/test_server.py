@@ -13,14 +13,14 @@ from environment import ROOT
 from help_pages import with_inputs
 from support.files import DATA, metadata_of, read, relative_error
 from support.foreign_models import foreign_tensors
-from support.prompts import SAVE, loader, node, samples, sampling, saved_name, stack
+from support.prompts import QWEN3, SAVE, loader, node, samples, sampling, saved_name, stack
 from support.random_models import main_layers, random_lora, random_model, write
 
 CARD_FIELDS = ("title", "author", "description", "license", "trigger_phrase")
 
 
 def test_the_main_job_and_a_comfyui_without_the_pack_reloads_it(server, tmp_path):
-    graph = sampling("anima") | {
+    graph = sampling("anima", QWEN3) | {
         "first": stack("anima_stock"),
         "second": stack("anima_stock", lora_stack=["first", 0], block_weights="0-4=-0.5"),
         "model": loader("anima_stock", precision="fp8_scaled", lora_stack=["second", 0]),
@@ -43,7 +43,7 @@ def test_the_main_job_and_a_comfyui_without_the_pack_reloads_it(server, tmp_path
     assert str(Path(name)) in listed[1]["options"]
 
     again = server.run(
-        sampling("anima") | {"model": node("UNETLoader", unet_name=str(Path(name)), weight_dtype="default")}
+        sampling("anima", QWEN3) | {"model": node("UNETLoader", unet_name=str(Path(name)), weight_dtype="default")}
     )
     assert torch.equal(samples(server, again), samples(server, outputs))
 

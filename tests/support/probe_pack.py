@@ -1,8 +1,9 @@
-"""A node pack for the test servers, which looks at what ComfyUI's process is holding."""
+"""A node pack for the test servers, which looks at what ComfyUI's process is holding, and feeds its samplers."""
 
 import gc
 
 import psutil
+import torch
 
 _virtual_memory = psutil.virtual_memory
 
@@ -51,4 +52,22 @@ class UseUpRam:
         return {}
 
 
-NODE_CLASS_MAPPINGS = {"CountHeldMerges": CountHeldMerges, "UseUpRam": UseUpRam}
+class FixedPrompt:
+    """Random states in place of a text encoder's, whose vocabulary alone is a hundred times the small models."""
+
+    RETURN_TYPES = ("CONDITIONING",)
+    FUNCTION = "encode"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"family": (["anima", "z_image"],)}}
+
+    def encode(self, family):
+        generator = torch.Generator().manual_seed(5)
+        if family == "z_image":
+            return ([[torch.randn(1, 6, 2560, generator=generator), {}]],)
+        ids = {"t5xxl_ids": torch.tensor([5, 6, 7, 1]), "t5xxl_weights": torch.ones(4)}
+        return ([[torch.randn(1, 6, 1024, generator=generator), ids]],)
+
+
+NODE_CLASS_MAPPINGS = {"CountHeldMerges": CountHeldMerges, "UseUpRam": UseUpRam, "FixedPrompt": FixedPrompt}

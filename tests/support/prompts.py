@@ -17,15 +17,17 @@ CHANGES = {
 }
 EVERY_RUN = {"save_when": "every run"}
 SAVE = {"filename_prefix": "served/model", "precision": "keep", "layout": "native"}
+QWEN3 = node("WeightloomQwen3Loader", encoder_name="qwen3.safetensors", precision="keep")
 
 
 def sampling(family, clip=None):
-    """Samples whatever node "model" gives."""
-    encoder = "qwen3_4b" if family == "z_image" else "qwen3"
+    """Samples whatever node "model" gives. The prompt is encoded by `clip`, or else is fixed."""
+    prompt = {"text": node("FixedPrompt", family=family)}
+    if clip:
+        prompt = {"clip": clip, "text": node("CLIPTextEncode", clip=["clip", 0], text="a (red:1.2) fox")}
     settings = {"seed": 1, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     return {
-        "clip": clip or node("WeightloomQwen3Loader", encoder_name=f"{encoder}.safetensors", precision="keep"),
-        "text": node("CLIPTextEncode", clip=["clip", 0], text="a (red:1.2) fox"),
+        **prompt,
         "latent": node("EmptySD3LatentImage", width=64, height=64, batch_size=1),
         "sampler": node(
             "KSampler",
