@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -98,6 +99,14 @@ def host(_host):
     with torch.inference_mode():
         yield _host
         _host.reset()
+
+
+@pytest.fixture
+def narrow_adapter(host, monkeypatch):
+    """Have the stock loader build anima_narrow.safetensors. The published adapter is nine tenths of anima_stock."""
+    import comfy.ldm.anima.model as anima
+
+    monkeypatch.setattr(anima, "LLMAdapter", partial(anima.LLMAdapter, num_layers=1, model_dim=64))
 
 
 @pytest.fixture(scope="session")

@@ -34,7 +34,7 @@ def test_another_missing_module_is_not_blamed_on_the_install():
 
 @pytest.mark.parametrize("module", ["blake3", "gguf", "filelock"])
 def test_the_command_says_what_to_run(module, tmp_path):
-    source = write(tmp_path / "a.safetensors", random_model("qwen3"), "model.")
+    source = write(tmp_path / "a.safetensors", random_model("qwen3", vocabulary=64), "model.")
     command = [sys.executable, "-s", "-c", WITHOUT.format(module), ROOT, "convert", source, "-o", tmp_path / "b.gguf"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
     (line,) = result.stderr.splitlines()

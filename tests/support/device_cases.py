@@ -26,7 +26,7 @@ from weightloom.loaders.core.devices import working_bytes
 from weightloom.loaders.quant.precision import Precision
 
 WORK = Path(tempfile.mkdtemp(dir=Path(os.environ["WEIGHTLOOM_CACHE"]).parent))
-SIZES = {"depth": 1, "refiners": 1, "mlp_width": 512}
+SIZES = {"depth": 1, "refiners": 1, "mlp_width": 512, "encoder_width": 256}
 LAYERS = main_layers("z_image", **SIZES)
 _NUMBERS = count()
 
@@ -127,17 +127,26 @@ def jobs_of_each_kind():
     ]
 
 
+@cache
+def results_on_the_cpu():
+    """What each of jobs_of_each_kind gives."""
+    results = []
+    for job in jobs_of_each_kind():
+        job(out=(path := new_path()))
+        results.append(values_in(path))
+    return results
+
+
 def full_gpu(error_type, message):
     def no_room(size):
         if size > 200_000:
             raise getattr(torch, error_type, RuntimeError)(message)
 
-    for job in jobs_of_each_kind():
-        job(out=(expected := new_path()))
+    for job, expected in zip(jobs_of_each_kind(), results_on_the_cpu(), strict=True):
         with patch("support.strict_device._spend", no_room):
             report = job(out=(found := new_path()), device="gpu")
         assert "ran out of memory, so the rest was computed on the CPU" in str(report)
-        assert torch.equal(values_in(found), values_in(expected))
+        assert torch.equal(values_in(found), expected)
 
 
 def another_fault_is_not_taken_for_a_full_gpu():
@@ -147,10 +156,9 @@ def another_fault_is_not_taken_for_a_full_gpu():
 
 def device_without_float64_and_fp8():
     with gpu_with(lacks=(torch.float64, torch.float8_e4m3fn)):
-        for job in jobs_of_each_kind():
-            job(out=(expected := new_path()))
+        for job, expected in zip(jobs_of_each_kind(), results_on_the_cpu(), strict=True):
             assert "done on the CPU" in str(job(out=(found := new_path()), device="gpu"))
-            assert torch.equal(values_in(found), values_in(expected))
+            assert torch.equal(values_in(found), expected)
         block = torch.nn.ModuleDict({"q": torch.nn.Linear(64, 64)})
         module = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([block])})
         source = write(new_path(), module.state_dict())

@@ -19,7 +19,7 @@ PRECISIONS = ("keep", "fp8_scaled", "int8", CAST)
 # Anima has layers of under 16 KB too, which dynamic VRAM treats differently and rounds again.
 _SIZES = {
     "anima": {"width": 128, "mlp_width": 512, "depth": 1, "adapter_depth": 1},
-    "z_image": {"depth": 1, "refiners": 1, "mlp_width": 128},
+    "z_image": {"depth": 1, "refiners": 1, "mlp_width": 128, "encoder_width": 128},
     "qwen3": {"vocabulary": 64, "depth": 1},
     "umt5": {"width": 160, "mlp_width": 160, "head": 80},
 }

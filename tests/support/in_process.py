@@ -117,7 +117,8 @@ class Host:
             extra = {"t5xxl_ids": torch.tensor([5, 6, 7, 1]), "t5xxl_weights": torch.ones(4)}
             shape, prompt = (1, 16, 1), [[torch.randn(1, tokens, 1024, generator=generator), extra]]
         else:
-            shape, prompt = (1, 16), [[torch.randn(1, tokens, 2560, generator=generator), {}]]
+            width = inner.cap_embedder[1].in_features
+            shape, prompt = (1, 16), [[torch.randn(1, tokens, width, generator=generator), {}]]
         return torch.randn(*shape, *side, generator=generator), prompt
 
     def denoise(self, model, *, memory=None):

@@ -37,6 +37,8 @@ SMALL = {
 }
 # The smallest Anima that the stock loader builds correctly.
 STOCK_ANIMA = {**BY_NAME["anima"].published[0], "depth": 10, "width": 192, "head": 12, "mlp_width": 768}
+# The same with an adapter of a third of the size, for the `narrow_adapter` fixture.
+NARROW_ANIMA = {**STOCK_ANIMA, "adapter_depth": 1, "adapter_width": 64, "adapter_head": 4}
 _POOL = 1_000_003  # a prime, so that no two rows of a large tensor are alike
 
 

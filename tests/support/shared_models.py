@@ -5,7 +5,7 @@ import io
 import sentencepiece
 import torch
 
-from support.random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
+from support.random_models import NARROW_ANIMA, STOCK_ANIMA, main_layers, random_lora, random_model, write
 
 LICENCE = {"modelspec.license": "Test Licence 1.0", "modelspec.title": "Small Anima"}
 QWEN3_4B = {"width": 2560, "depth": 3}
@@ -43,6 +43,7 @@ def write_shared_models(models):
         {name: w.lerp(other[name], 0.05) for name, w in random_model("anima").items()},
     )
     write(diffusion / "anima_stock.safetensors", random_model("anima", **STOCK_ANIMA), "net.", LICENCE)
+    write(diffusion / "anima_narrow.safetensors", random_model("anima", **NARROW_ANIMA), "net.", LICENCE)
     write(diffusion / "z_image.safetensors", random_model("z_image"), "", LICENCE)
     write(diffusion / "z_image_b.safetensors", random_model("z_image", seed=2))
     write(models / "model_patches/control.safetensors", random_model("z_image_control"))

@@ -17,7 +17,7 @@ from support.files import (
     write_shards,
 )
 from support.gpu_states import PARTLY_UNLOADED, held
-from support.random_models import STOCK_ANIMA, main_layers, random_lora, random_model, write
+from support.random_models import NARROW_ANIMA, main_layers, random_lora, random_model, write
 from support.shared_models import as_tensor, spiece_model
 
 import weightloom
@@ -114,8 +114,8 @@ def test_an_int8_layer_gains_exactly_the_loras_product(host):
     assert relative_error(outputs[1] - outputs[0], inputs.double() @ change.T) < 1e-4
 
 
-def test_a_lora_is_kept_beside_a_format_that_only_the_host_reads(host):
-    name, weight = "blocks.0.cross_attn.k_proj.weight", random_model("anima", **STOCK_ANIMA)
+def test_a_lora_is_kept_beside_a_format_that_only_the_host_reads(host, narrow_adapter):
+    name, weight = "blocks.0.cross_attn.k_proj.weight", random_model("anima", **NARROW_ANIMA)
     packed = QuantizedTensor.from_float(weight[name].float(), "TensorCoreConvRotW4A4Layout").state_dict(name)
     packed[name.replace("weight", "comfy_quant")] = marker(format="convrot_w4a4")
     model = host.stock_model(host.put("diffusion_models", "w4a4", weight | packed, "net."))
@@ -127,9 +127,9 @@ def test_a_lora_is_kept_beside_a_format_that_only_the_host_reads(host):
     assert relative_error(drawn, host.sample(model)) > 0.01
 
 
-def test_stock_model_and_clip_get_what_the_stock_lora_loader_gives(host):
+def test_stock_model_and_clip_get_what_the_stock_lora_loader_gives(host, narrow_adapter):
     model, clip = (
-        host.stock_model("anima_stock.safetensors"),
+        host.stock_model("anima_narrow.safetensors"),
         host.ours("Qwen3Loader", encoder_name="qwen3.safetensors", precision="keep"),
     )
     stock = host.stock(
@@ -282,9 +282,9 @@ def test_the_savers_options_are_added_to_the_loaders(host):
 
 
 @pytest.mark.parametrize(("precision", "convrot"), [("fp8_scaled", False), ("int8", True), ("nvfp4", False)])
-def test_the_stock_loader_runs_our_quantised_files_and_we_save_its_models(precision, convrot, host):
+def test_the_stock_loader_runs_our_quantised_files_and_we_save_its_models(precision, convrot, host, narrow_adapter):
     model = host.model(
-        "anima_stock.safetensors", precision, convrot=convrot, lora_stack=host.stack("anima_stock.safetensors")
+        "anima_narrow.safetensors", precision, convrot=convrot, lora_stack=host.stack("anima_stock.safetensors")
     )
     path, name = host.save(model=model)
     stock = host.stock_model(name)
@@ -333,7 +333,8 @@ def test_the_stock_loader_reads_saved_text_encoders_and_we_read_clipsave(host):
     clip = host.ours("T5Loader", encoder_name=host.put("text_encoders", "umt5", tensors), type="wan", precision="keep")
     options = {"umt5xxl_model_config": {"d_model": 8, "d_kv": 8, "num_heads": 2, "vocab_size": 64}}
     stock = comfy.sd.load_clip([str(host.save("SaveTextEncoder", clip=clip)[0])], None, comfy.sd.CLIPType.WAN, options)
-    assert torch.equal(host.encode(stock)[0], host.encode(clip)[0])
+    tokens = {"umt5xxl": [clip.tokenize("a red fox")["umt5xxl"][0][:16]]}  # of 512, which take seconds
+    assert torch.equal(stock.encode_from_tokens(tokens), clip.encode_from_tokens(tokens))
     assert_same(read(host.save("SaveTextEncoder", clip=stock)[0]), tensors)
 
 

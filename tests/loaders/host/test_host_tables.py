@@ -12,7 +12,8 @@ import torch
 from support.files import assert_same, read, relative_error
 from support.foreign_models import FOREIGN, foreign_tensors
 from support.quantised import in_style
-from support.random_models import STOCK_ANIMA, main_layers
+from support.random_models import NARROW_ANIMA, main_layers, random_model
+from support.shared_models import QWEN3_4B
 
 from weightloom.loaders.host.lora.applying import target_in_graph
 from weightloom.loaders.host.patcher.live import read_live_shapes
@@ -182,7 +183,9 @@ def test_every_name_in_the_hosts_lora_tables_finds_the_same_rows(model, host):
     if model == "umt5":
         patcher = host.ours("T5Loader", encoder_name="umt5.safetensors", type="wan", precision="keep").patcher
     elif is_text:
-        patcher = host.ours("Qwen3Loader", encoder_name=f"{model}.safetensors", precision="keep").patcher
+        sizes = {"vocabulary": 64, **(QWEN3_4B if model == "qwen3_4b" else {})}
+        name = host.put("text_encoders", model, random_model("qwen3", **sizes), "model.")
+        patcher = host.ours("Qwen3Loader", encoder_name=name, precision="keep").patcher
     elif model in FOREIGN:
         metadata = FOREIGN[model].metadata or None
         patcher = host.stock_model(host.put("diffusion_models", model, foreign_tensors(model), "", metadata))
@@ -202,11 +205,11 @@ def test_every_name_in_the_hosts_lora_tables_finds_the_same_rows(model, host):
     assert (wrong, checked > 20) == ([], True)
 
 
-def test_every_quantised_format_loads_and_samples_as_it_does_in_stock(host):
+def test_every_quantised_format_loads_and_samples_as_it_does_in_stock(host, narrow_adapter):
     import comfy.quant_ops
 
-    model = read(host.base / "models/diffusion_models/anima_stock.safetensors", "net.")
-    layers = [name for name in main_layers("anima", **STOCK_ANIMA) if name.endswith("layer2.weight")]
+    model = read(host.base / "models/diffusion_models/anima_narrow.safetensors", "net.")
+    layers = [name for name in main_layers("anima", **NARROW_ANIMA) if name.endswith("layer2.weight")]
     styles = {"float8_e4m3fn": "markers", "float8_e5m2": "e5m2"}
     for name in comfy.quant_ops.QUANT_ALGOS:
         tensors = in_style(model, layers, styles.get(name, name))[0]

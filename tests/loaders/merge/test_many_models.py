@@ -113,7 +113,7 @@ def test_dare_keeps_its_share_and_gives_the_same_bytes_whatever_the_chunks(merge
     assert (chosen.flatten().bincount() / chosen.numel()).tolist() == pytest.approx(
         [9 / 16, 3 / 16, 3 / 16, 1 / 16], abs=0.005
     )
-    monkeypatch.setattr("weightloom.loaders.core.weights.CHUNK_ELEMENTS", 777)
+    monkeypatch.setattr("weightloom.loaders.core.weights.CHUNK_ELEMENTS", 7777)
     assert_same(merge(MODELS[:2], BASE, **options), found)
     assert not torch.equal(merge(MODELS[:2], BASE, **options | {"seed": 8})[name], found[name])
 
