@@ -82,6 +82,13 @@ def base():
 
 
 @pytest.fixture(scope="session")
+def with_miniature(base):
+    from support.miniature import install
+
+    install(base / "models")
+
+
+@pytest.fixture(scope="session")
 def _host(base):
     from support import shortcuts
     from support.in_process import Host

@@ -20,9 +20,7 @@ def x_of(page):
     return json.loads(values_of(page, COMPARE)["x"])
 
 
-def test_a_first_merge_compares_five_ratios_and_saves_the_one_that_was_clicked(page, server, schemas):
-    if not (server.base / "models/vae" / miniature.VAE).exists():
-        miniature.install(server.base / "models")
+def test_a_first_merge_compares_five_ratios_and_saves_the_one_that_was_clicked(page, server, schemas, with_miniature):
     page.evaluate("app.refreshComboInNodes()")
     changes = miniature.SAMPLER | {"width": SIDE, "height": SIDE, "Prompt.text": "a red circle on white"}
     changes |= {"Model A.model_name": miniature.MODELS["base"], "Model B.model_name": miniature.MODELS["striped"]}
@@ -335,9 +333,7 @@ def test_only_settings_with_an_effect_are_offered_and_a_click_restores_a_merges_
     assert values_of(page, "WeightloomMergeMany")["seed"] == seed
 
 
-def test_compare_shows_the_outline_lora_ending_at_five_points(page, server):
-    if not (server.base / "models/vae" / miniature.VAE).exists():
-        miniature.install(server.base / "models")
+def test_compare_shows_the_outline_lora_ending_at_five_points(page, server, with_miniature):
     page.evaluate("app.refreshComboInNodes()")
     sampler = {"model": (2, 0), "positive": (4, 0), "negative": (4, 0), "latent_image": (5, 0), **miniature.SAMPLER}
     build(

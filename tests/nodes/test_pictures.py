@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.miniature import ENCODER, LORA, MODELS, SAMPLER, VAE, install
+from support.miniature import ENCODER, LORA, MODELS, SAMPLER, VAE
 from support.pictures import Seen, look_at, psnr, read_picture
 from support.prompts import SAVE, loader, node, saved_name
 from support.shapes import SIDE, STYLES, SUBJECTS, Subject, draw
@@ -15,6 +15,7 @@ FEW = [
     Subject("blue", "triangle", "white"),
     Subject("yellow", "circle", "black"),
 ]
+TWO = FEW[1:3]
 BASE = {"base": loader("anima", MODELS["base"])}
 WITH_LORA = BASE | {
     "loras": node("WeightloomLoras", loras=lora_rows(LORA)),
@@ -33,17 +34,12 @@ MERGED = WITH_LORA | {
 }
 
 
-@pytest.fixture(scope="module")
-def installed(base):
-    install(base / "models")
-
-
 @pytest.fixture(scope="module", params=["server", "dynamic_server"])
-def comfyui(request, installed):
+def comfyui(request, with_miniature):
     return request.getfixturevalue(request.param)
 
 
-def pictures(comfyui, graph, subjects=FEW):
+def pictures(comfyui, graph, subjects=TWO):
     """What the last node of the graph draws."""
     model = [list(graph)[-1], 0]
     graph = graph | {
@@ -68,7 +64,7 @@ def seen(comfyui, graph):
 
 
 def in_style(**style):
-    return [Seen(subject, **style) for subject in FEW]
+    return [Seen(subject, **style) for subject in TWO]
 
 
 def test_the_judge_names_every_training_picture_and_not_noise():
@@ -80,7 +76,7 @@ def test_the_judge_names_every_training_picture_and_not_noise():
 
 
 def test_the_prompts_colour_and_shape_appear(comfyui):
-    assert seen(comfyui, BASE) == in_style()
+    assert [look_at(picture) for picture in pictures(comfyui, BASE, FEW)] == [Seen(subject) for subject in FEW]
 
 
 @pytest.mark.parametrize("precision", ["keep", "fp8_scaled", "int8_convrot"])

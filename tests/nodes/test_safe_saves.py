@@ -26,12 +26,11 @@ def verdict(host):
     return host.report["summary"].rpartition(" · ")[2]
 
 
-def test_verified_means_that_the_stock_loader_loads_every_tensor(host):
+def test_verified_means_that_the_stock_loader_loads_every_tensor(with_miniature, host):
     _, name = host.save(model=host.model("anima_stock.safetensors", "int8"))
     assert (verdict(host), host.report["warnings"]) == ("verified", [])
     host.stock_model(name)
 
-    miniature.install(host.base / "models")
     _, name = host.save(model=host.model(miniature.MODELS["base"]))
     assert verdict(host) == "not right for ComfyUI's own nodes"
     assert "will refuse this file, since it expects other sizes" in host.report["warnings"][0]
