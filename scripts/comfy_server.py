@@ -44,7 +44,7 @@ class Server:
         except urllib.error.HTTPError as error:
             raise PromptError(error.read().decode()) from None
 
-    def wait(self, prompt_id: str, pause: float = 0.05) -> dict[str, Any]:
+    def wait(self, prompt_id: str, pause: float = 0.02) -> dict[str, Any]:
         """Each node's UI output."""
         while not (history := self.request(f"/history/{prompt_id}")):
             time.sleep(pause)
@@ -89,7 +89,7 @@ def serve(
                         raise RuntimeError(
                             f"ComfyUI did not start:\n{log.read_text(errors='replace')[-4000:]}"
                         ) from None
-                    time.sleep(0.2)
+                    time.sleep(0.1)
             yield server
         finally:
             process.kill()

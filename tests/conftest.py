@@ -8,6 +8,7 @@ import pytest
 from environment import copy_pack, import_pack
 from hypothesis import HealthCheck, settings
 from PIL import Image
+from support import seldom_collect
 
 # No test may see or change the user's own caches.
 SCRATCH = Path(tempfile.mkdtemp(prefix="weightloom-tests-"))
@@ -55,9 +56,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _free_the_disk(request):
     """Some tests write gigabytes, which pytest would keep for three runs."""
-    folder = request.getfixturevalue("tmp_path")
+    folder = request.getfixturevalue("tmp_path") if "tmp_path" in request.fixturenames else None
     yield
-    shutil.rmtree(folder, ignore_errors=True)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture
@@ -78,6 +80,9 @@ def base():
     copy_pack(folder / "custom_nodes" / "ComfyUI-Weightloom")
     for pack in ("probe_pack.py", "other_packs.py", "newer_host.py", "quick_python.py"):
         shutil.copy(Path(__file__).parent / "support" / pack, folder / "custom_nodes")
+    (early := folder / "custom_nodes/seldom_collect").mkdir()
+    shutil.copy(seldom_collect.__file__, early / "prestartup_script.py")
+    (early / "__init__.py").write_text("NODE_CLASS_MAPPINGS = {}")
     return folder
 
 

@@ -79,9 +79,9 @@ def relative_error(found, expected):
 def assert_same(found, expected, tolerance=0.0):
     assert set(found) == set(expected)
     for name, tensor in expected.items():
-        torch.testing.assert_close(
-            found[name].double(), tensor.double(), atol=tolerance, rtol=0, msg=lambda m, n=name: f"{n}: {m}"
-        )
+        pair = found[name].double(), tensor.double()
+        if not torch.equal(*pair):  # which is much quicker
+            torch.testing.assert_close(*pair, atol=tolerance, rtol=0, msg=lambda m, n=name: f"{n}: {m}")
 
 
 def with_kohya_lora(model, lora, strength=1.0, wrapper="lora_unet"):

@@ -7,6 +7,8 @@ from importlib import import_module
 
 from environment import import_pack
 
+from support import seldom_collect  # noqa: F401
+
 
 def _call(module, function, arguments):
     import_pack()

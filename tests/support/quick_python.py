@@ -1,6 +1,7 @@
 """Saves work that every process with ComfyUI in it would repeat. A server loads it as a node pack."""
 
 import gc
+import os
 from functools import cache
 
 from transformers import CLIPTokenizer, Qwen2Tokenizer, T5TokenizerFast
@@ -29,6 +30,9 @@ def _share(kind):
 for kind in (CLIPTokenizer, Qwen2Tokenizer, T5TokenizerFast):
     _share(kind)
 
+# Nothing here must outlive a power cut. Other processes still flush, and so does Windows, where flushing can fail.
+if os.name != "nt":
+    os.fsync = os.posix_fadvise = lambda *arguments: None
+
 # The imports leave a million objects, which each collection would search again for cycles.
 gc.freeze()
-gc.set_threshold(50_000)

@@ -108,6 +108,7 @@ def main():
     os.environ["WEIGHTLOOM_CACHE"] = str(ROOT / "cache")
     job, check, finished = {"folder": folder_save, "repack": repack}[JOB]()
     shutil.copytree(WORK, ROOT / "start")
+    os.fsync = lambda descriptor: None  # the system outlives the job, so flushing changes only the time taken
     sys.addaudithook(_count_down)
     seen = set()
     for operations in count():
