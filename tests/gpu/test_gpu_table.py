@@ -30,6 +30,13 @@ def test_every_node_is_in_the_table(under_the_rig):
     assert under_the_rig("unused_nodes") == []
 
 
+@pytest.mark.parametrize("state", [*STATES[False], *STATES[True]])
+def test_an_adapter_outside_its_range_leaves_a_plain_lora_on_int8s_kernel(state, under_the_rig):
+    """Exactly, since the table has to allow int8 more than the kernel changes."""
+    alone, idle, acting = under_the_rig("first_steps_on_int8", state)
+    assert idle == alone != acting
+
+
 def test_an_sdxl_checkpoint_is_saved_and_extracted_from_as_under_the_plain_patcher(under_the_rig):
     plain, _ = under_the_rig("sdxl_saved_and_extracted", False)
     assert under_the_rig("sdxl_saved_and_extracted", True) == (plain, [])

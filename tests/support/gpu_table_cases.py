@@ -15,7 +15,7 @@ from safetensors.torch import load
 
 from support import shortcuts
 from support.gpu_graphs import GROUPS, write_models
-from support.gpu_states import computing_in, dynamic_vram
+from support.gpu_states import STATES, computing_in, dynamic_vram, held
 from support.gpu_table import digest_and_delete, run_group
 from support.in_process import Host
 from support.other_models import OTHERS, know_small_models, load_checkpoint, published
@@ -69,6 +69,18 @@ def sdxl_saved_and_extracted(dynamic):
         pairs = {"model": tuned, "base_model": model, "clip": tuned_clip, "base_clip": clip}
         results.append(digest_and_delete(host.save("ExtractLora", rank=4, **pairs)[0]))
         return results, warnings + host.report["warnings"]
+
+
+@torch.inference_mode()
+def first_steps_on_int8(state):
+    """With a plain LoRA alone; with every adapter too, outside their range; and with those inside it."""
+    host = _host()
+    with computing_in("bf16"), dynamic_vram(state in STATES[True]), held(state):
+        model, plain = host.model("z_image.safetensors", "int8"), host.stack("z_image.safetensors")
+        idle = host.stack("z_image_mixed.safetensors", start=0.9, lora_stack=plain)
+        acting = host.stack("z_image_mixed.safetensors", end=0.9, lora_stack=plain)
+        models = [host.ours("ApplyLoras", model=model, lora_stack=stack)[0] for stack in (plain, idle, acting)]
+        return [host.sample(one, steps=1, size=32).tolist() for one in models]
 
 
 def names_of_unloaded_models(dynamic):

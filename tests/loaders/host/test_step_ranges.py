@@ -126,22 +126,3 @@ def test_a_bad_range_is_refused_when_queueing(start, end, host):
     rows = json.dumps([{"name": "anima.safetensors", "start": start, "end": end}])
     assert "is set to act from" in host.nodes["Loras"].validate_inputs(rows)
     assert "is set to act from" in host.nodes["LoraStack"].validate_inputs("anima.safetensors", "", start, end)
-
-
-def test_a_loha_outside_its_range_leaves_a_plain_lora_on_int8s_kernel(host):
-    loha = {}
-    generator = torch.Generator().manual_seed(1)
-    for name, (rows, columns) in main_layers("anima").items():
-        shapes = {"w1_a": (rows, 2), "w1_b": (2, columns), "w2_a": (rows, 2), "w2_b": (2, columns)}
-        for role, shape in shapes.items():
-            loha[f"diffusion_model.{name.removesuffix('.weight')}.hada_{role}"] = (
-                torch.randn(shape, generator=generator) / 4
-            )
-    name = host.put("loras", "loha", loha)
-    model, plain = host.model("anima.safetensors", "int8"), host.stack("anima.safetensors")
-
-    def first_step(stack):
-        return host.sample(host.ours("ApplyLoras", model=model, lora_stack=stack)[0], steps=1)
-
-    assert torch.equal(first_step(host.stack(name, start=0.9, lora_stack=plain)), first_step(plain))
-    assert not torch.equal(first_step(host.stack(name, end=0.9, lora_stack=plain)), first_step(plain))
