@@ -1,6 +1,7 @@
 """Every graph in support/gpu_graphs.py gives the plain patcher's result, however ComfyUI holds the model."""
 
 import pytest
+import torch
 from support.gpu_graphs import GROUPS
 from support.gpu_states import COMPUTE_TYPES, STATES
 from support.own_process import own_process
@@ -24,6 +25,13 @@ def test_a_group_gives_the_plain_patchers_results_in_every_state(group, compute,
     cells = under_the_rig("cells", group, compute)
     assert [f"{cell.row}, {cell.state}: {cell.problem}" for cell in cells if cell.problem] == []
     assert {cell.state for cell in cells} == {*STATES[False], *STATES[True]}
+
+
+@pytest.mark.parametrize(
+    ("compute", "dtype"), [("float32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)]
+)
+def test_every_model_computes_in_the_type_that_the_table_names(compute, dtype, under_the_rig):
+    assert under_the_rig("types_computed_in", compute) == {dtype}
 
 
 def test_every_node_is_in_the_table(under_the_rig):

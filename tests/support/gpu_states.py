@@ -13,8 +13,12 @@ COMPUTE_TYPES = ("float32", "bf16", "fp16")
 def computing_in(name):
     """As on a GPU of that generation."""
     import comfy.model_management as management
+    import torch
+    from comfy.supported_models import ZImage
 
     with (
+        # The host allows a Z-Image fp16 only at the published width.
+        patch.object(ZImage, "supported_inference_dtypes", [torch.bfloat16, torch.float16, torch.float32]),
         patch.object(management, "should_use_bf16", lambda *arguments, **options: name == "bf16"),
         patch.object(management, "should_use_fp16", lambda *arguments, **options: name != "float32"),
         patch.dict(management.LORA_COMPUTE_DTYPES, clear=True),

@@ -41,6 +41,15 @@ def cells(group, compute):
     return run_group(_host(), *GROUPS[group], compute)
 
 
+@torch.inference_mode()
+def types_computed_in(compute):
+    host = _host()
+    with computing_in(compute):
+        models = [host.model(f"{family}.safetensors") for family in ("anima", "z_image")]
+        models.append(host.stock_model("flux.safetensors"))
+    return {model.model.get_dtype_inference() for model in models}
+
+
 def unused_nodes():
     for group in range(len(GROUPS)):
         cells(group, "float32")

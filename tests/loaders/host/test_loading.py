@@ -1,12 +1,14 @@
 """The loader nodes in a real ComfyUI, against the stock loaders, diffusers and transformers."""
 
+import os
+
 import diffusers
 import pytest
 import torch
 from support import oracles
-from support.files import assert_same, read, relative_error, with_kohya_lora
+from support.files import assert_same, read, relative_error, with_kohya_lora, write_hollow
 from support.quantised import FP8_SOURCES, in_kitchen_format
-from support.random_models import BY_NAME, main_layers, random_model, random_tensor, write
+from support.random_models import BY_NAME, main_layers, random_model, random_tensor, shapes_of, write
 from support.shared_models import QWEN3_4B, as_tensor, spiece_model
 
 from weightloom import WeightloomError, open_checkpoint
@@ -318,6 +320,26 @@ def test_real_width_z_image_and_controlnet_equal_the_stock_loaders(host):
     stock = host.stock("ModelPatchLoader", name="scratch/p.safetensors")
     assert torch.equal(ours, host.denoise(host.stock("ZImageFunControlnet", model_patch=stock, **inputs)))
     assert relative_error(ours, plain) > 0.1
+
+
+@pytest.mark.parametrize("spread", [0.3, 0.5])
+def test_the_host_sees_the_norm_by_which_it_allows_z_image_fp16(spread, host, monkeypatch):
+    shapes = shapes_of("z_image", **BY_NAME["z_image"].published[0] | {"depth": 2})
+    norm = "layers.0.ffn_norm1.weight"
+    path = host.base / "models/diffusion_models" / host.put("diffusion_models", "z_image", {})
+    write_hollow(path, {name: ("BF16", shapes[name]) for name in sorted(shapes, key=lambda name: name == norm)})
+    with path.open("r+b") as file:
+        values = (1 + spread * torch.tensor([-1, 1]).repeat(shapes[norm][0] // 2)).bfloat16()
+        file.seek(-values.nbytes, os.SEEK_END)
+        file.write(values.view(torch.uint8).numpy())
+    monkeypatch.setattr("weightloom.loaders.host.loading.diffusion.fill_model", lambda *arguments, **options: None)
+    config = host.model("scratch/z_image.safetensors").model.model_config
+    assert (torch.float16 in config.supported_inference_dtypes) == (spread < 0.42)
+
+
+def test_a_controlnet_is_converted_to_the_published_names(host):
+    saved = read(host.save("Convert", file_name="model_patches/control.safetensors")[0])
+    assert_same(saved, oracles.control_in_diffusers(random_model("z_image_control")))
 
 
 @pytest.mark.parametrize(
