@@ -21,14 +21,11 @@ def lint() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--quick", action="store_true", help="leave out the tests that run ComfyUI or are marked slow")
-    parser.add_argument("--all", action="store_true", help="add the tests that are marked long")
     args, for_pytest = parser.parse_known_args()
     enter(tools=True)
     lint()
     if args.quick:
         for_pytest += ["-m", "not comfyui and not slow"]
-    elif not args.all:
-        for_pytest = ["-m", "not long", *for_pytest]
     copy_pack(ROOT / ".typecheck" / "weightloom")  # mypy needs the package under its own name
     mypy = [sys.executable, "-m", "mypy", "--config-file", str(ROOT / "pyproject.toml"), "-p", "weightloom"]
     in_parallel = ("-n", "2", "--dist", "loadgroup", "--no-loadscope-reorder")  # tests/conftest.py makes the groups

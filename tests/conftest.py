@@ -1,9 +1,13 @@
+import ctypes
+import gc
 import os
+import platform
 import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 from environment import copy_pack, import_pack
 from hypothesis import HealthCheck, settings
@@ -17,7 +21,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # other processes run beside this
 # Huge pages, on Linux. Without them, first touching the memory of a large tensor takes longer than the work on it.
 os.environ |= {"THP_MEM_ALLOC_ENABLE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 import_pack()
-SERVERS = {"server", "dynamic_server"}
+SERVERS = {"server", "dynamic_server", "any_server"}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -37,7 +41,7 @@ def _fixtures_of(item):
 
 def _group_of(item):
     """The tests of a group run in one process. So each server starts once, and so does what a file's tests share."""
-    if item.path.parent.name == "nodes" or SERVERS & _fixtures_of(item):
+    if SERVERS & _fixtures_of(item) or item.get_closest_marker("large"):
         return "servers"
     return item.path.stem
 
@@ -46,7 +50,7 @@ def _group_of(item):
 def pytest_collection_modifyitems(items):
     """The folders with long files start at once, and the short files fill in around them."""
     places = {folder: place for place, folder in enumerate(("gpu", "js", "nodes", "host", "project"))}
-    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
+    items.sort(key=lambda item: (not item.get_closest_marker("large"), places.get(item.path.parent.name, len(places))))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
         if item.path.parent.name == "gpu" or "base" in item.fixturenames or SERVERS & _fixtures_of(item):
@@ -108,9 +112,14 @@ def host(_host):
     """The real ComfyUI, in this process, in the mode that it runs nodes in."""
     import torch
 
+    held = psutil.Process().memory_info().rss
     with torch.inference_mode():
         yield _host
         _host.reset()
+    if psutil.Process().memory_info().rss > held + 100e6:  # a collection takes longer than most tests do
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":  # which would keep gigabytes of what has been freed
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture

@@ -21,6 +21,6 @@ jobs:
           python-version: "3.11"
       - name: Get ComfyUI's master, outside the checkout
         run: git clone --depth 1 https://github.com/Comfy-Org/ComfyUI "$RUNNER_TEMP/ComfyUI"
-      - run: python scripts/check.py --all
+      - run: python scripts/check.py
         env:
           COMFYUI_PATH: ${{ runner.temp }}/ComfyUI

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.gpu_graphs import GROUPS
+from support.gpu_graphs import GROUPS, encoder_rows
 from support.gpu_states import COMPUTE_TYPES, STATES
 from support.own_process import own_process
 
@@ -15,9 +15,9 @@ def under_the_rig():
 
 def groups_in_each_type():
     for compute in COMPUTE_TYPES:
-        for group, (_, family, precision) in enumerate(GROUPS):
-            marks = [pytest.mark.long] if compute == "fp16" and family != "anima" else []
-            yield pytest.param(group, compute, id=f"{compute}-{family}, {precision}", marks=marks)
+        for group, (rows_of, family, precision) in enumerate(GROUPS):
+            if (rows_of, compute) != (encoder_rows, "fp16"):  # the host runs a text encoder just as it does under bf16
+                yield pytest.param(group, compute, id=f"{compute}-{family}, {precision}")
 
 
 @pytest.mark.parametrize(("group", "compute"), list(groups_in_each_type()))

@@ -23,6 +23,7 @@ def close(found, expected):
     torch.testing.assert_close(found.float(), expected.float(), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.large
 def test_anima_qwen3_and_vae_equal_the_stock_loaders(host):
     ours, stock = host.model("anima_stock.safetensors"), host.stock_model("anima_stock.safetensors")
     assert type(ours) is type(stock)
@@ -76,6 +77,7 @@ def test_every_anima_depth_loads_whole(depth, host):
 
 
 @pytest.mark.parametrize(("name", "sizes", "layer"), [("qwen3", {}, -1), ("qwen3_4b", QWEN3_4B, -2)])
+@pytest.mark.large
 def test_qwen3_agrees_with_transformers(name, sizes, layer, host):
     clip = host.ours("Qwen3Loader", encoder_name=f"{name}.safetensors", precision="keep")
     ids = [token for token, _ in next(iter(clip.tokenize("a red fox").values()))[0]]
@@ -125,17 +127,23 @@ _WAN_22 = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual":
 @pytest.mark.parametrize(
     "config", [{"base_dim": 8}, _WAN_22 | {"in_channels": 12, "out_channels": 12}], ids=["2.1", "2.2"]
 )
+@pytest.mark.large
 def test_wan_vaes_in_diffusers_layout_agree_with_diffusers(config, host):
     with torch.device("meta"):
         reference = diffusers.AutoencoderKLWan(**config)
     generator = torch.Generator().manual_seed(0)
     tensors = {n: random_tensor(n, t.shape, generator, torch.bfloat16) for n, t in reference.state_dict().items()}
-    vae = host.ours("VAELoader", vae_name=host.put("vae", "wan", tensors))
+    name = host.put("vae", "wan", tensors)
     reference.load_state_dict(tensors, assign=True)
+    del tensors
     video = torch.rand(5, 16, 16, 3, generator=generator)  # several frames, or the temporal layers would not run
     latent = reference.float().encode(video.permute(3, 0, 1, 2)[None] * 2 - 1).latent_dist.mode()
+    decoded = reference.decode(latent).sample.permute(0, 2, 3, 4, 1) / 2 + 0.5
+    del reference
+
+    vae = host.ours("VAELoader", vae_name=name)
     close(vae.encode(video), latent)
-    close(vae.decode(latent), reference.decode(latent).sample.permute(0, 2, 3, 4, 1) / 2 + 0.5)
+    close(vae.decode(latent), decoded)
 
 
 @pytest.mark.parametrize("name", ["wan", "flux"])
@@ -289,36 +297,33 @@ def test_the_wrong_kind_of_file(node, folder, family, sizes, message, host):
         host.ours(node, model_name=name, encoder_name=name, vae_name=name, type="wan", precision="keep")
 
 
-@pytest.mark.long
+@pytest.mark.large
 def test_real_width_z_image_and_controlnet_equal_the_stock_loaders(host):
-    """The stock loaders know only the published width."""
+    """The stock loaders know only the published width. Each model is freed before the next is loaded."""
     wide = {"width": 3840, "mlp_width": 10240}
     name = host.put("diffusion_models", "z_image", random_model("z_image", depth=1, time_width=1024, **wide))
+    patch = host.put("model_patches", "control", oracles.control_in_diffusers(random_model("z_image_control", **wide)))
+    plain = host.denoise(host.stock_model(name))
+    host.free()
     model = host.model(name)
-    plain = host.denoise(model)
-    assert torch.equal(plain, host.denoise(host.stock_model(name)))
-    host.free()
-    _, saved = host.save(model=model, precision="fp8_scaled")
-    assert 0 < relative_error(host.denoise(host.stock_model(saved)), plain) < 0.15
+    assert torch.equal(host.denoise(model), plain)
 
+    _, saved = host.save(model=model, precision="fp8_scaled", keep_layers="refiners")
+    del model
     host.free()
-    fused = host.put("model_patches", "control", random_model("z_image_control", **wide))
-    published = host.save("Convert", file_name=f"model_patches/{fused}")[0].rename(
-        host.base / "models/model_patches/scratch/p.safetensors"
-    )
-    assert "control_layers.0.attention.to_q.weight" in read(published)
-    inputs = {
-        "model": model,
-        "vae": host.ours("VAELoader", vae_name="flux.safetensors"),
-        "image": torch.rand(1, 64, 64, 3),
-        "strength": 1.0,
-    }
-    ours = host.denoise(
-        host.stock("ZImageFunControlnet", model_patch=host.ours("ZImageControlLoader", patch_name=fused), **inputs)
-    )
+    assert 0 < relative_error(host.denoise(host.stock_model(saved)), plain) < 0.15
     host.free()
-    stock = host.stock("ModelPatchLoader", name="scratch/p.safetensors")
-    assert torch.equal(ours, host.denoise(host.stock("ZImageFunControlnet", model_patch=stock, **inputs)))
+
+    model = host.model(name, "bf16")  # on a CPU, keep holds it in float32
+    inputs = {"vae": host.ours("VAELoader", vae_name="flux.safetensors"), "image": torch.rand(1, 64, 64, 3)}
+
+    def controlled_by(control):
+        controlled = host.stock("ZImageFunControlnet", model=model, model_patch=control, strength=1.0, **inputs)
+        return host.denoise(controlled)
+
+    ours = controlled_by(host.ours("ZImageControlLoader", patch_name=patch))
+    host.free()
+    assert torch.equal(ours, controlled_by(host.stock("ModelPatchLoader", name=patch)))
     assert relative_error(ours, plain) > 0.1
 
 
