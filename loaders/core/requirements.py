@@ -42,9 +42,10 @@ def requirements_named() -> Iterator[None]:
         package = REQUIREMENTS.get((error.name or "").partition(".")[0])
         if package is None:
             raise
+        terminal = "Command Prompt" if sys.platform == "win32" else "a terminal"  # PowerShell runs no quoted path
         raise MissingRequirementError(
             f"Weightloom needs the Python package {package}, which is not installed. "
-            f"Close ComfyUI if it is open, and run this in a terminal: {_install_command()}"
+            f"Close ComfyUI if it is open, and run this in {terminal}: {_install_command()}"
         ) from None
 
 

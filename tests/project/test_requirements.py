@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from support.browser import chromium
 from support.random_models import random_model, write
 
-from weightloom.loaders.core.requirements import REQUIREMENTS, requirements_named
+from weightloom.loaders.core.requirements import REQUIREMENTS, MissingRequirementError, requirements_named
 
 # Runs the program in its arguments as if a package were not installed.
 WITHOUT = """
@@ -30,6 +30,14 @@ def test_every_requirement_is_known():
 def test_another_missing_module_is_not_blamed_on_the_install():
     with pytest.raises(ModuleNotFoundError), requirements_named():
         import no_such_module  # noqa: F401
+
+
+def test_on_windows_a_quoted_python_is_for_command_prompt(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(sys, "executable", r"C:\Users\Jo Ann\python.exe")
+    with pytest.raises(MissingRequirementError) as refusal, requirements_named():
+        raise ModuleNotFoundError(name="blake3")
+    assert r'run this in Command Prompt: "C:\Users\Jo Ann\python.exe" ' in str(refusal.value)
 
 
 @pytest.mark.parametrize("module", ["blake3", "gguf", "filelock"])
