@@ -53,10 +53,11 @@ def test_numbers_past_a_limit(arguments, words, capsys):
 
 
 @pytest.mark.parametrize("text", ["1_0", "nan", "0,8", "0x1"])
-def test_what_is_not_a_number_is_not_one_anywhere(text):
+def test_what_is_not_a_number_is_not_one_anywhere(text, capsys):
     for arguments in ([*CONVERT, "--lora", f"l.safetensors:{text}"], [*MERGE, "--ratio", text]):
-        with pytest.raises(SystemExit):
+        with pytest.raises(SystemExit, match="2"):
             run(arguments)
+        assert text in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_full_width_digits_are_a_number_everywhere(tmp_path):

@@ -1,5 +1,6 @@
 """Six other models, named both ways, through every job. The stock loaders and nodes judge each result."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -148,7 +149,7 @@ class Case:
         model, clip = self.host.ours("ApplyLoras", model=self.base.model, clip=self.base.clip, lora_stack=self.stack())
         path = self.saved_live(model, clip)
         assert self.host.report["warnings"] == []
-        assert "tensors (" not in self.host.report["text"]  # nothing is left out
+        assert not re.search(r"\d tensors? \(", self.host.report["text"])  # nothing is left out
         self.assert_is(path, self.weights(self.with_stock_lora(self.lora)))
         if clip:
             assert read(path).keys() == published(self.name).keys()

@@ -1,6 +1,7 @@
 """Other models where they differ from the usual: in a few tensors, in how they are sampled, or in their names."""
 
 import json
+import re
 
 import gguf
 import numpy
@@ -127,7 +128,7 @@ def test_an_extraction_from_all_in_one_animas_has_the_text_encoder_too(host, put
     weightloom.convert(anima, "tuned.safetensors", loras=[lora], **parts)
     report = weightloom.extract_lora("tuned.safetensors", "base.safetensors", "o.safetensors", rank=4)
     assert {name.partition(".")[0] for name in read("o.safetensors")} == {"diffusion_model", "text_encoders"}
-    assert "tensors (" not in str(report)
+    assert not re.search(r"\d tensors? \(", str(report))
 
 
 @pytest.mark.parametrize("names", ["comfyui", "kohya", "diffusers"])

@@ -72,7 +72,7 @@ def test_each_never_replaces_an_input_or_one_result_with_another(library, tmp_pa
     assert said.out.endswith("3 files: 1 saved, 0 already done, 2 failed.\n")
 
 
-def test_convert_each_names_its_results_by_their_format(tmp_path):
+def test_convert_each_names_its_results_by_their_format(tmp_path, capsys):
     model = random_model("anima", vocabulary=16)
     write(tmp_path / "in/a.safetensors", model)
     write_shards(tmp_path / "in", model, stem="parts")
@@ -83,8 +83,9 @@ def test_convert_each_names_its_results_by_their_format(tmp_path):
     assert all(
         tensor.equal(model[name].float()) for name, tensor in read(tmp_path / "fp32/parts.safetensors", "net.").items()
     )
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="2"):
         run(["convert", "a", "b", "-o", "c.safetensors"])
+    assert "for several, add --each" in capsys.readouterr().err
 
 
 def test_problems_lists_just_what_inspect_finds_bad(library, capsys):
