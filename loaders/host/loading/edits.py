@@ -46,17 +46,17 @@ class _Comparison:
         """The source's rows, with each edited one taken from memory. With no edit, it returns `rows` itself."""
         live_rows = self.live.raw(start, start + len(rows)).to(rows.device).contiguous()
         compare = self._unequal if exact else self._far_apart
-        differences = compare(rows, live_rows).view(torch.uint8)
-        is_edited = differences.amax(dim=1, keepdim=True) > 0  # on a CPU, several times quicker than any()
+        differences = compare(rows, live_rows).view(torch.uint8)  # a CPU searches bytes much faster than booleans
+        is_edited = differences.any(dim=1, keepdim=True).bool()
         if not is_edited.any():
             return rows
         self.on_edit()
         return torch.where(is_edited, live_rows.float(), rows.float()).to(rows.dtype)
 
     def _unequal(self, rows: torch.Tensor, live_rows: torch.Tensor) -> torch.Tensor:
-        """The bits in which a live value is not the source's, rounded."""
+        """True where a live value is not the source's, rounded, bit for bit."""
         bits = _INTEGER_BY_SIZE[live_rows.element_size()]  # torch compares no FP8, and finds NaN unequal to itself
-        return rows.to(self.given_dtype).to(live_rows.dtype).view(bits) ^ live_rows.view(bits)
+        return rows.to(self.given_dtype).to(live_rows.dtype).view(bits) != live_rows.view(bits)
 
     def _far_apart(self, rows: torch.Tensor, live_rows: torch.Tensor) -> torch.Tensor:
         """True where a live value is more than one rounding step from the source's.
