@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from functools import cache
 
 from transformers import CLIPTokenizer, Qwen2Tokenizer, T5TokenizerFast
@@ -31,7 +32,7 @@ for kind in (CLIPTokenizer, Qwen2Tokenizer, T5TokenizerFast):
     _share(kind)
 
 # Nothing here must outlive a power cut. Other processes still flush, and so does Windows, where flushing can fail.
-if os.name != "nt":
+if sys.platform == "linux":
     os.fsync = os.posix_fadvise = lambda *arguments: None
 
 # The imports leave a million objects, which each collection would search again for cycles.
