@@ -15,7 +15,6 @@ FEW = [
     Subject("blue", "triangle", "white"),
     Subject("yellow", "circle", "black"),
 ]
-TWO = FEW[1:3]
 BASE = {"base": loader("anima", MODELS["base"])}
 WITH_LORA = BASE | {
     "loras": node("WeightloomLoras", loras=lora_rows(LORA)),
@@ -39,7 +38,7 @@ def comfyui(request, with_miniature):
     return request.getfixturevalue(request.param)
 
 
-def pictures(comfyui, graph, subjects=TWO):
+def pictures(comfyui, graph, subjects=FEW):
     """What the last node of the graph draws."""
     model = [list(graph)[-1], 0]
     graph = graph | {
@@ -64,7 +63,7 @@ def seen(comfyui, graph):
 
 
 def in_style(**style):
-    return [Seen(subject, **style) for subject in TWO]
+    return [Seen(subject, **style) for subject in FEW]
 
 
 def test_the_judge_names_every_training_picture_and_not_noise():
@@ -76,7 +75,7 @@ def test_the_judge_names_every_training_picture_and_not_noise():
 
 
 def test_the_prompts_colour_and_shape_appear(comfyui):
-    assert [look_at(picture) for picture in pictures(comfyui, BASE, FEW)] == [Seen(subject) for subject in FEW]
+    assert seen(comfyui, BASE) == in_style()
 
 
 @pytest.mark.parametrize("precision", ["keep", "fp8_scaled", "int8_convrot"])
