@@ -12,20 +12,16 @@ def _frontend(request, server):
         palette = {"dark": "light", "light": "dark"}[palette]
     with chromium() as browser, open_comfyui(browser, server, vue=renderer == "vue", palette=palette) as opened:
         opened.label = f"{renderer}-{palette}"
+        opened.errors = []
+        opened.on("pageerror", lambda error: opened.errors.append(error.stack or ""))
         yield opened
 
 
 @pytest.fixture
 def page(_frontend):
     """The frontend, which must see no error from the pack, and no use of anything deprecated."""
-    errors = []
-
-    def note(error):
-        errors.append(error.stack or "")
-
-    _frontend.on("pageerror", note)
     yield _frontend
     close_other_tabs(_frontend)
-    _frontend.remove_listener("pageerror", note)
+    errors, _frontend.errors = _frontend.errors, []
     assert _frontend.evaluate("[...window.deprecatedUses]") == []
     assert [error for error in errors if "weightloom" in error.lower()] == []

@@ -14,6 +14,7 @@ from support.browser import (
     finish,
     is_shown,
     load,
+    move_off_the_tabs,
     press,
     press_save,
     prompt_of,
@@ -57,7 +58,7 @@ def saved_report(page):
 def go_to_tab(page, name):
     page.locator(".workflow-tabs").get_by_text(name, exact=True).click()
     page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
-    page.mouse.move(1500, 950)
+    move_off_the_tabs(page)
     expect(page.get_by_role("dialog")).to_have_count(0)  # the tab's preview, under which frontend 1.49 does not undo
     settle(page)
 

@@ -107,14 +107,19 @@ def screenshot(page, name):
         page.screenshot(path=Path(folder, f"{name} {page.label}.png"))
 
 
+def move_off_the_tabs(page):
+    """Move the pointer away from the tabs, whose previews would cover the nodes."""
+    page.mouse.move(1500, 950)
+
+
 def load(page, workflow, tab=None):
     """Into a new tab."""
-    page.mouse.move(1500, 950)  # off the tabs, whose previews would cover the nodes
+    move_off_the_tabs(page)
     page.evaluate("([workflow, tab]) => app.loadGraphData(workflow, true, true, tab)", [workflow, tab])
 
 
 def close_other_tabs(page):
-    """Each open tab slows the frontend down."""
+    """Close all but the active tab, since each one slows the frontend down."""
     page.evaluate(
         """async () => {
             const { workflow } = app.extensionManager;
