@@ -14,7 +14,7 @@ from support.random_models import main_layers, random_lora, random_model, write
 from workflows import lora_rows
 
 import weightloom
-from weightloom import WeightloomError, convert
+from weightloom import WeightloomError
 from weightloom.loaders.cli import run
 from weightloom.loaders.files import hashes
 from weightloom.loaders.lora import output_names
@@ -119,7 +119,7 @@ def test_a_files_name_is_shown_whole_though_it_looks_like_a_hint(host):
     with pytest.raises(WeightloomError, match=r"^fox \(--no text\)\.safetensors is .* LoRAs node for it\.$"):
         host.model(name)
     with pytest.raises(WeightloomError, match=r"LoRAs node \(or --lora\) for it\.$"):
-        convert(host.base / "models/diffusion_models" / name, host.base / "output/unwritten.safetensors")
+        weightloom.convert(host.base / "models/diffusion_models" / name, host.base / "output/unwritten.safetensors")
 
 
 def test_a_lora_with_diffs_and_no_alpha_says_its_scale_once(host):

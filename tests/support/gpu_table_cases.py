@@ -82,7 +82,7 @@ def sdxl_saved_and_extracted(dynamic):
 
 @torch.inference_mode()
 def first_steps_on_int8(state):
-    """With a plain LoRA alone; with every adapter too, outside their range; and with those inside it."""
+    """Sample one step with a plain LoRA: alone, beside adapters outside their range, and beside them inside it."""
     host = _host()
     with computing_in("bf16"), dynamic_vram(state in STATES[True]), held(state):
         model, plain = host.model("z_image.safetensors", "int8"), host.stack("z_image.safetensors")

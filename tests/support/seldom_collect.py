@@ -1,4 +1,4 @@
-"""Has Python look for cycles less often, which otherwise takes a quarter of the time that ComfyUI needs to start.
+"""Has Python look for cycles less often, since each search holds up ComfyUI's imports.
 
 A server runs it as a node pack's prestartup script.
 """
