@@ -24,6 +24,7 @@ _PYTHON = (
     types.FunctionType,
     types.MethodType,
     types.CellType,
+    types.CodeType,
 )
 _LIBRARIES = (
     *(

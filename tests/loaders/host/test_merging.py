@@ -1,6 +1,9 @@
 """A merge is a model of its own, which is computed when it is first needed."""
 
-from types import MethodType
+import weakref
+from collections import OrderedDict, namedtuple
+from functools import partial, reduce
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -74,3 +77,90 @@ def test_settings_carry_over_but_never_the_inputs_layers(host):
     assert torch.equal(host.sample(merge(host, compiled)), expected)
     assert "lacks torch.compile" in str(host.report["warnings"])
     assert not torch.equal(host.sample(merge(host, base)), expected)
+
+
+Holder = namedtuple("Holder", "layer")
+
+
+class Slotted:
+    __slots__ = ("layer",)
+
+    def __init__(self, layer):
+        self.layer = layer
+
+
+def _in_a_local_class(layer):
+    class Patch:
+        held = layer
+
+    return Patch()
+
+
+def _in_a_function_that_holds_itself(layer):
+    def find(depth=1):
+        return find(0) if depth else layer
+
+    return find
+
+
+_KEPT = {}
+
+
+def _from_a_global():
+    return _KEPT["layer"]
+
+
+HOLDERS = {
+    "namedtuple": Holder,
+    "weakref": weakref.ref,
+    "weak proxy": weakref.proxy,
+    "set": lambda layer: {layer},
+    "key": lambda layer: {layer: 1},
+    "ordered dict": lambda layer: OrderedDict(layer=layer),
+    "slots": Slotted,
+    "deep object": lambda layer: reduce(lambda inner, _: SimpleNamespace(inner=inner), range(6), layer),
+    "local class": _in_a_local_class,
+    "recursion": _in_a_function_that_holds_itself,
+    "global": lambda layer: _KEPT.update(layer=layer) or _from_a_global,
+    "view of a weight": lambda layer: layer.weight.detach()[1:],
+}
+
+
+@pytest.mark.parametrize("form", HOLDERS)
+def test_a_patch_that_holds_the_inputs_layer_in_any_other_form_is_left_out_and_named(form, host):
+    base = host.model("anima.safetensors")
+    held = HOLDERS[form](base.model.diffusion_model.final_layer.linear)
+    base.add_object_patch("diffusion_model.final_layer.linear.forward", lambda x: held)
+    merged = merge(host, base)
+    _KEPT.clear()
+    assert "lacks diffusion_model.final_layer.linear.forward" in str(host.report["warnings"])
+    assert merged.object_patches == {}
+
+
+def test_a_patcher_in_another_nodes_attachment_is_left_out_and_another_models_is_carried(host):
+    base, other = host.model("anima.safetensors"), SimpleNamespace(patcher=host.model("anima_b.safetensors"))
+    base.set_attachments("ours", SimpleNamespace(patcher=base.clone()))
+    base.set_attachments("other", other)
+    merged = merge(host, base)
+    assert "lacks ours." in str(host.report["warnings"])
+    assert merged.attachments["other"] is other
+
+
+def test_patches_that_share_their_state_still_do(host):
+    base = host.model("anima.safetensors")
+    state = {"layer": base.model.diffusion_model.final_layer.linear}
+    base.model_options |= {"first": lambda: state, "second": partial(lambda given: given, state)}
+    merged = merge(host, base)
+    first, second = merged.model_options["first"](), merged.model_options["second"]()
+    assert first is second and first["layer"] is merged.model.diffusion_model.final_layer.linear
+
+
+def test_a_swapped_module_is_told_from_the_inputs_own_after_it_was_sampled(host):
+    base, path = host.model("anima.safetensors"), "diffusion_model.blocks.0.mlp.activation"
+    own, swapped = base.get_model_object(path), torch.nn.ReLU()
+    base.add_object_patch(path, swapped)
+    base.model_options["own"] = lambda: own
+    host.sample(base)
+    merged = merge(host, base)
+    assert merged.object_patches[path] is swapped
+    assert merged.model_options["own"]() is merged.model.get_submodule(path)
