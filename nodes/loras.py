@@ -30,7 +30,7 @@ from ..loaders.lora.tag_context import without_tags
 from ..loaders.lora.tags import read_tags
 from ..loaders.recipe.lora import Lora
 from ..loaders.recipe.metadata import join_phrases
-from ..loaders.recipe.steps import ALL_STEPS, StepRange
+from ..loaders.recipe.steps import ALL_STEPS, LAST_STEP, StepRange
 from .common import LoraStack, Node, allow_unmatched_input, is_chosen
 
 _TEXT_OUTPUTS = ("trigger_words", "text", "tags", "hashes")
@@ -42,10 +42,19 @@ def _strength_input(name: str, part: str) -> Any:
     return io.Float.Input(name, default=1.0, min=-100.0, max=100.0, step=0.01, tooltip=tooltip)
 
 
-def _step_input(name: str, default: float, tooltip: str) -> Any:
+def _denoising_input(name: str, default: float, tooltip: str) -> Any:
     return io.Float.Input(
         name, default=default, min=0.0, max=1.0, step=0.01, optional=True, advanced=True, tooltip=tooltip
     )
+
+
+def _step_input(name: str, default: int, tooltip: str) -> Any:
+    return io.Int.Input(name, default=default, min=0, max=LAST_STEP, optional=True, advanced=True, tooltip=tooltip)
+
+
+def _range_in(inputs: Mapping[str, Any]) -> StepRange:
+    """The range that a node is set to. While a job is checked, an edge that comes through a link is None."""
+    return StepRange(**{name: inputs[name] for name in StepRange._fields if inputs.get(name) is not None})
 
 
 def _as_listed(name: str) -> ListedFile:
@@ -100,16 +109,29 @@ class WeightloomLoraStack(_Stacker):
                 tooltip="How many blocks the Anima that it was trained on had. Change it only if auto is wrong.",
             ),
             allow_unmatched_input(),
-            _step_input("start", 0.0, "Where in the steps it starts to act: 0 is the first, and 0.5 is half way."),
-            _step_input("end", 1.0, "Where it stops. Below 1 it shapes the picture, and leaves the details alone."),
+            _denoising_input(
+                "start", 0.0, "Where in the denoising it starts to act, from 0 to 1, as start_percent counts."
+            ),
+            _denoising_input(
+                "end", 1.0, "Where it stops. Below 1 it shapes the picture, and leaves the details alone."
+            ),
+            _step_input("start_at_step", 0, "In place of start and end: how many of each sampler's steps it sits out."),
+            _step_input("end_at_step", LAST_STEP, "After how many steps it stops. With 2, it acts in the first two."),
         ]
 
     @classmethod
     def validate_inputs(
-        cls, lora_name: object, block_weights: object = None, start: float | None = 0.0, end: float | None = 1.0
+        cls,
+        lora_name: object,
+        block_weights: object = None,
+        start: float | None = None,
+        end: float | None = None,
+        start_at_step: int | None = None,
+        end_at_step: int | None = None,
     ) -> bool | str:
-        try:  # one that comes through a link is None, and is checked when it is known
-            StepRange(start or 0.0, 1.0 if end is None else end).check(str(lora_name or "The LoRA"))
+        edges = {"start": start, "end": end, "start_at_step": start_at_step, "end_at_step": end_at_step}
+        try:
+            _range_in(edges).check(str(lora_name or "The LoRA"))
             if is_chosen(lora_name):
                 find_lora(str(lora_name))
         except WeightloomError as error:
@@ -126,8 +148,7 @@ class WeightloomLoraStack(_Stacker):
         if not is_chosen(inputs["lora_name"]):
             report.summary = "No LoRA chosen"
             return [stack]
-        steps = StepRange(inputs.get("start", 0.0), inputs.get("end", 1.0))
-        name = name_with_options(inputs, steps).found(report)
+        name = name_with_options(inputs, _range_in(inputs)).found(report)
         inspection = inspect(dropdowns.resolve("lora", name))
         name.steps.check(name)
         parse_weights(name.block_weights, f"block weights of {inspection.name}")  # raises if they are malformed
@@ -223,7 +244,7 @@ class WeightloomLoras(_Stacker):
         if words:
             report.note(f"Trigger words: {words}")
         tags = tags_of(entries_on(stack))
-        hashes = hashes_of([lora for lora, _ in loras_with_steps(stack, Report())]) if cls._wants_hashes() else ""
+        hashes = hashes_of([one.lora for one in loras_with_steps(stack, Report())]) if cls._wants_hashes() else ""
         return [stack, words, without_tags(text), tags, hashes]
 
 

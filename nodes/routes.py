@@ -24,6 +24,7 @@ from ..loaders.host.catalog.describing import (
 from ..loaders.host.catalog.lora_tags import library
 from ..loaders.host.catalog.watching import changed_files
 from ..loaders.host.graph import workflow_of
+from ..loaders.host.lora.acted import steps_in_job
 from ..loaders.lora.library import Match, NoMatchError
 from ..loaders.lora.sidecars import PICTURE_TYPES
 from ..loaders.lora.tags import Tag, read_tags
@@ -84,7 +85,7 @@ def _row_of(tag: Tag, name: str) -> dict[str, Any]:
     if tag.block_weights:
         row["block_weights"] = tag.block_weights
     if tag.steps != ALL_STEPS:
-        row |= tag.steps._asdict()
+        row |= tag.steps.as_fields()
     return row
 
 
@@ -134,6 +135,10 @@ def add_routes(routes: web.RouteTableDef, nodes: Sequence[type[Node]]) -> None:
             raise web.HTTPNotFound
         headers = {"Content-Type": PICTURE_TYPES[picture.path.suffix], "X-Content-Type-Options": "nosniff"}
         return web.FileResponse(picture.path, headers=headers)
+
+    @routes.get("/weightloom/steps")
+    async def steps(request: web.Request) -> web.Response:
+        return web.json_response(steps_in_job(request.query.get("prompt_id", "")))
 
     @routes.get("/weightloom/workflow")
     async def workflow(request: web.Request) -> web.Response:

@@ -40,7 +40,6 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.model_detection:model_config_from_diffusers_unet": (),
     "comfy.model_detection:model_config_from_unet": ("metadata",),
     "comfy.model_detection:unet_prefix_from_state_dict": (),
-    "comfy.model_management:TOTAL_PINNED_MEMORY": (),
     "comfy.model_management:archive_model_dtypes": (),
     "comfy.model_management:current_loaded_models": (),
     "comfy.model_management:ensure_pin_budget": (),
@@ -65,11 +64,9 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.patcher_extension:CallbacksMP": (),
     "comfy.patcher_extension:PatcherInjection": (),
     "comfy.patcher_extension:WrappersMP": (),
-    "comfy.patcher_extension:add_wrapper_with_key": ("is_model_options",),
     "comfy.patcher_extension:copy_nested_dicts": (),
     "comfy.quant_ops:QUANT_ALGOS": (),
     "comfy.quant_ops:QuantizedTensor": (),
-    "comfy.samplers:encode_model_conds": (),
     "comfy.sd:CLIP": (
         *("embedding_directory", "tokenizer_data", "parameters", "state_dict", "model_options"),
         "disable_dynamic",
@@ -125,7 +122,8 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
 
 # What we use on the host's objects, by their class. Under a module's name is what that module sets on other objects.
 MEMBERS: dict[str, tuple[str, ...]] = {
-    "comfy.cli_args:args": ("disable_metadata",),
+    "comfy.cli_args:args": ("disable_metadata", "fast_disk", "high_ram"),
+    "comfy.conds:CONDRegular": ("cond",),
     "comfy.latent_formats:Wan21": ("latents_mean", "latents_std"),
     "comfy.ldm.anima.model:Anima": ("llm_adapter",),
     "comfy.model_base:BaseModel": (
@@ -136,7 +134,8 @@ MEMBERS: dict[str, tuple[str, ...]] = {
     "comfy.model_patcher:ModelPatcher": (
         *("add_patches", "attachments", "backup", "cached_patcher_init", "callbacks", "clone"),
         *("add_callback_with_key", "add_object_patch", "additional_models", "force_cast_weights"),
-        *("add_wrapper_with_key", "get_wrappers", "patches_uuid", "pinned", "set_injections"),
+        *("add_wrapper_with_key", "get_wrappers", "patches_uuid", "set_injections"),
+        *("loaded_ram_size", "remove_injections", "use_ejected"),
         *("get_free_memory", "get_model_object", "load_device", "object_patches_backup", "offload_device"),
         *("forced_hooks", "hook_backup", "hook_patches", "injections", "is_dynamic", "model"),
         *("model_options", "object_patches", "patches", "set_attachments", "weight_wrapper_patches", "wrappers"),
@@ -144,11 +143,11 @@ MEMBERS: dict[str, tuple[str, ...]] = {
     "comfy.model_sampling:ModelSamplingDiscrete": ("percent_to_sigma", "sigma_max", "sigma_min", "zsnr"),
     "comfy.ops": ("comfy_need_lazy_init_bias",),
     "comfy.ops:CastWeightBiasOp": ("weight_function",),
-    "comfy.patcher_extension:CallbacksMP": ("ON_CLEANUP", "ON_CLONE", "ON_LOAD", "ON_PRE_RUN"),
+    "comfy.patcher_extension:CallbacksMP": ("ON_CLEANUP", "ON_LOAD", "ON_PRE_RUN"),
     "comfy.patcher_extension:PatcherInjection": ("inject",),
     "comfy.patcher_extension:WrapperExecutor": ("class_obj",),
-    "comfy.patcher_extension:WrappersMP": ("CALC_COND_BATCH", "OUTER_SAMPLE", "PREDICT_NOISE", "SAMPLER_SAMPLE"),
-    "comfy.samplers:CFGGuider": ("conds", "inner_model", "model_patcher"),
+    "comfy.patcher_extension:WrappersMP": ("CALC_COND_BATCH", "OUTER_SAMPLE", "PREDICT_NOISE"),
+    "comfy.samplers:CFGGuider": ("model_options",),
     "comfy.sd:CLIP": ("clone", "cond_stage_model", "patcher", "tokenizer"),
     "comfy.sd:CLIPType": ("STABLE_DIFFUSION", "WAN"),
     "comfy.sd:VAE": ("first_stage_model", "patcher"),
@@ -165,9 +164,11 @@ MEMBERS: dict[str, tuple[str, ...]] = {
     "comfy.weight_adapter:BypassInjectionManager": ("adapters",),
     "comfy.weight_adapter:LoRAAdapter": ("calculate_weight", "g", "h", "weights"),
     "comfy_api.latest._io:ComfyNode": ("ACCEPT_ALL_INPUTS", "GET_SCHEMA", "INPUT_TYPES", "OUTPUT_NODE", "RETURN_TYPES"),
-    "comfy_execution.graph:DynamicPrompt": ("all_node_ids", "get_display_node_id", "get_node"),
+    "comfy_execution.graph:DynamicPrompt": ("all_node_ids", "get_display_node_id", "get_node", "get_real_node_id"),
     "comfy_execution.progress:ProgressRegistry": ("dynprompt", "register_handler"),
-    "comfy_execution.utils:ExecutionContext": ("node_id",),
+    "comfy_execution.utils:ExecutionContext": ("node_id", "prompt_id"),
+    "comfy_extras.nodes_easycache:EasyCacheHolder": ("relative_transformation_rate", "reset"),
+    "comfy_extras.nodes_easycache:LazyCacheHolder": ("relative_transformation_rate", "reset"),
     "execution:PromptQueue": ("get_current_queue_volatile", "get_history"),
     "folder_paths:CacheHelper": ("active", "get", "set"),
     "server:PromptServer": (
@@ -175,8 +176,11 @@ MEMBERS: dict[str, tuple[str, ...]] = {
     ),
 }
 
-# Members that we look for, and do without: those of a newer ComfyUI, and of ComfyUI-GGUF's tensors.
-OPTIONAL_MEMBERS = ("comfy_attention", "loop_boundary", "tensor_shape", "tensor_type")
+# Members that we look for, and do without: those of a newer ComfyUI, and of ComfyUI-GGUF's layers and tensors.
+OPTIONAL_MEMBERS = (
+    *("comfy_attention", "comfy_force_forward", "loop_boundary"),
+    *("cast_bias_weight", "tensor_shape", "tensor_type"),
+)
 
 # Used where a ComfyUI newer than the oldest supported one has them.
 OPTIONAL = ("comfy.storage:model_fast_disk",)

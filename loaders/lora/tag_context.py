@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from ..core.numbers import read_number
-from ..recipe.steps import ALL_STEPS, StepRange
+from ..recipe.steps import ALL_STEPS, LAST_STEP, StepRange
 
 TAG = re.compile(r"[<\uff1c]\s*(?:lora|lyco)\s*[:\uff1a]([^<>\uff1c\uff1e]*)[>\uff1e]", re.IGNORECASE)
 _PLACE = "\ue000"
@@ -24,7 +24,7 @@ _ONLY_TAGS = re.compile(
     re.MULTILINE,
 )
 """Brackets or a comment with nothing in them but tags, and perhaps a weight or a schedule."""
-_IN_A_ROW = "Set start and end in a row of the LoRAs node"
+_IN_A_ROW = "Set its range in a row of the LoRAs node"
 
 
 @dataclass
@@ -101,7 +101,7 @@ def _close(stack: list[_Brackets], closing: str, text: str, position: int) -> No
 
 
 def _ranges(count: int, when: str) -> list[StepRange]:
-    """The range of each of a schedule's parts, as in [before:after:0.5] and [before:during:after:0.3,0.7]."""
+    """The range of each of a schedule's parts, as in [before:after:0.5] and [before:during:after:3,7]."""
     unknown = ValueError(f"is in a schedule that Weightloom does not know. {_IN_A_ROW}")
     try:
         edges = [read_number(word) for word in when.split(",")]
@@ -109,16 +109,28 @@ def _ranges(count: int, when: str) -> list[StepRange]:
         raise unknown from None
     if count > 3 or len(edges) > 2:
         raise unknown
-    if any(not 0 <= edge <= 1 for edge in edges) or when.strip() == "1":
+    if re.fullmatch(r"0,[0-9]+", when.strip()) and edges[1] > 1:
         raise ValueError(
-            f"is in a schedule that counts steps, and there is no telling here how many there are. {_IN_A_ROW}"
+            f"has {when.strip()[:20]} in its schedule, which could be one number or two. Write 0.5, or 0, 5"
         )
-    before, during, after = StepRange(0, edges[0]), StepRange(edges[0], 1), StepRange(1, 1)
-    if len(edges) == 2:
-        during, after = StepRange(*edges), StepRange(edges[1], 1)
+    if when.strip() == "1" or max(edges) > 1:
+        if not all(is_a_step(word) for word in when.split(",")):
+            raise unknown  # in A1111, 1.5 is half way through the hires pass
+        marks: list[float] = [0, *edges, LAST_STEP, LAST_STEP]
+        before, during, after = (StepRange(0, 1, int(marks[i]), int(marks[i + 1])) for i in range(3))
+    elif min(edges) < 0:
+        raise unknown
+    else:
+        marks = [0, *edges, 1, 1]
+        before, during, after = (StepRange(marks[i], marks[i + 1]) for i in range(3))
     if count == 3 or (count, len(edges)) == (2, 1):
         return [before, during, after]
     return [during, after]
+
+
+def is_a_step(text: str) -> bool:
+    """Whether a number is written as a count of steps is: whole, and with no point."""
+    return text.strip().isdecimal() and read_number(text) <= LAST_STEP
 
 
 def without_tags(text: str) -> str:

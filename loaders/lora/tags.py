@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass, field, replace
 
 from ..core.errors import WeightloomError
-from ..core.numbers import MAX_FACTOR, is_factor, read_number
+from ..core.numbers import DASHES, MAX_FACTOR, is_factor, read_number
 from ..families.blocks import LBW
 from ..recipe.lora import MAX_LORAS
 from ..recipe.steps import ALL_STEPS, StepRange
-from .tag_context import TAG, in_context, without_tags
+from .tag_context import TAG, in_context, is_a_step, without_tags
 
 # A name has a colon only after a drive's letter, or after hf.
 _NAME = re.compile(r"\s*((?:[A-Za-z]:(?=[\\/])|hf:(?=[^:]*/))?[^:]*)(.*)", re.DOTALL)
@@ -22,7 +22,6 @@ _MISTYPED = re.compile(
 _DECIMAL_COMMA = re.compile(r"(?<=[0-9]),(?=[0-9]+$)")
 _IN_A_ROW = "in a row of the LoRAs node"
 _EXAMPLES = f"Write <lora:name:0.8>, or <lora:name:unet=0.8:te=0.5>, within ±{MAX_FACTOR:,}"
-_COUNTS_STEPS = f"counts in steps, and there is no telling here how many there are. Set start and end {_IN_A_ROW}"
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,8 @@ def read_tags(text: str) -> Tagged:
                 raise ValueError(found.problem)
             tag = _read_tag(found.inside)
             tag = replace(tag, steps=tag.steps.within(found.steps))
+            if tag.steps.has_both_kinds:
+                raise ValueError("has both a count of steps and a fraction. Use one kind of range")
             if tag.steps.is_empty:
                 raise ValueError("would act in no step. Correct its schedule, or remove it")
             tagged.tags.append(tag)
@@ -125,7 +126,7 @@ def _read_tag(inside: str) -> Tag:
 
 def _refuse_what_we_cannot_do(bare: list[str], named: dict[str, str]) -> None:
     if any("@" in text for text in (*bare, *named.values())):
-        raise ValueError(f"changes its strength as the steps go by. Use one strength, with start and end {_IN_A_ROW}")
+        raise ValueError(f"changes its strength as the steps go by. Use one strength, with a range {_IN_A_ROW}")
     if any(text.count(",") > 1 for text in bare):
         raise ValueError("has a list of numbers with no name. If they are block weights, write lbw= before them")
     if "dyn" in named or len(bare) > 2:
@@ -133,10 +134,8 @@ def _refuse_what_we_cannot_do(bare: list[str], named: dict[str, str]) -> None:
             "cannot be read as it is: dyn=, or a third number, cuts the LoRA's rank. Leave that out, or save a copy "
             "of that rank with Save LoRA"
         )
-    if "step" in named:
-        raise ValueError(_COUNTS_STEPS)
     for key in named:
-        if key not in ("te", "unet", "lbw", "start", "stop", "end"):
+        if key not in ("te", "unet", "lbw", "start", "stop", "end", "step"):
             raise ValueError(f"has {key[:20]}=, which Weightloom cannot follow. Leave it out, or set it {_IN_A_ROW}")
 
 
@@ -172,17 +171,22 @@ def _block_weights(lbw: str | None) -> str:
 
 
 def _steps(named: dict[str, str]) -> StepRange:
-    """The block-weight extension's start= and stop= are steps. Only a fraction has a plain meaning."""
-    fractions = {}
-    for key in ("start", "stop", "end"):
-        if key in named:
-            number = _strength(named[key])
-            may_be_step_one = number == 1 and key != "end" and "." not in named[key]
-            if may_be_step_one or not 0 <= number <= 1:
-                raise ValueError(_COUNTS_STEPS)
-            fractions[key] = number
-    stop = fractions.get("stop", 1.0)
-    return StepRange(fractions.get("start", 0.0), fractions.get("end", stop))
+    """The block-weight extension's start=5, stop=10 and step=5-10 count steps. A fraction is part of the denoising."""
+    edges = dict(named)
+    if "step" in named:
+        edges["start"], _, edges["stop"] = named["step"].translate(str.maketrans(DASHES)).partition("-")
+    steps = ALL_STEPS
+    for key, side in (("start", "start"), ("stop", "end"), ("end", "end")):
+        if key not in edges:
+            continue
+        is_the_very_end = (key, edges[key]) == ("end", "1")
+        if is_a_step(edges[key]) and not is_the_very_end:
+            steps = steps._replace(**{f"{side}_at_step": int(read_number(edges[key]))})
+        elif edges[key] and 0 <= _strength(edges[key]) <= 1:
+            steps = steps._replace(**{side: _strength(edges[key])})  # type: ignore[arg-type]
+        else:
+            raise ValueError("has a range that cannot be read. Write start=0.2, start=5 or step=5-10")
+    return steps
 
 
 def as_tag(name: str, strength: float, strength_clip: float) -> str:

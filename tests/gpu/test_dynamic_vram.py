@@ -56,7 +56,7 @@ def test_a_model_that_the_stock_loader_casts_to_fp8_is_known_to_be_quantised(dyn
     }
     outputs = dynamic_server.run(sampling("anima") | graph)
     report = outputs["model"]["weightloom"][0]
-    assert (report["warnings"], f"kept beside {len(layers)} quantised layers" in str(report)) == ([], True)
+    assert (report["warnings"], f"runtime LoRAs on {len(layers)} quantised layers" in str(report)) == ([], True)
     saved = read(dynamic_server.base / "output/diffusion_models" / saved_name(outputs), "net.")
     source, name = (
         read(dynamic_server.base / "models/diffusion_models/anima_stock.safetensors", "net."),

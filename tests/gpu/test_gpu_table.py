@@ -58,3 +58,15 @@ def test_a_model_that_is_not_loaded_takes_the_same_lora_names_under_dynamic_vram
 
 def test_a_blend_is_read_from_the_hosts_maps_and_is_saved_as_it_was_sampled(under_the_rig):
     assert under_the_rig("blend_from_maps") == (0, True)
+
+
+@pytest.mark.parametrize(("dynamic", "option"), [(True, ""), (True, "high_ram"), (True, "fast_disk"), (False, "")])
+def test_only_the_pins_that_the_host_gives_back_count_as_free_ram(dynamic, option, under_the_rig):
+    pinned, counted, given_back = under_the_rig("ram_counted_and_given_back", dynamic, option)
+    assert pinned > 0 and counted == given_back
+    assert (given_back > 0) == (dynamic and not option)
+
+
+def test_weights_stay_pinned_between_runs_with_a_range_and_unloading_unpins_them(under_the_rig):
+    first, second, unloaded = under_the_rig("pins_after_runs_and_after_unloading")
+    assert (0 < first <= second, unloaded) == (True, 0)

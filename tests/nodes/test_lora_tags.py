@@ -208,7 +208,7 @@ def test_the_first_of_a_longer_lbw_list_is_the_text_encoders(host):
 
 def test_a_schedule_gives_ranges_and_the_tags_output_stays_plain(host):
     stack, _, text, tags, _ = host.ours("Loras", loras="[]", text="a fox, [<lora:anima:1>:<lora:anima:0.5>:0.4]")
-    assert [name.steps for name, _, _ in stack] == [(0, 0.4), (0.4, 1)]
+    assert [name.steps[:2] for name, _, _ in stack] == [(0, 0.4), (0.4, 1)]
     assert (text, tags, host.report["warnings"]) == ("a fox", "<lora:anima:1> <lora:anima:0.5>", [])
 
 

@@ -62,3 +62,18 @@ def held(state):
             yield
         finally:
             management.unload_all_models()
+
+
+@contextmanager
+def second_device():
+    """Gives a function that does what the stock MultiGPU CFG Split does, with the CPU as both devices."""
+    import comfy.model_management as management
+    import comfy.multigpu
+    import torch
+
+    devices = [management.get_torch_device(), torch.device("cpu", 1)]
+    with (
+        patch.object(management, "get_all_torch_devices", lambda **options: devices),
+        patch.object(management, "set_torch_device", lambda device: None),
+    ):
+        yield lambda model: comfy.multigpu.create_multigpu_deepclones(model, 2)

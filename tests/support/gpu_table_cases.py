@@ -2,11 +2,13 @@
 
 from support import dynamic_vram as rig  # isort: skip  (before torch, as in ComfyUI's main.py)
 
+import gc
 import logging
 import os
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -15,7 +17,7 @@ from safetensors.torch import load
 
 from support import shortcuts
 from support.gpu_graphs import GROUPS, write_models
-from support.gpu_states import STATES, computing_in, dynamic_vram, held
+from support.gpu_states import PARTLY_UNLOADED, STATES, computing_in, dynamic_vram, held
 from support.gpu_table import digest_and_delete, run_group
 from support.in_process import Host
 from support.other_models import OTHERS, know_small_models, load_checkpoint, published
@@ -123,3 +125,40 @@ def blend_from_maps():
         host.sample(merged, size=32)
         saved = load(host.save(model=merged)[0].read_bytes())
     return raw.call_count, all(torch.equal(saved[name], weight) for name, weight in live.items())
+
+
+@torch.inference_mode()
+def ram_counted_and_given_back(dynamic, option):
+    """After a run: the bytes of pins, those that count as free RAM, and those that the host frees when asked."""
+    from weightloom.loaders.host.loading import ram
+
+    host = _host()
+    with computing_in("bf16"), dynamic_vram(dynamic), held(STATES[dynamic][1]), pytest.MonkeyPatch.context() as changed:
+        model = host.model("z_image.safetensors")
+        host.sample(model, size=32)
+        host.management.reset_cast_buffers()  # as after each node
+        pinned = host.management.TOTAL_PINNED_MEMORY
+        if option:
+            changed.setattr(f"comfy.cli_args.args.{option}", True)
+        changed.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0, total=16 << 30))
+        counted, before = ram.free_ram(), model.loaded_ram_size()
+        host.management.ensure_pin_budget(1 << 30)
+        return pinned, counted, before - model.loaded_ram_size()
+
+
+@torch.inference_mode()
+def pins_after_runs_and_after_unloading():
+    """With a range, on a partly offloaded model, and with no help from the garbage collector."""
+    host, counts = _host(), []
+    gc.disable()
+    try:
+        with computing_in("bf16"), dynamic_vram(False), held(PARTLY_UNLOADED):
+            stack = host.stack("z_image.safetensors", end=0.5)
+            model = host.ours("ApplyLoras", model=host.model("z_image.safetensors"), lora_stack=stack)[0]
+            before = len(host.management.PINNED_MEMORY)
+            for job in (partial(host.sample, model, size=32),) * 2 + (host.management.unload_all_models,):
+                job()
+                counts.append(len(host.management.PINNED_MEMORY) - before)
+    finally:
+        gc.enable()
+    return counts

@@ -14,7 +14,7 @@ from environment import comfyui_path
 from support.random_models import write
 
 _SAVE_DEFAULTS = {"filename_prefix": "scratch/saved", "precision": "keep", "layout": "native"}
-_EXTRAS = ("model_merging", "model_patch", "lora_debug", "model_advanced", "hooks", "torch_compile")
+_EXTRAS = ("model_merging", "model_patch", "lora_debug", "model_advanced", "hooks", "torch_compile", "easycache")
 
 
 class Host:
@@ -90,15 +90,16 @@ class Host:
         samples = comfy.sample.sample(model, noise, *settings, callback=on_step, disable_pbar=True, seed=0)
         return model.model.process_latent_in(samples).float().cpu() - noise
 
-    def sample_in_turn(self, models, size=32, steps=2):
+    def sample_in_turn(self, models, size=32, steps=2, *, scheduler="simple", cfg=1.0, denoise=1.0):
         """The same with a stock sampler for each model, each taking over for its share of the steps."""
         import comfy.sample
 
         noise, prompt = self._noise_and_prompt(models[0], size, 6, None)
+        negative = [[-states, extra] for states, extra in prompt]
         latent, share = torch.zeros_like(noise), steps // len(models)
         for turn, model in enumerate(models):
             part = {"start_step": turn * share, "last_step": (turn + 1) * share, "disable_pbar": True, "seed": 0}
-            settings = (steps, 1.0, "euler", "simple", prompt, prompt, latent)
+            settings = (steps, cfg, "euler", scheduler, prompt, negative, latent, denoise)
             latent = comfy.sample.sample(model, noise * (turn == 0), *settings, **part)
         return models[0].model.process_latent_in(latent).float().cpu() - noise
 

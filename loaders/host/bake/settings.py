@@ -10,7 +10,7 @@ from ...core.wording import first_few
 from ..api import host
 from ..loading.origin import ORIGIN
 from ..loading.residency import RESIDENCY_KEY
-from ..lora.runtime_lora import CALLBACK_KEY
+from ..lora.sampling_run import SAMPLING_KEY
 from ..patcher.patches import OURS
 from .rebinding import CannotRebindError, Rebinder
 
@@ -40,7 +40,7 @@ def settings_of(patcher: Any, apart_from: Collection[str] = ()) -> str:
     """Name what other nodes have set on a model, for a message. Empty if they have set nothing."""
     names = [*foreign_object_patches(patcher), *_option_names(patcher.model_options)]
     for table in (patcher.wrappers, patcher.callbacks):
-        for event, by_key in _without(table, CALLBACK_KEY, RESIDENCY_KEY).items():
+        for event, by_key in _without(table, SAMPLING_KEY, RESIDENCY_KEY).items():
             if any(by_key.values()):
                 names.append(event)
     if patcher.hook_patches:
@@ -82,14 +82,14 @@ def carry_settings(source: Any, result: Any, report: Report) -> None:
     transformer_options = rebound(options.pop("transformer_options", {}))
     result.model_options = {**rebound(options), "transformer_options": transformer_options}
     result.object_patches = rebound(foreign_object_patches(source))
-    for event, by_key in _without(source.callbacks, CALLBACK_KEY, RESIDENCY_KEY).items():
+    for event, by_key in _without(source.callbacks, RESIDENCY_KEY).items():
         result.callbacks[event] = rebound(by_key)
-    for event, by_key in _without(source.wrappers, CALLBACK_KEY, _COMPILE_WRAPPER).items():
+    for event, by_key in _without(source.wrappers, SAMPLING_KEY, _COMPILE_WRAPPER).items():
         result.wrappers[event] = rebound(by_key)
 
     result.hook_patches = copy_nested(source.hook_patches)
     result.force_cast_weights = source.force_cast_weights
-    result.attachments |= {key: value for key, value in source.attachments.items() if key != ORIGIN}
+    result.attachments |= rebound({key: value for key, value in source.attachments.items() if key != ORIGIN})
     for key, models in source.additional_models.items():
         if key != _MULTI_GPU:
             result.additional_models[key] = list(models)

@@ -11,7 +11,7 @@ from ...core.wording import first_few, size_text
 from ...families.blocks import parse_weights
 from ...files.container import parse_any_json
 from ...recipe.lora import MAX_LORAS
-from ...recipe.steps import StepRange
+from ...recipe.steps import LAST_STEP, StepRange
 from .lora_stack import LoraName
 from .lora_tags import find_lora
 
@@ -19,7 +19,7 @@ _MAX_LENGTH = 1_000_000
 _EXAMPLE = '[{"name": "style.safetensors", "strength": 0.8}]'
 _FIELDS = (
     *("name", "on", "strength", "strength_clip", "block_weights", "depth", "allow_unmatched", "trigger_words"),
-    *("start", "end"),
+    *StepRange._fields,
 )
 _MARK = "weightloom_mark"
 """What the browser knows a row by, so that an axis of Compare can follow it."""
@@ -82,7 +82,12 @@ def _read_row(entry: object) -> Row:
         allow_unmatched=_typed(given, "allow_unmatched", False),
         depth=_depth(given.get("depth", "auto")),
         trigger_words=_typed(given, "trigger_words", "") if "trigger_words" in given else None,
-        steps=StepRange(_number(given, "start", 0.0), _number(given, "end", 1.0)),
+        steps=StepRange(
+            _number(given, "start", 0.0),
+            _number(given, "end", 1.0),
+            _step(given, "start_at_step", 0),
+            _step(given, "end_at_step", LAST_STEP),
+        ),
     )
     is_on = _typed(given, "on", True)
     strength = _number(given, "strength", 1.0)
@@ -108,6 +113,14 @@ def _number(given: dict[str, Any], key: str, default: float) -> float:
     if number is None or not is_factor(number):
         raise ValueError(f"has {str(value)[:40]!r} for {key}. Use a number such as 0.8, within ±{MAX_FACTOR:,}")
     return number
+
+
+def _step(given: dict[str, Any], key: str, default: int) -> int:
+    value = given.get(key, default)
+    number = _as_number(value)
+    if number is None or not number.is_integer():
+        raise ValueError(f"has {str(value)[:40]!r} for {key}. Use a whole number, such as 2")
+    return int(number)
 
 
 def _depth(value: object) -> int | None:

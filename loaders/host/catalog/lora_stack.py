@@ -55,6 +55,15 @@ class LoraName(str):
         return LoraName(match.name, **vars(self))
 
 
+class StackedLora(NamedTuple):
+    """A LoRA of a stack, with its file found."""
+
+    lora: Lora
+    steps: StepRange
+    name: str
+    """As the stack has it."""
+
+
 class _Entry(NamedTuple):
     name: str | None
     model_strength: float
@@ -66,7 +75,7 @@ def loras_in(
 ) -> tuple[Lora, ...]:
     """The LoRAs in a stack, to be baked in. One with a range of steps is refused, unless it is for a text encoder."""
     loras = []
-    for lora, steps in loras_with_steps(stack, report, allow_unmatched=allow_unmatched):
+    for lora, steps, _ in loras_with_steps(stack, report, allow_unmatched=allow_unmatched):
         name = Path(lora.source).name
         if steps != ALL_STEPS and for_encoder:
             report.note(f"A text encoder has no steps, so any layers of {name} for it are applied whole.")
@@ -76,9 +85,7 @@ def loras_in(
     return tuple(loras)
 
 
-def loras_with_steps(
-    stack: Stack | None, report: Report, *, allow_unmatched: bool = False
-) -> list[tuple[Lora, StepRange]]:
+def loras_with_steps(stack: Stack | None, report: Report, *, allow_unmatched: bool = False) -> list[StackedLora]:
     """The LoRAs in a stack, with their files found. Empty slots and LoRAs of strength 0 are left out."""
     loras = []
     for entry in stack or ():
@@ -98,7 +105,7 @@ def loras_with_steps(
             allow_unmatched=allow_unmatched or options.allow_unmatched,
             trigger_words=options.trigger_words,
         )
-        loras.append((lora, options.steps))
+        loras.append(StackedLora(lora, options.steps, str(name)))
     check_count(loras)
     return loras
 
@@ -113,10 +120,15 @@ def our_settings_in(stack: Stack | None) -> list[str]:
     for name, _, _ in entries_on(stack or ()):
         options = _options_of(name)
         if options.steps != ALL_STEPS:
-            settings.append(f"the range of {name}, {options.steps}")
+            settings.append(range_setting(name, options.steps))
         if options.block_weights.strip():
             settings.append(f"the block weights of {name}")
     return settings
+
+
+def range_setting(name: str, steps: StepRange) -> str:
+    """What a LoRA's range is called among those settings."""
+    return f"the range of {name}, {steps}"
 
 
 def entries_on(stack: Stack) -> list[tuple[str, float, float]]:
@@ -134,7 +146,7 @@ def warn_of_repeats(earlier: Stack, added: Stack, report: Report) -> None:
     for name, _, _ in entries_on(added):
         steps = _options_of(name).steps
         namesakes = [other for other in seen if other.replace("\\", "/") == name.replace("\\", "/")]
-        if any(not steps.within(_options_of(other).steps).is_empty for other in namesakes):
+        if any(steps.overlaps(_options_of(other).steps) for other in namesakes):
             report.warn(f"{name} is on twice, so its strengths add up. Remove one, unless you mean that.")
         seen.append(name)
 

@@ -23,7 +23,12 @@ def _headroom() -> int:
 
 def free_ram() -> int:
     """The bytes that can be had without swapping, once the host has given back its pinned copies of weights."""
-    return _available() + int(host("comfy.model_management:TOTAL_PINNED_MEMORY"))
+    options = host("comfy.cli_args:args")
+    if options.high_ram or options.fast_disk:  # under which it gives none back for want of RAM
+        return _available()
+    # Only dynamic VRAM makes copies. What the plain patcher pins is the weights themselves.
+    patchers = [entry.model for entry in host("comfy.model_management:current_loaded_models")]
+    return _available() + sum(int(patcher.loaded_ram_size()) for patcher in patchers if patcher is not None)
 
 
 def shortfall(needed: int) -> int:

@@ -15,25 +15,26 @@ from ...families.generic import generic_family
 from ...lora.maths import grown_shape
 from ...lora.names import Target
 from ...lora.plan import LoraPlan
-from ...quant.ggml import is_ggml
-from ...recipe.lora import Lora, OtherModel
-from ...recipe.steps import StepRange
+from ...recipe.lora import OtherModel
 from ...sinks.fidelity import report_fidelity
+from ..catalog.lora_stack import StackedLora
 from ..patcher.live import Live, read_live_shapes
 from ..patcher.patches import OURS, LoraChange, LoraChanges, add_patches, layer_of
 from .lora_cache import prepare_for
 from .runtime_lora import can_take_runtime_lora
-from .sampling import add_patches_to_keep_beside
+from .runtime_patches import add_runtime_patches
+from .sampling_run import sample_with_runtime_loras
 from .spellings import host_spellings
 
 ON_QUANTISED = ("keep_beside", "merge")
 
 
 def apply_in_graph(
-    model: Any, clip: Any, loras: Sequence[tuple[Lora, StepRange]], on_quantised: str, report: Report
+    model: Any, clip: Any, loras: Sequence[StackedLora], on_quantised: str, report: Report
 ) -> tuple[Any, Any]:
     """Return clones of a MODEL and a CLIP with the LoRAs among their patches. `clip` may be None."""
     model = model.clone()
+    sample_with_runtime_loras(model)  # even with none, for those of a guider's second model
     patchers: dict[Kind, Any] = {"model": model}
     other = OtherModel.ELSEWHERE
     if clip is not None:
@@ -91,28 +92,26 @@ def _add_changes(
             ranged[key] = LoraChanges(at_run_time, keep_beside=True)
         if not changes:
             continue
-        # ComfyUI-GGUF patches at each step, and never rounds again.
-        patch_would_round = weight.is_low_precision and not is_ggml(weight)
         is_wrapped = key in patcher.weight_wrapper_patches  # which must come after the LoRA, and would come before
         shape = weight.shape
         for change in changes:
             shape = grown_shape(shape, change.update)
         if shape != weight.shape:
             merged[key] = LoraChanges(changes, grown_to=shape)
-        elif not patch_would_round:
+        elif not changes[0].is_on_quantised:
             merged[key] = LoraChanges(changes)
-        elif may_keep_beside and not is_wrapped and can_take_runtime_lora(patcher, key, weight.shape):
+        elif may_keep_beside and not is_wrapped and can_take_runtime_lora(layer_of(patcher, key), key, weight.shape):
             kept_beside[key] = LoraChanges(changes, keep_beside=True)
         else:
             merged[key] = LoraChanges(changes)
             rounded_twice += 1
     add_patches(patcher, merged)
-    add_patches_to_keep_beside(patcher, kept_beside)
-    add_patches_to_keep_beside(patcher, ranged)
+    add_runtime_patches(patcher, kept_beside)
+    add_runtime_patches(patcher, ranged)
 
     if kept_beside:
         report.note(
-            f"In ComfyUI's samplers the LoRAs are kept beside {counted(len(kept_beside), 'quantised layer')}, so "
+            f"In ComfyUI's samplers they are runtime LoRAs on {counted(len(kept_beside), 'quantised layer')}, so "
             "none of their detail is lost. A stock merge or saver, or a sampler with code of its own, merges them in."
         )
     if rounded_twice:
@@ -126,19 +125,19 @@ def _split_at_range(changes: Sequence[LoraChange], shape: Shape) -> tuple[list[L
 
     Where their order matters, the second part is every change from the first that has a range.
     """
-    ranged = [change for change in changes if change.ranged]
+    ranged = LoraChanges(changes).ranged
     if not ranged:
         return list(changes), []
     for change in changes:
         if grown_shape(shape, change.update) != shape:
             raise WeightloomError(
                 f"{change.update.source} widens a layer, so no LoRA can act on that layer for only some of the steps. "
-                "Set start to 0 and end to 1."
+                "Take the ranges off."
             )
     first = changes.index(ranged[0])
     if any(change.update.needs_weight for change in changes[first:]):
         return list(changes[:first]), list(changes[first:])
-    return [change for change in changes if not change.ranged], ranged
+    return [change for change in changes if change not in ranged], ranged
 
 
 def _by_weight(changes: Sequence[LoraChange]) -> dict[str, list[LoraChange]]:

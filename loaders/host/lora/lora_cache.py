@@ -17,12 +17,14 @@ from ...lora.apply import Adapted
 from ...lora.maths import read_factors
 from ...lora.names import Target
 from ...lora.plan import LoraPlan, plan_lora
+from ...quant.ggml import is_ggml
 from ...quant.quantised import Quantised
 from ...recipe.lora import Lora, OtherModel, telling_apart
 from ...recipe.steps import ALL_STEPS, StepRange
 from ..catalog.dropdowns import files_of_lora
+from ..catalog.lora_stack import StackedLora
 from ..patcher.live import Live
-from ..patcher.patches import LoraChange, Ranged
+from ..patcher.patches import LoraChange, Scope
 
 _MEASURED_ROWS = 64
 _ORDER = itertools.count(1)
@@ -45,7 +47,7 @@ _last_stack: WeakKeyDictionary[Any, dict[object, _Prepared]] = WeakKeyDictionary
 def prepare_for(
     model: Any,
     live: Live[Described],
-    loras: Sequence[tuple[Lora, StepRange]],
+    loras: Sequence[StackedLora],
     target: Target,
     report: Report,
     *,
@@ -60,8 +62,8 @@ def prepare_for(
     stack = {}
     plans: list[LoraPlan] = []
     changes: list[LoraChange] = []
-    labels = telling_apart([lora for lora, _ in loras])
-    for (lora, steps), label in zip(loras, labels, strict=True):
+    labels = telling_apart([stacked.lora for stacked in loras])
+    for (lora, steps, name), label in zip(loras, labels, strict=True):
         key: object = (lora, label, other, taken, *files_of_lora(locate(lora.source)))
         prepared = previous_stack.get(key) or _prepare(lora, label, live, target, other)
         stack[key] = prepared
@@ -69,20 +71,20 @@ def prepare_for(
         if prepared.plan:
             plan = replace(prepared.plan, order=next(_ORDER))
             plans.append(plan)
-            ranged = _ranged(plan.effect.name, steps, target, report)
-            changes += [replace(change, plan=plan, ranged=ranged) for change in prepared.changes]
+            scope = Scope(_steps_on(target, plan.effect.name, steps, report))
+            changes += [replace(change, plan=plan, scope=scope, listed_as=name) for change in prepared.changes]
     _last_stack[model] = stack
     return plans, changes
 
 
-def _ranged(name: str, steps: StepRange, target: Target, report: Report) -> Ranged | None:
-    if steps == ALL_STEPS:
-        return None
-    if target.text:
+def _steps_on(target: Target, name: str, steps: StepRange, report: Report) -> StepRange:
+    """The steps in which a LoRA acts on this target."""
+    if steps != ALL_STEPS and target.text:
         report.note(f"A text encoder has no steps, so the layers of {name} for it are applied whole.")
-        return None
-    report.note(f"{name} acts {steps}.")
-    return Ranged(name, steps)
+        return ALL_STEPS
+    if steps != ALL_STEPS:
+        report.note(f"{name} acts {steps}.")
+    return steps
 
 
 def _prepare(lora: Lora, label: str | None, live: Live[Described], target: Target, other: OtherModel) -> _Prepared:
@@ -90,9 +92,13 @@ def _prepare(lora: Lora, label: str | None, live: Live[Described], target: Targe
     plan = plan_lora(lora, label, target, report, other=other)
     if not plan:
         return _Prepared(plan, [], report)
-    changes = [LoraChange(plan, update, read_factors(update)) for update in plan.updates]
-    for change in changes:
-        _measure(live.weights[change.update.slot.weight], change)
+    changes = []
+    for update in plan.updates:
+        weight = live.weights[update.slot.weight]
+        # ComfyUI-GGUF patches at each step, and never rounds again.
+        is_on_quantised = weight.is_low_precision and not is_ggml(weight)
+        changes.append(LoraChange(plan, update, read_factors(update), is_on_quantised))
+        _measure(weight, changes[-1])
     return _Prepared(plan, changes, report)
 
 

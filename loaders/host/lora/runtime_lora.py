@@ -1,12 +1,10 @@
-"""Runtime LoRAs: they stay out of a layer's weight and act as each step runs.
+"""A runtime LoRA: it stays out of a layer's weight, and acts each time that the layer runs.
 
-So a quantised layer is not rounded again, and a LoRA can act for only some of the steps.
+So a quantised layer is not rounded again, and a LoRA can act in only some calls of the model.
 
-Only the clone that sampling.py makes for one sampling run has them.
-
-Each takes the place of its layer's `forward`. The host's fused kernels may go around that, but they apply the layer's
-weight functions, so while the model is loaded each LoRA is one of those too. Its own `forward` takes that function
-out for the call, because a layer with any weight function loses its quantised kernel.
+It takes the place of the layer's `forward`. The host's fused kernels may go around that, but they apply the layer's
+weight functions, so it is one of those too. Its own `forward` takes that function out for the call, because a layer
+with any weight function loses its quantised kernel.
 
 The host's weight wrappers will not do for this: small layers get none under dynamic VRAM, and a partial unload runs
 them before the patches.
@@ -14,30 +12,31 @@ them before the patches.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from types import MethodType
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import torch
 
-from ...core.wording import counted, first_few
+from ...core.errors import WeightloomError
 from ...lora.maths import with_strength_as_data
-from ..api import host
-from ..execution import warn_in_browser
-from ..patcher.patches import LoraChange, LoraChanges, Ranged, acting, layer_of
-
-CALLBACK_KEY = "weightloom"
-"""What our LoRAs' callbacks, wrappers and injections are filed under in a patcher."""
-_FORCE_FORWARD = "comfy_force_forward"
-"""A newer host's switch that keeps its fused kernels from going around a layer's forward."""
+from ..patcher.patches import LoraChange, LoraChanges, Scope
 
 WeightFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
+@dataclass
+class Switch:
+    """Whether the LoRAs of one scope act in the present call. All the layers of a model look at the same one."""
+
+    is_on: bool = False
+
+
 @dataclass(frozen=True)
 class _Product:
-    """All the plain LoRAs on some of a layer's outputs, side by side, with their strengths in `up`."""
+    """Plain LoRAs on some of a layer's outputs, side by side, with their strengths in `up`."""
 
     start: int
     stop: int
@@ -45,133 +44,122 @@ class _Product:
     up: torch.Tensor
 
 
-def _products(changes: Sequence[LoraChange], device: torch.device, dtype: torch.dtype) -> list[_Product]:
-    by_rows: dict[tuple[int, int], list[LoraChange]] = {}
-    for change in changes:
-        by_rows.setdefault((change.update.slot.start, change.update.slot.stop), []).append(change)
-    products = []
-    for (start, stop), group in by_rows.items():
-        downs, ups = [], []
-        for change in group:
-            downs.append(change.factors["down"].flatten(1).to(device, dtype))
-            up = change.factors["up"].flatten(1).to(device).float()
-            ups.append((up * (change.update.scale * change.update.strength)).to(dtype))
-        products.append(_Product(start, stop, torch.cat(downs), torch.cat(ups, dim=1)))
-    return products
+@dataclass(frozen=True)
+class _Group:
+    """Changes that follow each other in a layer and act together. Plain LoRAs on a linear layer are `products`."""
+
+    switch: Switch
+    products: Sequence[_Product] = ()
+    others: LoraChanges | None = None
 
 
-class _RuntimeLora:
-    """Any adapters on any layer, applied as the last of its weight functions.
+@dataclass
+class LayerLoras:
+    """One layer's changes, made ready for a sampling run."""
+
+    groups: Sequence[_Group] = field(default_factory=list)
+    refusal: str = ""
+    """What to say if the layer will not let its weight be changed."""
+    has_run: bool = False
+
+
+def groups_for(
+    layer: Any, changes: Sequence[LoraChange], switches: Mapping[Scope, Switch], device: Any, dtype: torch.dtype
+) -> list[_Group]:
+    """Put the factors on a device, with their strengths as data, so that a compiled model serves every strength."""
+
+    def kind_of(change: LoraChange) -> tuple[Scope, bool]:
+        return change.scope, hasattr(layer, "in_features") and change.factors.keys() == {"down", "up"}
+
+    groups = []
+    for (scope, is_plain), alike in groupby(changes, kind_of):
+        if is_plain:
+            groups.append(_Group(switches[scope], _joined([_product(change, device, dtype) for change in alike])))
+        else:
+            groups.append(_Group(switches[scope], others=LoraChanges([_moved(change, device) for change in alike])))
+    return groups
+
+
+def _moved(change: LoraChange, device: torch.device) -> LoraChange:
+    update, factors = with_strength_as_data(change.update, change.factors, device)
+    return replace(change, update=update, factors=factors)
+
+
+def _product(change: LoraChange, device: torch.device, dtype: torch.dtype) -> _Product:
+    slot, factors = change.update.slot, _moved(change, device).factors
+    return _Product(slot.start, slot.stop, factors["down"].flatten(1).to(dtype), factors["up"].flatten(1).to(dtype))
+
+
+def _joined(products: Sequence[_Product]) -> list[_Product]:
+    """One product for each set of rows, since each costs a pass over the layer's input and output."""
+    by_rows: dict[tuple[int, int], list[_Product]] = {}
+    for product in products:
+        by_rows.setdefault((product.start, product.stop), []).append(product)
+    joined = []
+    for (start, stop), parts in by_rows.items():
+        if len(parts) == 1:
+            joined.append(parts[0])
+        else:
+            down, up = torch.cat([part.down for part in parts]), torch.cat([part.up for part in parts], dim=1)
+            joined.append(_Product(start, stop, down, up))
+    return joined
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an attribute another value meanwhile. If someone else has changed it by then, theirs stays."""
+    usual, was_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is value:
+            if name in vars(owner) and not was_own:
+                delattr(owner, name)  # its own method as an attribute would be a cycle, and keep it alive
+            else:
+                setattr(owner, name, usual)
+
+
+class RuntimeLora:
+    """Some LoRAs, bound to a layer until `until` closes.
 
     The host is given its methods and not the object, which torch.compile would know by identity and compile again.
     """
 
-    def __init__(self, layer: Any, changes: Sequence[LoraChange], inner: Callable[..., torch.Tensor] | None) -> None:
-        self.layer = layer
-        self.all_changes = changes
-        self.changes = acting(changes, ())
-        """Those that act in the present step."""
-        self.inner = inner
-        """Another node's replacement for the same forward."""
-        self.was_called = False
-        self.is_skipped = bool(self.changes)
-        """Whether it has had changes to make, and has never made them."""
-        self._has_run = False
-        self._attached_by: int | None = None
-        self._held_as: tuple[torch.device, torch.dtype] | None = None
-        self._prepare()
+    def __init__(self, layer: Any, loras: LayerLoras, until: ExitStack) -> None:
+        self._layer = layer
+        self._loras = loras
+        self._own_forward = layer.forward
+        self._has_changed_weight = False
+        until.callback(self._leave)
+        until.enter_context(replaced(layer, "forward", self.forward))
+        layer.weight_function = [*layer.weight_function, self.change_weight]
+        if hasattr(layer, "comfy_force_forward"):  # which keeps a newer host's fused kernels from going around us
+            until.enter_context(replaced(layer, "comfy_force_forward", True))
+        if hasattr(layer, "cast_bias_weight"):  # ComfyUI-GGUF's layers make their weight here, and run no function
+            self._own_cast = layer.cast_bias_weight
+            until.enter_context(replaced(layer, "cast_bias_weight", self._cast_bias_weight))
 
-    def select(self, active: Collection[Ranged]) -> None:
-        """Make only the changes that have no range, or one of these."""
-        changes = acting(self.all_changes, active)
-        if changes != self.changes:
-            self.changes = changes
-            self.is_skipped = not self._has_run
-            self._prepare()
+    def _leave(self) -> None:
+        self._loras = LayerLoras()  # another pack may have wrapped our forward, and go on calling it
+        self._layer.weight_function = self._other_functions()
 
-    def hold(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Keep the factors on the device. Strengths become data there, so a compiled model serves them all."""
-        self._held_as = (device, dtype)
-        self._prepare()
+    def _acting(self) -> list[_Group]:
+        self._loras.has_run = True
+        return [group for group in self._loras.groups if group.switch.is_on]
 
-    def release(self) -> None:
-        self._held_as = None
-        self._prepare()
+    def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        acting = self._acting()
+        if not acting:
+            return self._run_layer(self._other_functions(), input, *args, **kwargs)
+        if any(group.others is not None for group in acting):
+            self._has_changed_weight = False
+            output = self._run_layer([*self._other_functions(), self.change_weight], input, *args, **kwargs)
+            if not self._has_changed_weight:
+                raise WeightloomError(self._loras.refusal)
+            return output
 
-    def _prepare(self) -> None:
-        changes = []
-        for change in self.changes:
-            update, factors = change.update, change.factors
-            if self._held_as:
-                update, factors = with_strength_as_data(update, factors, self._held_as[0])
-            changes.append(replace(change, update=update, factors=factors))
-        self._function = LoraChanges(changes)
-
-    def _note_run(self) -> None:
-        self._has_run = True
-        self.is_skipped = False
-
-    def attach(self, patcher: Any) -> None:
-        """Join the layer's weight functions, if this is its forward now."""
-        if self._attached_by is None and _runtime_lora_in(self.layer.forward) is self:
-            self._attached_by = id(patcher)
-            self.layer.weight_function = [*self._other_functions(), self.change_weight]
-
-    def detach(self, patcher: Any) -> None:
-        """Undo `attach`. A clone that was never loaded is ejected too when it is collected, and must not do so."""
-        if self._attached_by == id(patcher):
-            self._attached_by = None
-            self.layer.weight_function = self._other_functions()
-
-    def change_weight(self, weight: torch.Tensor) -> torch.Tensor:
-        if not self.changes:
-            return weight
-        self._note_run()
-        return self._function(weight)
-
-    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self.was_called = True
-        if not self.changes:
-            return self._run_layer(self._other_functions(), *args, **kwargs)
-        return self._run_with_changes(*args, **kwargs)
-
-    def _run_with_changes(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self._run_layer([*self._other_functions(), self.change_weight], *args, **kwargs)
-
-    def _other_functions(self) -> list[WeightFunction]:
-        return [function for function in self.layer.weight_function if not _runtime_lora_in(function)]
-
-    def _run_layer(self, functions: list[WeightFunction], *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Call the layer's own forward, with these as its weight functions."""
-        usual_functions = self.layer.weight_function
-        self.layer.weight_function = functions
-        try:
-            if self.inner:
-                return self.inner(*args, **kwargs)
-            # By way of the class, since the layer's own attribute is ours.
-            forward: Callable[..., torch.Tensor] = type(self.layer).forward
-            return forward(self.layer, *args, **kwargs)
-        finally:
-            self.layer.weight_function = usual_functions
-
-
-class _LinearRuntimeLora(_RuntimeLora):
-    """On a linear layer. In a step with only plain LoRAs, they are one small product that is added to its output."""
-
-    def _prepare(self) -> None:
-        self._is_plain = all(change.factors.keys() == {"down", "up"} for change in self.changes)
-        if not self._is_plain:
-            self._held = None
-            super()._prepare()
-            return
-        self._function = LoraChanges(self.changes)
-        self._held = _products(self.changes, *self._held_as) if self._held_as else None
-
-    def _run_with_changes(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if not self._is_plain:
-            return super()._run_with_changes(input, *args, **kwargs)
-        self._note_run()
-        products = self._held or _products(self.changes, input.device, input.dtype)
+        products = _joined([product for group in acting for product in group.products])
         rows = input.reshape(-1, input.shape[-1])
         narrowed = [rows @ product.down.to(rows).T for product in products]  # first: FP8 layers clamp their input
         output = self._run_layer(self._other_functions(), input, *args, **kwargs)
@@ -181,104 +169,42 @@ class _LinearRuntimeLora(_RuntimeLora):
             flat[:, product.start : product.stop].addmm_(hidden.to(flat), product.up.to(flat).T)
         return output
 
+    def change_weight(self, weight: torch.Tensor) -> torch.Tensor:
+        self._has_changed_weight = True
+        acting = self._acting()
+        if not acting:
+            return weight
+        result = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        for group in acting:
+            for product in group.products:
+                result[product.start : product.stop].addmm_(product.up.to(result), product.down.to(result))
+            if group.others is not None:
+                result = group.others.in_place(result)
+        return result.to(weight.dtype)
 
-def can_take_runtime_lora(patcher: Any, key: str, shape: tuple[int, ...]) -> bool:
+    def _cast_bias_weight(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
+        weight, bias = self._own_cast(*args, **kwargs)
+        if any(map(self._is_ours, self._layer.weight_function)):
+            weight = self.change_weight(weight)
+        return weight, bias
+
+    def _is_ours(self, function: WeightFunction) -> bool:
+        return getattr(function, "__self__", None) is self
+
+    def _other_functions(self) -> list[WeightFunction]:
+        return [function for function in self._layer.weight_function if not self._is_ours(function)]
+
+    def _run_layer(self, functions: list[WeightFunction], *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Call the forward that the layer had, with these as its weight functions."""
+        usual_functions = self._layer.weight_function
+        self._layer.weight_function = functions
+        try:
+            output: torch.Tensor = self._own_forward(*args, **kwargs)
+            return output
+        finally:
+            self._layer.weight_function = usual_functions
+
+
+def can_take_runtime_lora(layer: Any, key: str, shape: tuple[int, ...]) -> bool:
     """Whether a weight can take a runtime LoRA. A norm's cannot: the host's attention reads it directly."""
-    return key.endswith(".weight") and len(shape) > 1 and hasattr(layer_of(patcher, key), "weight_function")
-
-
-def add_runtime_loras(patcher: Any, by_key: Mapping[str, Sequence[LoraChange]]) -> None:
-    """Add these changes to a patcher as runtime LoRAs, and have the host tell us when it loads and samples it."""
-    for key, changes in by_key.items():
-        layer = layer_of(patcher, key)
-        path = key.removesuffix("weight")
-        kind = _LinearRuntimeLora if hasattr(layer, "in_features") else _RuntimeLora
-        inner = patcher.object_patches.get(path + "forward")
-        patcher.add_object_patch(path + "forward", kind(layer, changes, inner).forward)
-        if hasattr(layer, _FORCE_FORWARD):
-            patcher.add_object_patch(path + _FORCE_FORWARD, True)
-
-    patcher.set_injections(CALLBACK_KEY, [host("comfy.patcher_extension:PatcherInjection")(_attach, _detach)])
-    events = host("comfy.patcher_extension:CallbacksMP")
-    patcher.add_callback_with_key(events.ON_PRE_RUN, CALLBACK_KEY, _hold)
-    patcher.add_callback_with_key(events.ON_CLEANUP, CALLBACK_KEY, _release)
-    patcher.add_callback_with_key(events.ON_CLONE, CALLBACK_KEY, _follow_deep_clone)
-
-
-def _runtime_lora_in(function: object) -> _RuntimeLora | None:
-    """The runtime LoRA that this is a method of, if any."""
-    owner = function.__self__ if isinstance(function, MethodType) else None
-    return owner if isinstance(owner, _RuntimeLora) else None
-
-
-def _runtime_loras(patcher: Any) -> dict[str, _RuntimeLora]:
-    """A patcher's runtime LoRAs, by the name of their object patch."""
-    found = {}
-    for name, object_patch in patcher.object_patches.items():
-        lora = _runtime_lora_in(object_patch)
-        if lora:
-            found[name] = lora
-    return found
-
-
-def select_ranges(patcher: Any, active: Collection[Ranged]) -> None:
-    """Of the LoRAs that have a range, have only these act."""
-    for lora in _runtime_loras(patcher).values():
-        lora.select(active)
-
-
-def ranges_in_called_layers(patcher: Any) -> set[Ranged]:
-    """The LoRAs with a range that are on a layer which has run."""
-    called = [lora for lora in _runtime_loras(patcher).values() if lora.was_called]
-    return {ranged for lora in called for ranged in LoraChanges(lora.all_changes).ranged}
-
-
-def _attach(patcher: Any) -> None:
-    for lora in _runtime_loras(patcher).values():
-        lora.attach(patcher)
-
-
-def _detach(patcher: Any) -> None:
-    for lora in _runtime_loras(patcher).values():
-        lora.detach(patcher)
-
-
-def _hold(patcher: Any) -> None:
-    """Put the factors on the GPU for one sampling run, if there is room. Otherwise each call uploads its own."""
-    loras, device = _runtime_loras(patcher).values(), patcher.load_device
-    size = sum(tensor.nbytes for lora in loras for tensor in LoraChanges(lora.all_changes).tensors())
-    spare = patcher.get_free_memory(device) - host("comfy.model_management:minimum_inference_memory")()
-    if size < spare and not patcher.model.model_lowvram:
-        for lora in loras:
-            lora.hold(device, patcher.model.get_dtype_inference())
-
-
-def _release(patcher: Any) -> None:
-    for lora in _runtime_loras(patcher).values():
-        lora.release()
-
-
-def _follow_deep_clone(original: Any, clone: Any) -> None:
-    """Move a clone's runtime LoRAs onto its layers, if it has its own, as on a second GPU."""
-    if clone.model is not original.model:
-        for name, lora in _runtime_loras(clone).items():
-            clone.add_object_patch(name, type(lora)(layer_of(clone, name), lora.all_changes, lora.inner).forward)
-
-
-def warn_of_skipped_layers(patcher: Any) -> None:
-    """After sampling, warn of any runtime LoRA that the host never ran."""
-    skipped = {}
-    for name, lora in _runtime_loras(patcher).items():
-        if lora.is_skipped:
-            skipped[name.removesuffix(".forward")] = lora
-    if not skipped:
-        return
-    changes = [change for lora in skipped.values() for change in lora.all_changes]
-    files = dict.fromkeys(change.update.source for change in changes)
-    remedy = "set on_quantised to merge in Apply LoRAs"
-    if LoraChanges(changes).ranged:
-        remedy = f"set start to 0 and end to 1, and {remedy}"
-    warn_in_browser(
-        f"{first_few(files)} did nothing in {counted(len(skipped), 'layer')} that ComfyUI did not run in the usual "
-        f"way: {first_few(skipped, 2)}. If this workflow uses those layers, {remedy}."
-    )
+    return key.endswith(".weight") and len(shape) > 1 and hasattr(layer, "weight_function")

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ...core.errors import WeightloomError
 from ...core.weights import Shape
 from ...lora.maths import Factors, apply_to_whole, grown
 from ...lora.plan import LoraPlan
 from ...lora.update import Update
-from ...recipe.steps import StepRange, cannot_bake
+from ...recipe.steps import ALL_STEPS, StepRange, cannot_bake
 from ..api import host
 
 OURS = "weightloom_made"
 """An attribute that marks the object patches which we add."""
 _DORA_SCALE_AT = {"lora": 4, "loha": 7, "lokr": 8}
 """The host's adapters that add to a weight, and where each holds a DoRA's scale. After that comes any new shape."""
+# The host takes wrappers only from a guider's first model.
+_FOR_A_SECOND_MODEL = (
+    " If this is a guider's second model, pass the first through Apply LoRAs too, with any stack or an empty one."
+)
 
 
-@dataclass(eq=False)
-class Ranged:
-    """One LoRA that acts for only some of the steps."""
+class Scope(NamedTuple):
+    """The calls of a model in which a LoRA acts."""
 
-    name: str
-    steps: StepRange
-    has_acted: bool = False
-    """Whether any sampler has had a step in its range."""
+    steps: StepRange = ALL_STEPS
+
+    @property
+    def has_range(self) -> bool:
+        return self.steps != ALL_STEPS
+
+
+EVERY_CALL = Scope()
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +47,11 @@ class LoraChange:
     plan: LoraPlan
     update: Update
     factors: Factors
-    ranged: Ranged | None = None
-
-
-def acting(changes: Sequence[LoraChange], active: Collection[Ranged]) -> list[LoraChange]:
-    """The changes that have no range, or one that is active."""
-    return [change for change in changes if change.ranged is None or change.ranged in active]
+    is_on_quantised: bool = False
+    """Whether the host would round the weight again, to put this into it."""
+    scope: Scope = EVERY_CALL
+    listed_as: str = ""
+    """The LoRA's name in its stack."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,23 +65,26 @@ class LoraChanges:
     """Whether a sampler should run them as a runtime LoRA."""
 
     @property
-    def ranged(self) -> list[Ranged]:
-        return [change.ranged for change in self.changes if change.ranged]
+    def ranged(self) -> list[LoraChange]:
+        return [change for change in self.changes if change.scope.has_range]
 
-    def refuse_ranges(self) -> None:
+    def refuse_ranges(self, advice: str = "") -> None:
         """Raise if they could not be put into a weight for good."""
-        for lora in self.ranged:
-            raise cannot_bake(lora.name, lora.steps)
+        for change in self.ranged:
+            raise WeightloomError(f"{cannot_bake(change.update.source, change.scope.steps)}{advice}")
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
         return self.in_float32(weight).to(weight.dtype)
 
     def in_float32(self, weight: torch.Tensor) -> torch.Tensor:
         """A float32 copy of the weight, with the changes made."""
-        result = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        return self.in_place(weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True))
+
+    def in_place(self, weight: torch.Tensor) -> torch.Tensor:
+        """Make the changes to a contiguous float32 weight, and return it. One that has to grow is copied."""
         for change in self.changes:
-            result = apply_to_whole(change.update, change.factors, result)
-        return result
+            weight = apply_to_whole(change.update, change.factors, weight)
+        return weight
 
     def tensors(self) -> list[torch.Tensor]:
         """The factors of every change, in order."""
@@ -122,7 +132,7 @@ def _patch_class() -> type:
             **options: object,
         ) -> torch.Tensor:
             changes, tensors = self.weights
-            changes.refuse_ranges()  # our wrapper takes such a patch out before a sampler's model is loaded
+            changes.refuse_ranges(_FOR_A_SECOND_MODEL)  # a sampling run takes such a patch out before this
             result = changes.using(tensors).in_float32(weight)
             if strength != 1:
                 result = torch.lerp(grown(weight.float(), tuple(result.shape)), result, strength)

@@ -120,7 +120,7 @@ def test_a_lora_is_kept_beside_a_format_that_only_the_host_reads(host, narrow_ad
     packed[name.replace("weight", "comfy_quant")] = marker(format="convrot_w4a4")
     model = host.stock_model(host.put("diffusion_models", "w4a4", weight | packed, "net."))
     applied = host.ours("ApplyLoras", model=model, lora_stack=host.stack("anima_stock.safetensors"))[0]
-    assert "kept beside 1 quantised layer," in host.report["text"]
+    assert "runtime LoRAs on 1 quantised layer," in host.report["text"]
     patched = []
     drawn = host.sample(applied, on_step=lambda *step: patched.extend(applied.model.current_patcher.patches))
     assert patched and f"diffusion_model.{name}" not in patched

@@ -234,6 +234,6 @@ def test_adapters_that_need_the_weight_stay_beside_a_quantised_one(kind, host):
     stack = host.stack(host.put("loras", "lora", tensors_of("lora_unet_blocks_0_self_attn_v_proj", parts)), 0.6)
     _, fp8 = host.save(model=host.model("anima.safetensors", "fp8_scaled"))
     applied = host.ours("ApplyLoras", model=host.model(fp8), lora_stack=stack)[0]
-    assert "kept beside 1 quantised layer" in host.report["text"]
+    assert "runtime LoRAs on 1 quantised layer" in host.report["text"]
     expected = host.sample(host.model(fp8, "fp32", lora_stack=stack))
     assert relative_error(host.sample(applied), expected) < 0.1 * relative_error(host.sample(host.model(fp8)), expected)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from support.files import dequantised, read, relative_error, with_kohya_lora
 from support.foreign_models import FOREIGN, block_weights, foreign_tensors
-from support.gpu_states import PARTLY_UNLOADED, held
 from support.prompts import loader, node, samples, sampling, stack
 from support.random_models import main_layers, random_lora, random_model
 
@@ -136,6 +135,17 @@ def test_a_lora_that_the_host_never_runs_is_reported(host, caplog):
     assert "layers.0.feed_forward.w2. If this workflow uses those layers, set on_quantised to merge" in caplog.text
 
 
+def test_a_ranged_lora_that_the_host_never_runs_gets_a_remedy_that_fits(host, caplog):
+    lora = host.put("loras", "w2", random_lora({W2: LAYERS[W2]}))
+    base = host.model("z_image.safetensors")
+    mlp = base.model.diffusion_model.layers[0].feed_forward
+    mlp.forward = MethodType(from_the_bare_weight, mlp)
+    host.sample(host.ours("ApplyLoras", model=base, lora_stack=host.stack(lora, start_at_step=5))[0])
+    assert "did not run in the usual way" not in caplog.text  # it had no step to act in
+    host.sample(host.ours("ApplyLoras", model=base, lora_stack=host.stack(lora, end=0.5))[0])
+    assert "If this workflow uses those layers, take the LoRA's range off." in caplog.text
+
+
 @pytest.mark.parametrize(("family", "layer"), [("ltxv", "ff.net.2.weight"), ("wan", "ffn.2.weight")])
 def test_the_int8_layers_that_newer_hosts_fuse_get_their_lora(family, layer, host):
     tensors = foreign_tensors(family)
@@ -173,14 +183,23 @@ def test_a_stock_lora_after_ours_leaves_ours_beside_the_weights(host):
     assert torch.equal(host.sample(stock_lora(host, apply(host, base))), expected)
 
 
-def test_a_model_that_is_partly_unloaded_between_runs_has_its_lora_once(host):
-    applied = apply(host, host.model("z_image.safetensors", "fp8_scaled"))
-    expected = host.sample(applied)
-    gc.collect()
-    loaded = host.management.current_loaded_models[0].model
-    loaded.partially_unload(loaded.offload_device, loaded.model_size() * 0.8)
-    with held(PARTLY_UNLOADED):
-        assert relative_error(host.sample(applied), expected) < 1e-5
+@pytest.mark.parametrize("with_stock_lora", [False, True])
+def test_a_model_that_is_partly_unloaded_between_runs_has_its_lora_once(with_stock_lora, host, monkeypatch):
+    def sampled_after_an_unload(model):
+        host.sample(model)
+        model.partially_unload(model.offload_device, model.model_size())
+        with monkeypatch.context() as full_gpu:  # on a CPU the host would load all of it again
+            load = type(model).partially_load
+            full_gpu.setattr(type(model), "partially_load", lambda self, device, *_, **__: load(self, device, 1))
+            return host.sample(model)
+
+    path, fp8 = host.save(model=host.model("z_image.safetensors", "fp8_scaled"))
+    wide = host.put("diffusion_models", "z_image_wide", {n: t.float() for n, t in dequantised(read(path)).items()})
+    found, expected = (
+        sampled_after_an_unload(apply(host, stock_lora(host, base) if with_stock_lora else base))
+        for base in (host.ours("ZImageLoader", model_name=fp8, precision="keep"), host.model(wide))
+    )
+    assert relative_error(found, expected) < 1e-5
 
 
 def test_a_sampler_that_goes_around_the_guider_gets_the_lora_as_a_patch(host):

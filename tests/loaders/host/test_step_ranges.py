@@ -1,31 +1,17 @@
 """LoRAs for part of the steps. The judge is stock samplers in a row, with and without the LoRA baked in."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from support.files import relative_error
 from support.gpu_states import PARTLY_UNLOADED, PLAIN, held
+from support.loras import apply, everywhere
 from support.random_models import main_layers, random_lora, random_model
 
 from weightloom import WeightloomError
-
-
-def apply(host, model, *rows, **inputs):
-    stack = host.ours("Loras", loras=json.dumps(rows))[0]
-    return host.ours("ApplyLoras", model=model, lora_stack=stack, **inputs)[0]
-
-
-def everywhere(host, family):
-    """A LoRA with a diff for every weight: norms, biases, pad tokens and Anima's adapter too."""
-    generator, tensors = torch.Generator().manual_seed(1), {}
-    for name, weight in random_model(family).items():
-        module = name.removesuffix(".weight").removesuffix(".bias")
-        role = "diff_b" if name.endswith(".bias") else "diff"
-        if "llm_adapter.embed" not in name:
-            size = float(weight.float().square().mean().sqrt()) / 5
-            tensors[f"diffusion_model.{module}.{role}"] = torch.randn(weight.shape, generator=generator) * size
-    return host.put("loras", "everywhere", tensors)
+from weightloom.loaders.host.lora.step_ranges import Schedule
 
 
 @pytest.mark.parametrize("state", [PLAIN, PARTLY_UNLOADED])
@@ -95,7 +81,7 @@ def test_whatever_would_bake_it_in_is_refused_and_the_model_is_unharmed(host, tm
         lambda: host.sample(host.stock("ModelMergeSimple", model1=ranged, model2=other, ratio=0.5)),
         lambda: host.sample(host.stock("ModelMergeSimple", model1=other, model2=ranged, ratio=0.5)),
     ):
-        with pytest.raises(WeightloomError, match=r"anima.safetensors acts only from 0 to 0.4 of the steps"):
+        with pytest.raises(WeightloomError, match=r"anima.safetensors acts only from 0 to 0.4 of the denoising"):
             job()
     assert torch.equal(host.sample(base), bare)
 
@@ -114,11 +100,79 @@ def test_text_encoder_layers_apply_whole_and_the_report_says_so(host):
     assert "are applied whole" in host.report["text"]
 
 
-def test_a_range_that_no_step_falls_in_is_warned_of(host, caplog):
+@pytest.mark.parametrize("scheduler", ["simple", "karras", "linear_quadratic"])
+def test_steps_are_counted_as_ksampler_advanced_counts_them(scheduler, host):
+    base = host.model("z_image.safetensors", "fp32")
+    baked = host.model("z_image.safetensors", "fp32", lora_stack=host.stack("z_image.safetensors"))
+    sample = partial(host.sample_in_turn, steps=6, scheduler=scheduler)
+    for steps, turns in (
+        ({"end_at_step": 2}, [baked, base, base]),
+        ({"start_at_step": 2, "end_at_step": 4}, [base, baked, base]),
+        ({"start_at_step": 3}, [base, baked]),
+    ):
+        ranged = host.ours("ApplyLoras", model=base, lora_stack=host.stack("z_image.safetensors", **steps))[0]
+        expected = sample(turns)
+        assert relative_error(sample([ranged]), expected) < relative_error(sample([base]), expected) / 100
+    first = apply(host, base, {"name": "z_image.safetensors", "end_at_step": 1})
+    assert relative_error(sample([first] * 2), sample([baked, base, base] * 2)) < 1e-5  # in each sampler's own steps
+
+
+@pytest.mark.parametrize(
+    ("sigmas", "calls", "steps"),
+    [
+        ([1.0, 0.5, 0.2, 0.0], [0.9999, 0.7, 0.5000001, 0.4, 0.2], [0, 0, 1, 1, 2]),  # two calls a step
+        ([1.0, 0.5, 0.2, 0.0], [1.0, 0.5, 0.2, 0.5], [0, 1, 2, 1]),  # looking ahead
+        ([1.0, 0.5, 0.2, 0.5, 0.2, 0.0], [1.0, 0.5, 0.2, 0.5, 0.2], [0, 1, 2, 3, 4]),  # a restart
+        ([0.1, 0.5, 1.0], [0.1, 0.3, 0.5, 0.7], [0, 0, 1, 1]),  # unsampling
+    ],
+)
+def test_a_call_belongs_to_the_step_that_its_noise_level_is_in(sigmas, calls, steps):
+    schedule = Schedule(sigmas, True, sigmas[0])
+    assert [schedule.move_to(sigma) or schedule.step for sigma in calls] == steps
+
+
+@pytest.mark.parametrize(
+    ("steps", "denoise", "warning"),
+    [
+        ({"start": 0.1, "end": 0.4}, 1.0, "from 0.1 to 0.4 of the denoising, and none of the sampler's 2 steps begins"),
+        ({"end": 0.3}, 0.4, "from 0 to 0.3 of the denoising, and the sampler starts after that. Raise its denoise"),
+        ({"start_at_step": 2}, 1.0, "from step 3 on, and the sampler has only 2 steps"),
+    ],
+)
+def test_a_range_that_no_step_falls_in_is_warned_of_whatever_ran_before(steps, denoise, warning, host, caplog):
     base = host.model("anima.safetensors")
-    between = apply(host, base, {"name": "anima.safetensors", "start": 0.1, "end": 0.4})
-    assert torch.equal(host.sample(between), host.sample(base))
-    assert "anima.safetensors did nothing: it acts from 0.1 to 0.4" in caplog.text
+    ranged = apply(host, base, {"name": "anima.safetensors"} | steps)
+    host.sample_in_turn([ranged], steps=8)
+    assert "did nothing" not in caplog.text
+    assert torch.equal(*(host.sample_in_turn([model], denoise=denoise) for model in (ranged, base)))
+    assert caplog.text.count("did nothing") == 1
+    assert f"anima.safetensors did nothing: it acts {warning}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        ({"start_at_step": 2, "end_at_step": 2}, "make start_at_step the smaller"),
+        ({"start_at_step": -1}, "Give both from 0 to 10000"),
+        ({"end": 0.5, "end_at_step": 2}, "two kinds of range"),
+    ],
+)
+def test_a_bad_count_of_steps_is_refused_when_queueing(steps, cause, host):
+    assert cause in host.nodes["Loras"].validate_inputs(json.dumps([{"name": "anima.safetensors"} | steps]))
+    assert cause in host.nodes["LoraStack"].validate_inputs("anima.safetensors", **steps)
+
+
+def test_a_row_takes_only_whole_steps(host):
+    assert host.nodes["Loras"].validate_inputs('[{"name": "anima.safetensors", "end_at_step": "2"}]') is True
+    assert "Use a whole number" in host.nodes["Loras"].validate_inputs('[{"name": "a", "end_at_step": 0.5}]')
+
+
+@pytest.mark.parametrize(
+    ("second", "is_twice"), [({"start_at_step": 1}, True), ({"start_at_step": 2}, False), ({"start": 0.5}, False)]
+)
+def test_a_lora_is_on_twice_only_in_steps_that_are_known_to_be_shared(second, is_twice, host):
+    host.stack("anima.safetensors", lora_stack=host.stack("anima.safetensors", end_at_step=2), **second)
+    assert ("is on twice" in host.report["text"]) == is_twice
 
 
 @pytest.mark.parametrize(("start", "end"), [(0.5, 0.5), (0.6, 0.2), (-0.1, 1), (0, 30)])

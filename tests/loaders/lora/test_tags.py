@@ -64,7 +64,21 @@ def test_strengths(inside, model, clip):
 )
 def test_schedules(text, ranges):
     tagged = read_tags(text)
-    assert ([tag.steps for tag in tagged.checked()], tagged.warnings) == (ranges, [])
+    assert ([tag.steps for tag in tagged.checked()], tagged.warnings) == ([(*one, 0, 10_000) for one in ranges], [])
+
+
+@pytest.mark.parametrize(
+    ("text", "ranges"),
+    [
+        ("[<lora:a:1>::2] [<lora:b>:1] [<lora:c>:<lora:d>: 10 ]", [(0, 2), (1, 10_000), (0, 10), (10, 10_000)]),
+        ("[<lora:a>:<lora:b>:<lora:c>:3,7] [<lora:d>:0, 5]", [(0, 3), (3, 7), (7, 10_000), (0, 5)]),
+        ("<lora:a:1:start=5> <lora:b:1:stop=1> <lora:c:1:start=0:end=4>", [(5, 10_000), (0, 1), (0, 4)]),
+        ("<lora:a:1:step=5-10> <lora:b:1:step=\uff15\u201310> [<lora:c:1:start=1>::3]", [(5, 10), (5, 10), (1, 3)]),
+        ("<lora:a:1:end=1> <lora:b:1:stop=1.0> [<lora:c>::1.0]", [(0, 10_000)] * 3),
+    ],
+)
+def test_schedules_that_count_steps(text, ranges):
+    assert [tag.steps for tag in read_tags(text).checked()] == [(0, 1, *one) for one in ranges]
 
 
 @pytest.mark.parametrize(
@@ -74,11 +88,15 @@ def test_schedules(text, ranges):
         ("<lora:a:1:1:8>", "Save LoRA"),
         ("<lora:a:1:lbw=MIDD>", "preset 'MIDD'"),
         ("<lora:a:1:INALL>", "preset 'INALL'"),
-        ("<lora:a:1:stop=10>", "counts in steps"),
-        ("<lora:a:1:step=5-10>", "counts in steps"),
+        ("<lora:a:1:start=0.2:stop=10>", "one kind of range"),
+        ("[<lora:a:1:stop=10>:0.5]", "one kind of range"),
+        ("<lora:a:1:step=5>", "range that cannot be read"),
+        ("<lora:a:1:stop=2.5>", "range that cannot be read"),
+        ("<lora:a:1:step=7-3>", "no step"),
         ("<lora:a:0@0,1@0.5>", "as the steps go by"),
         ("<lora:a:1:hr=0.5>", "hr="),
-        ("[<lora:a>::10]", "counts steps"),
+        ("[<lora:a>::1.5]", "does not know"),
+        ("[<lora:a>::0,5]", "one number or two"),
         ("[<lora:a>|cat]", "several choices"),
         ("{<lora:a>|cat}", "several choices"),
         ("[cat:<lora:a>:SECOND_PASS]", "does not know"),

@@ -1,22 +1,15 @@
-"""Run our patches on quantised layers, and those with a range of steps, as runtime LoRAs while a sampler runs.
-
-To every other node a LoRA is an ordinary patch. A wrapper around sampling hands the guider a clone of its model, in
-which those patches have become runtime LoRAs. It does so before the host loads the model.
-"""
+"""Which of a patcher's patches a sampler runs as runtime LoRAs: ours on quantised layers, and those with a range."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
-
-import torch
 
 from ...core.errors import WeightloomError
 from ..api import host
 from ..patcher.patches import LoraChange, LoraChanges, add_patches, layer_of, only_adds, our_changes
-from .runtime_lora import CALLBACK_KEY, add_runtime_loras, can_take_runtime_lora, warn_of_skipped_layers
-from .step_ranges import SampledModel, StepSwitch
 
 _PATCH_IDS = "weightloom patch ids"
 """The key of a _PatchIds among a patcher's attachments."""
@@ -32,16 +25,13 @@ class _PatchIds(NamedTuple):
     without_them: uuid.UUID
 
 
-def add_patches_to_keep_beside(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
-    """Add patches, and have samplers run them as runtime LoRAs."""
+def add_runtime_patches(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
+    """Add patches that a sampler is to run as runtime LoRAs."""
     if not by_key:
         return
     without_them = _id_without_runtime_loras(patcher)
     add_patches(patcher, by_key)
     patcher.set_attachments(_PATCH_IDS, _PatchIds(patcher.patches_uuid, without_them))
-    sampling = host("comfy.patcher_extension:WrappersMP").OUTER_SAMPLE
-    if not patcher.get_wrappers(sampling, CALLBACK_KEY):
-        patcher.add_wrapper_with_key(sampling, CALLBACK_KEY, _sample_with_runtime_loras)
 
 
 def _id_without_runtime_loras(patcher: Any) -> uuid.UUID:
@@ -53,37 +43,9 @@ def _id_without_runtime_loras(patcher: Any) -> uuid.UUID:
     return current
 
 
-def _sample_with_runtime_loras(
-    sample: Any, noise: Any, latent: Any, sampler: Any, sigmas: torch.Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    """Sample with a clone in place of each of the guider's models. Some guiders have two."""
-    guider = sample.class_obj
-    patcher_class = host("comfy.model_patcher:ModelPatcher")
-    originals = {name: value for name, value in vars(guider).items() if isinstance(value, patcher_class)}
-    models = {
-        original: _for_sampling(original) for original in dict.fromkeys([guider.model_patcher, *originals.values()])
-    }
-    switch = StepSwitch(guider, list(models.values()), kwargs.get("latent_shapes"))
-    if any(model.ranged for model in models.values()):
-        switch.install()
-    try:
-        for name, original in originals.items():
-            setattr(guider, name, models[original].patcher)
-        result = sample(noise, latent, sampler, sigmas, *args, **kwargs)
-        if len(sigmas) > 1:  # one noise level means no step
-            warn_of_skipped_layers(guider.model_patcher)
-            switch.warn_of_unused(sigmas)
-        return result
-    finally:
-        for name, original in originals.items():
-            setattr(guider, name, original)
-        for original, model in models.items():
-            if model.patcher is not original:
-                model.patcher.pinned = set()  # or it would unpin the weights, which it shares, when it is collected
-
-
-def _for_sampling(patcher: Any) -> SampledModel:
-    """A clone that has runtime LoRAs in place of our patches, or the patcher itself if none can be one."""
+@contextmanager
+def runtime_patches_out(patcher: Any) -> Iterator[dict[str, list[LoraChange]]]:
+    """Take out of a patcher, meanwhile, the patches that are to be runtime LoRAs. It gives their changes, by key."""
     patches = {}
     taken = {}
     for key, entries in patcher.patches.items():
@@ -97,24 +59,18 @@ def _for_sampling(patcher: Any) -> SampledModel:
         if changes:
             taken[key] = changes
     if not taken:
-        return SampledModel(patcher)
-
-    clone = patcher.clone()
-    clone.patches = patches
-    runtime_loras, small_changes = {}, {}
-    for key, changes in taken.items():
-        if can_take_runtime_lora(clone, key, changes[0].update.slot.shape):
-            runtime_loras[key] = changes
-        else:
-            small_changes[key] = changes
-        _forget_offloaded_patches(clone, key)
-    add_runtime_loras(clone, runtime_loras)
+        yield taken
+        return
     # The id leaves out the runtime LoRAs' strengths and ranges, so that a new one patches nothing again.
     # It has their layers, since a newer host chooses the layers to fuse only when the id changes.
     layout = ascii([sorted(taken), _our_patches_in(patches)])
-    clone.patches_uuid = uuid.uuid5(_id_without_runtime_loras(patcher), layout)
-    ranged = dict.fromkeys(one for changes in taken.values() for one in LoraChanges(changes).ranged)
-    return SampledModel(clone, list(ranged), small_changes)
+    usual = patcher.patches, patcher.patches_uuid
+    patcher.patches_uuid = uuid.uuid5(_id_without_runtime_loras(patcher), layout)
+    patcher.patches = patches
+    try:
+        yield taken
+    finally:
+        patcher.patches, patcher.patches_uuid = usual
 
 
 def _has_range(entry: _Entry) -> bool:
@@ -137,8 +93,8 @@ def _take_runtime_loras(entries: Sequence[_Entry]) -> tuple[list[_Entry], list[L
         elif ours and ours.ranged:
             lora = ours.ranged[0]
             raise WeightloomError(
-                f"{lora.name} acts only {lora.steps}, and a later merge or LoRA node needs it in the weights. "
-                "Put Apply LoRAs after that node."
+                f"{lora.update.source} acts only {lora.scope.steps}, and a later merge or LoRA node needs it in the "
+                "weights. Put Apply LoRAs after that node."
             )
         else:
             staying.insert(0, entry)
@@ -154,19 +110,29 @@ def _our_patches_in(patches: Mapping[str, Sequence[_Entry]]) -> list[int]:
     return sorted(numbers)
 
 
-def _forget_offloaded_patches(clone: Any, key: str) -> None:
-    """Have a layer that was offloaded between two runs apply the clone's patches.
+def forget_offloaded_patches(patcher: Any, key: str) -> None:
+    """Have a layer that was offloaded between two runs apply only the patches that stay.
 
-    Between runs the plain patcher goes by the original's patches, so the layer would get our LoRAs twice.
+    Between runs the plain patcher goes by all of them, so the layer would get our LoRAs twice.
     """
-    layer, attribute = layer_of(clone, key), key.rpartition(".")[2] + "_function"
+    layer, attribute = layer_of(patcher, key), key.rpartition(".")[2] + "_function"
     if not hasattr(layer, attribute):
         return
     functions = []
     for function in getattr(layer, attribute):
         if not isinstance(function, host("comfy.model_patcher:LowVramPatch")):
             functions.append(function)
-        elif key in clone.patches:
-            function.patches = clone.patches
+        elif key in patcher.patches:
+            function.patches = patcher.patches
             functions.append(function)
     setattr(layer, attribute, functions)
+
+
+def remedy_for(changes: Sequence[LoraChange]) -> str:
+    """What makes these changes stay in the weights, worded to end a sentence."""
+    remedies = []
+    if any(change.scope.has_range for change in changes):
+        remedies.append("take the LoRA's range off")
+    if any(change.is_on_quantised for change in changes):
+        remedies.append("set on_quantised to merge in Apply LoRAs")
+    return ", and ".join(remedies) or "put it before the LoRAs that have a range"
