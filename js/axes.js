@@ -1,9 +1,10 @@
 // An axis of Compare, as its JSON has it: {node, input, values}. With {row, field} it varies a row of the LoRAs
 // node, with {field} another pack's row, and with {find} some words of a text.
 
+import { WHOLE_RANGE } from "./range.js";
 import { parseRows } from "./rows.js";
 
-const ROW_DEFAULTS = { on: true, strength: 1, block_weights: "", start: 0, end: 1 };
+const ROW_DEFAULTS = { on: true, strength: 1, block_weights: "", ...WHOLE_RANGE };
 
 /** Nothing for empty text, and null for text that is no axis. */
 export function parseAxis(text) {

@@ -1,6 +1,7 @@
 // The settings of our own nodes that cannot change the picture, as the workflow is wired and set.
 
 import { valueIn } from "./axes.js";
+import { WHOLE_RANGE } from "./range.js";
 
 const MERGES = ["WeightloomMerge", "WeightloomMergeMany"];
 const PRECISION_INPUTS = ["precision", "keep_layers", "convrot", "fast_fp8"];
@@ -11,6 +12,13 @@ const NEEDS = {
   fast_fp8: ["precision", (value) => ["fp8_scaled", "keep"].includes(value)],
   density: ["method", (value) => ["ties", "dare"].includes(value)],
   seed: ["method", (value) => value === "dare"],
+};
+
+const OTHER_KIND_OF_RANGE = {
+  start: ["start_at_step", "end_at_step"],
+  end: ["start_at_step", "end_at_step"],
+  start_at_step: ["start", "end"],
+  end_at_step: ["start", "end"],
 };
 
 const isOurs = ({ node }) => node.comfyClass?.startsWith("Weightloom");
@@ -53,6 +61,11 @@ export function whyIdle({ entry, place }, upstream, other) {
   }
   if (!isOurs(entry)) return undefined;
   if (name === "allow_unmatched") return "It only decides whether a LoRA is refused.";
+  const isSet = (edge) =>
+    valuesAt(place.field ? { ...place, field: edge } : { input: edge }).some(
+      (value) => value != null && Number(value) !== WHOLE_RANGE[edge],
+    );
+  if (OTHER_KIND_OF_RANGE[name]?.some(isSet)) return "The LoRA has the other kind of range. Take that off first.";
   if (name === "strength_clip" && !mayReachEncoder(entry, upstream)) return "These LoRAs go to no text encoder.";
   if (PRECISION_INPUTS.includes(name) && isOnlyMergedIn(entry, upstream)) {
     return "A merge has the precision of its first model, unless another has more blocks.";

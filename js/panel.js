@@ -1,6 +1,7 @@
 // The panel at the foot of each node: what its file is, and what its last run said.
 
 import { app } from "../../scripts/app.js";
+import { recordsAfter, summaryOf } from "./acted.js";
 import { choose, chosenCell, signatureOf } from "./choosing.js";
 import { CompareEditor, gridView } from "./compare.js";
 import { showEveryDigit } from "./controls.js";
@@ -8,9 +9,9 @@ import { described, whyOutdated } from "./descriptions.js";
 import { flatten, upstreamOf, wiredTo } from "./graph.js";
 import { More } from "./more.js";
 import { LoraRows } from "./rows.js";
-import { beforeQueued, memoryOf, outcomeOf } from "./runs.js";
+import { activeTab, beforeQueued, memoryOf, outcomeOf } from "./runs.js";
 import { saveButton } from "./saving.js";
-import { element, fileView, problemView, reportView } from "./views.js";
+import { element, fileView, problemView, reportView, warningView } from "./views.js";
 
 const MIN_WIDTH = 340;
 const MARGIN = 6;
@@ -130,7 +131,13 @@ export class Panel {
     for (const widget of this.node.widgets) showEveryDigit(widget, widget.value);
     this.more.update(memory);
     this.save?.update(uses[0]);
-    this.editor?.update(entries, uses[0], memory);
+    const given = (outcomeOf(uses[0].id)?.reports ?? []).flatMap(({ gave }) => gave ?? []);
+    const records = given.length ? recordsAfter(activeTab(), entries, uses[0]) : [];
+    this.editor?.update(entries, uses[0], memory, records);
+    const acted = given.flatMap((setting) => {
+      const own = records.filter((record) => record.setting === setting && !this.editor?.shows(record));
+      return own.length ? [{ name: own[0].name, ...summaryOf(own) }] : [];
+    });
     const runs = uses.flatMap((entry) => {
       const { reports = [], errors, failed, signature: then } = outcomeOf(entry.id) ?? {};
       if (!then) return [];
@@ -143,7 +150,7 @@ export class Panel {
       return [{ reports, errors: stale ? undefined : errors, stale, place, grid }];
     });
     const inRows = this.editor?.messages?.() ?? [];
-    const state = { runs, inRows, file: this.describeFile(entries, uses[0]), off: uses.every(({ off }) => off) };
+    const state = { runs, inRows, acted, file: this.describeFile(entries, uses[0]), off: uses.every(({ off }) => off) };
     if (JSON.stringify(state) !== this.shown) this.draw(state);
     this.shown = JSON.stringify(state);
   }
@@ -159,7 +166,7 @@ export class Panel {
     this.onChange();
   }
 
-  draw({ runs, inRows, file = { summary: "", problems: [], warnings: [] }, off }) {
+  draw({ runs, inRows, acted, file = { summary: "", problems: [], warnings: [] }, off }) {
     const current = runs.filter(({ stale }) => !stale);
     const hasFailed = current.some(({ errors }) => errors);
     const said = current.flatMap(({ reports }) => reports).flatMap(({ warnings }) => warnings);
@@ -171,6 +178,9 @@ export class Panel {
     };
     this.file.replaceChildren(...fileView(current.length ? unsaid : file));
     this.report.replaceChildren(...runs.map((run) => this.runView(run, inRows)));
+    for (const { name, text, warnings } of acted) {
+      this.report.append(element("p", "weightloom-label", `Last time, ${name} ${text}.`), ...warnings.map(warningView));
+    }
     this.content.classList.toggle("weightloom-off", off);
   }
 

@@ -1,9 +1,10 @@
 // One row of the LoRAs node. It is built once and then only filled in, so that typing in it is never interrupted.
 
 import { api } from "../../scripts/api.js";
+import { summaryOf } from "./acted.js";
 import { BlockBars, strengthInput, textInput } from "./controls.js";
-import { withoutNoise } from "./numbers.js";
 import { folderOf, pickLora, shortName } from "./picker.js";
+import { isSameRange, rangeEditor, rangeOf, rangeProblem, rangeView } from "./range.js";
 import { button, element, problemView, warningView } from "./views.js";
 
 const FITS = new Map([
@@ -16,21 +17,6 @@ const field = (label, input) => element("label", "weightloom-field", element("sp
 const isSameFile = (one, other) => one?.replaceAll("\\", "/") === other.replaceAll("\\", "/");
 
 const chip = (text, onClick) => button("weightloom-chip", `Use ${text}`, () => onClick(text), text);
-
-export const stepsOf = ({ start, end }) => [Number(start ?? 0), Number(end ?? 1)];
-
-function stepsView([start, end]) {
-  if (start === 0 && end === 1) return null;
-  const [from, to] = [start, end].map((share) => withoutNoise(100 * share));
-  const bar = element("i", "");
-  Object.assign(bar.style, { left: `${from}%`, right: `${100 - to}%` });
-  return element("b", "", element("span", "weightloom-steps", bar), `steps ${from}–${to}%`);
-}
-
-function stepsProblem([start, end]) {
-  if (start < 0 || end > 1) return "Start and end go from 0 to 1.";
-  return start >= end && "Start must be less than end.";
-}
 
 export class Row {
   picture = element("span", "weightloom-picture");
@@ -84,15 +70,6 @@ export class Row {
     const lenient = Object.assign(element("input", ""), { type: "checkbox", checked: data.allow_unmatched });
     lenient.title = "Use the LoRA even if some of its layers have no place in the model";
     lenient.addEventListener("change", () => set("allow_unmatched", lenient.checked || null));
-    const [start, end] = stepsOf(data);
-    const steps = element(
-      "span",
-      "weightloom-range",
-      strengthInput("Start", start, (value) => set("start", value === 0 ? null : value)),
-      "to",
-      strengthInput("End", end, (value) => set("end", value === 1 ? null : value)),
-    );
-    steps.title = "The part of the steps in which it acts, from 0 to 1";
     this.more = element(
       "div",
       "weightloom-more",
@@ -101,7 +78,7 @@ export class Row {
         "CLIP strength",
         strengthInput("CLIP strength", clip, (value) => set("strength_clip", value), strength),
       ),
-      element("div", "weightloom-field", element("span", "", "Steps"), steps),
+      element("div", "weightloom-field", element("span", "", "Range"), rangeEditor(data, save)),
       field("Trigger words", this.triggers),
       this.alternatives,
       field("Block weights", this.blocks),
@@ -119,19 +96,26 @@ export class Row {
     this.fold.ariaExpanded = String(open);
   }
 
+  /** Whether a record of a sampler's is of this row's LoRA and range. */
+  owns(record) {
+    const isItsFile = [this.data.name, this.description?.lora?.file].some((own) => isSameFile(own, record.name));
+    return isItsFile && isSameRange(this.data, record);
+  }
+
   /** `description` is the server's, or nothing while that is on its way. */
-  update(description, isRepeat) {
+  update(description, isRepeat, records) {
     const { data } = this;
     const isFresh = Boolean(description);
     if (!description && this.describedName === data.name) description = this.description; // no flicker
     Object.assign(this, { description, describedName: data.name });
-    const state = JSON.stringify([data, description, isFresh, isRepeat]);
+    const acted = summaryOf(records.filter((record) => this.owns(record)));
+    const state = JSON.stringify([data, description, isFresh, isRepeat, acted]);
     if (state === this.shown) return;
     this.shown = state;
 
     const { summary = "", problems = [], candidates = [], lora } = description ?? {};
     const repeated = `${data.name} is on twice, so its strengths add up. Remove one, unless you mean that.`;
-    const warnings = [...(description?.warnings ?? []), ...(isRepeat ? [repeated] : [])];
+    const warnings = [...(description?.warnings ?? []), ...(isRepeat ? [repeated] : []), ...acted.warnings];
     const on = data.on !== false;
     this.toggle.ariaChecked = String(on);
     this.root.classList.toggle("weightloom-row-off", !on);
@@ -146,13 +130,14 @@ export class Row {
     this.alternatives.replaceChildren(...offered.map((text) => chip(text, this.setTriggers)));
 
     const fit = FITS.get(problems.length ? false : lora?.fits);
-    const facts = [lora && (lora.made_for ?? "Unknown model"), fit && element("b", ...fit), stepsView(stepsOf(data))];
+    const facts = [lora && (lora.made_for ?? "Unknown model"), fit && element("b", ...fit), rangeView(rangeOf(data))];
     facts.push(data.block_weights && "block weights", offered.length && `${offered.length + 1} sets of words`);
     facts.push(triggers && element("q", "", triggers));
     this.facts.replaceChildren(...facts.filter(Boolean).flatMap((fact, index) => (index ? [" · ", fact] : [fact])));
     this.facts.title = this.facts.textContent;
-    const errors = [...problems, stepsProblem(stepsOf(data))].filter(Boolean);
+    const errors = [...problems, rangeProblem(rangeOf(data))].filter(Boolean);
     const remarks = [...errors.map(problemView), ...warnings.map(warningView)];
+    if (acted.text) remarks.push(element("p", "weightloom-label", `Last time it ${acted.text}.`));
     if (lora?.found) remarks.push(element("p", "weightloom-label", lora.found));
     remarks.push(element("div", "weightloom-chips", ...candidates.map((name) => chip(name, this.setName))));
     this.problems.replaceChildren(...(on ? remarks : []));

@@ -5,7 +5,8 @@ import { described } from "./descriptions.js";
 import { wiredTo } from "./graph.js";
 import { pastedRows } from "./pasting.js";
 import { pickLora } from "./picker.js";
-import { Row, stepsOf } from "./row.js";
+import { overlap, rangeOf } from "./range.js";
+import { Row } from "./row.js";
 import { button, element, problemView, warningView } from "./views.js";
 
 const STACK_NODE = "WeightloomLoraStack";
@@ -157,7 +158,7 @@ export class LoraRows {
     );
   }
 
-  update(entries, entry, memory) {
+  update(entries, entry, memory, records) {
     this.memory = memory;
     if ((memory.notices ??= []) !== this.shownNotices) this.showNotices(memory.notices);
     this.widget = entry.widgets.loras; // which is a subgraph node's if the input has been promoted
@@ -174,11 +175,15 @@ export class LoraRows {
       const inputs = { lora_name: name, block_weights, depth, allow_unmatched };
       const { on = true, strength = 1, strength_clip = strength } = row.data;
       const isOn = on && Boolean(Number(strength) || Number(strength_clip));
-      const [start, end] = stepsOf(row.data);
-      const overlaps = (other) => other.name === name && stepsOf(other)[0] < end && start < stepsOf(other)[1];
-      row.update(described(STACK_NODE, inputs, models, this.onChange), isOn && rowsOn.some(overlaps));
+      const overlaps = (other) => other.name === name && overlap(rangeOf(other), rangeOf(row.data));
+      row.update(described(STACK_NODE, inputs, models, this.onChange), isOn && rowsOn.some(overlaps), records);
       if (isOn) rowsOn.push(row.data);
     }
+  }
+
+  /** Whether a row shows this record of a sampler's. A tag has no row. */
+  shows(record) {
+    return this.rows.some((row) => row.owns(record));
   }
 
   /** What the rows say already, which a run's report need not repeat. */

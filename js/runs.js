@@ -3,6 +3,7 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { keepRecords } from "./acted.js";
 import { signatureOf, snapshotOf } from "./choosing.js";
 import { addressOf } from "./compare.js";
 import { flatten } from "./graph.js";
@@ -17,7 +18,7 @@ let job;
 let refusals;
 
 export const isOurs = (node) => node.comfyClass?.startsWith("Weightloom");
-const activeTab = () => app.extensionManager?.workflow?.activeWorkflow;
+export const activeTab = () => app.extensionManager?.workflow?.activeWorkflow;
 
 /** The server gives back the workflow of a job, and this finds the submission that it came from. */
 function keyOf(workflow) {
@@ -34,7 +35,7 @@ export function submit() {
   const compares = ours.filter(({ node }) => node.comfyClass === "WeightloomCompare");
   const snapshots = new Map(compares.map((entry) => [entry.id, snapshotOf(entries, entry)]));
   const key = keyOf(app.rootGraph.serialize());
-  latest = { tab: activeTab(), graphId: app.rootGraph.id, signatures, snapshots };
+  latest = { tab: activeTab(), graphId: app.rootGraph.id, entries, signatures, snapshots };
   submissions.delete(key);
   submissions.set(key, latest);
   if (submissions.size > MAX_REMEMBERED) submissions.delete(submissions.keys().next().value);
@@ -113,7 +114,7 @@ export function keepRefusals(submission, nodeErrors) {
   }
 }
 
-export function watchRuns({ onChange, onSaved }) {
+export function watchRuns({ onChange, onSaved, onWarning }) {
   function jobOf(id) {
     if (job?.id !== id) job = { id, comparisons: new Map(), reports: new Map(), taken: new Set() };
     return job;
@@ -183,6 +184,15 @@ export function watchRuns({ onChange, onSaved }) {
       const warning = `No Weightloom node took this stack, so nothing acted on ${lost.join("; ")}. Use Apply LoRAs.`;
       if (lost.length) record(promptId, id, { reports: [{ ...first, warnings: [...first.warnings, warning] }, ...others] });
     }
+  }
+  async function recordSteps(promptId) {
+    const submission = await jobOf(promptId).submission; // there is one if a node of ours has reported
+    if (!submission?.tab) return;
+    for (const warning of new Set(await keepRecords(promptId, submission))) onWarning(warning);
+    onChange();
+  }
+  for (const name of ["execution_success", "execution_error", "execution_interrupted"]) {
+    on(name, ({ prompt_id }) => recordSteps(prompt_id).catch(() => {})); // the server is away, and the host says so
   }
   on("execution_success", ({ prompt_id }) => {
     stopComparisons(prompt_id, (_, label) => `A node held back the picture for ${label}. Leave that value out.`);

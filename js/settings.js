@@ -22,6 +22,8 @@ const ROW_FIELDS = {
   block_weights: { label: "block weights", kind: "text" },
   start: { label: "start", kind: "number" },
   end: { label: "end", kind: "number" },
+  start_at_step: { label: "start at step", kind: "number", whole: true },
+  end_at_step: { label: "end at step", kind: "number", whole: true },
 };
 
 function kindOf(widget, declared) {
@@ -36,6 +38,8 @@ function firstValues(name, current) {
   if (FROM_0_TO_1.includes(name)) return evenSteps(0, 1, 5);
   if (name === "start" && current <= 1) return evenSteps(0, 0.8, 5);
   if (name === "end" && current <= 1) return evenSteps(0.2, 1, 5);
+  if (name === "start_at_step") return evenSteps(0, 4, 5);
+  if (name === "end_at_step") return evenSteps(1, 5, 5);
   if (name.endsWith("seed") && Number.isInteger(current)) return evenSteps(current, current + 3, 4, true);
   if (name === "precision" && PRECISIONS.includes(current)) return PRECISIONS;
   return typeof current === "boolean" ? [false, true] : [current];

@@ -87,7 +87,7 @@ app.registerExtension({
     document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
   },
   setup() {
-    watchRuns({ onChange: updateSoon, onSaved: listSavedFile });
+    watchRuns({ onChange: updateSoon, onSaved: listSavedFile, onWarning: showWarning });
     window.addEventListener("focus", askAgain); // files are changed from other windows
     window.addEventListener("paste", pasteIntoRows, true); // before the host, which would paste nodes
     api.addEventListener("graphChanged", () => hasPanels && updateSoon());

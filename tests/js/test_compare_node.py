@@ -361,3 +361,26 @@ def test_compare_shows_the_outline_lora_ending_at_five_points(page, server, with
     apart = [float((picture - pictures[-1]).abs().mean()) for picture in pictures]
     assert apart == sorted(set(apart), reverse=True)  # the later it ends, the nearer to the whole LoRA
     assert [look_at(pictures[index]).is_outline for index in (0, 4)] == [False, True]
+
+
+def test_a_rows_steps_are_varied_and_a_click_sets_them(page, schemas):
+    changes = CHANGES["Anima with LoRAs"] | {"loras": lora_rows("anima.safetensors", start_at_step=1), "steps": 3}
+    load(page, example("Anima with LoRAs", schemas, changes))
+    page.evaluate(
+        """() => {
+            const node = Object.assign(LiteGraph.createNode("WeightloomCompare"), { pos: [600, 200] });
+            app.graph.add(node);
+            app.graph.nodes.find(({ type }) => type === "VAEDecode").connect(0, node, 0);
+        }"""
+    )
+    across = page.get_by_label("Across")
+    across.select_option(label="anima: end at step")
+    expect(across.get_by_role("option", name="anima: end", exact=True)).to_have_count(0)  # it has the other kind
+    page.locator(".weightloom-axis").first.get_by_label("Values").fill("2 to 3")
+    page.keyboard.press("Enter")
+    run(page)
+    cells = page.locator(".weightloom-cell")
+    expect(cells.last).to_contain_text("% from the first")
+    cells.first.click()
+    assert json.loads(values_of(page, "WeightloomLoras")["loras"])[0]["end_at_step"] == 2
+    expect(page.locator(".weightloom-row")).to_contain_text("Last time it acted in step 2 of 3.")

@@ -308,7 +308,7 @@ def test_a_row_shows_its_range_and_a_stack_that_no_node_of_ours_took_is_warned_o
     row.get_by_label("More settings").click()
     row.get_by_label("End", exact=True).fill("0,4")
     page.keyboard.press("Enter")
-    expect(row.locator(".weightloom-facts")).to_have_text("Anima · fits · steps 0\u201340% · loomy")
+    expect(row.locator(".weightloom-facts")).to_have_text("Anima · fits · denoising 0\u201340% · loomy")
     assert state(page) == [{"name": "anima.safetensors", "end": 0.4}]
     for _ in range(2):  # the second is from the cache
         run(page)
@@ -317,7 +317,7 @@ def test_a_row_shows_its_range_and_a_stack_that_no_node_of_ours_took_is_warned_o
     edit(page, 4, mode=2)
     edit(page, 5, mode=2)
     run(page)
-    expect(lost).to_contain_text("the range of anima.safetensors, from 0 to 0.4 of the steps")
+    expect(lost).to_contain_text("the range of anima.safetensors, from 0 to 0.4 of the denoising")
 
 
 def test_a_pasted_prompt_keeps_its_good_tags_and_shows_what_is_wrong_with_the_rest(page):
@@ -375,3 +375,47 @@ def test_rows_stay_when_they_are_promoted_and_the_side_panel_lists_no_panel(page
     rows.last.get_by_role("switch").click()
     assert [row.get("on", True) for row in state(page)] == [True, False]
     assert '"on":false' in page.evaluate("app.rootGraph.nodes.find((one) => one.isSubgraphNode()).widgets[0].value")
+
+
+def with_two_passes(page, rows, **stack):
+    """Node 1 has the rows, and 2 is a LoRA Stack. Nodes 7 and 8 are the samplers."""
+    prompt = {"positive": (4, 0), "negative": (4, 0), "model": (3, 0), "cfg": 1}
+    build(
+        page,
+        ("WeightloomLoras", [100, 150], {"loras": json.dumps(rows)}),
+        ("WeightloomLoraStack", [560, 150], {"lora_stack": (0, 0), **stack}),
+        ("WeightloomAnimaLoader", [1000, 150], {"model_name": "anima.safetensors"}),
+        ("WeightloomApplyLoras", [1000, 450], {"model": (2, 0), "lora_stack": (1, 0)}),
+        ("FixedPrompt", [1000, 700], {}),
+        ("EmptySD3LatentImage", [1000, 850], {"width": 32, "height": 32}),
+        ("KSampler", [1450, 150], prompt | {"latent_image": (5, 0), "steps": 8, "control_after_generate": "fixed"}),
+        ("KSampler", [1450, 550], prompt | {"latent_image": (6, 0), "steps": 3, "denoise": 0.4}),
+        ("PreviewAny", [560, 850], {"source": (7, 0)}),
+    )
+    return page.locator(".weightloom-row")
+
+
+def test_a_row_counts_steps_and_says_after_a_run_in_which_it_acted(page):
+    stack = {"lora_name": "anima_small.safetensors", "start_at_step": 6}
+    row = with_two_passes(page, [{"name": "anima.safetensors", "end": 0.25}], **stack)
+    for _ in range(2):  # the second time, the first pass is from the cache
+        run(page)
+        expect(row).to_contain_text("Last time it acted in steps 1\u20132 of 8, and in no step of 3.")
+        expect(page.get_by_text("anima_small.safetensors acted in steps 7\u20138 of 8, and in no step")).to_be_visible()
+        settle(page)
+        expect(page.get_by_text("did nothing")).to_have_count(0)
+
+    row.get_by_label("More settings").click()
+    row.get_by_label("Kind of range").select_option("steps")
+    for label, typed in (("Start at step", "0.5"), ("Start at step", "9"), ("End at step", "12")):
+        row.get_by_label(label).fill(typed)
+        page.keyboard.press("Enter")
+    assert state(page) == [{"name": "anima.safetensors", "start_at_step": 9, "end_at_step": 12}]
+    expect(row.locator(".weightloom-facts")).to_contain_text("fits · steps 10\u201312")
+    expect(row).not_to_contain_text("Last time")
+    run(page)
+    cause = "did nothing: it acts in steps 10\u201312, and the sampler has only 8 steps"
+    expect(row).to_contain_text(cause)
+    expect(page.get_by_role("alert").filter(has_text=cause)).to_be_visible()
+    screenshot(page, "Steps")
+    page.evaluate("app.extensionManager.toast.removeAll()")
