@@ -19,7 +19,7 @@ from environment import ROOT, comfyui_path, import_pack
 
 BASE = Path(sys.argv[1])
 MODELS = BASE / "models/diffusion_models"
-RESULT: dict[str, float] = {}
+RESULT: dict[str, object] = {}
 
 
 @contextmanager
@@ -300,8 +300,8 @@ def steps(compute: str) -> None:
     step_cost.write_models(BASE / "models", 2)
     with torch.inference_mode(), computing_in(compute):
         for precision in ("keep", "fp8_scaled", "int8"):
-            for label, cost in step_cost.measure(host, precision, steps=4, rounds=3).items():
-                RESULT[f"{precision}, {label}"] = cost.step_seconds
+            for label, cost in step_cost.measure(host, precision, steps=3, rounds=5, most_rounds=30).items():
+                RESULT[f"{precision}, {label}"] = vars(cost)
 
 
 def load_into(precision: str) -> None:

@@ -135,18 +135,33 @@ def modules(bench: Bench) -> None:
         target(f"{label}, GB above the module's {found.result / GB:.2f}", (found.rise - found.result) / GB, at_most=1.0)
 
 
+def _has_bf16() -> bool:
+    import torch
+
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def _step_costs(bench: Bench, *job: str) -> dict[str, dict]:
+    command = [sys.executable, *map(str, bench.job(*job))]
+    costs = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1])
+    for label, cost in costs.items():
+        low, high = cost["spread"]
+        print(
+            f"  {label}: {cost['step_seconds']:.3f} s a step, {cost['ratio']:.3f} +- {cost['noise']:.3f} times a plain "
+            f"one ({low:.2f} to {high:.2f} in {cost['rounds']} rounds)",
+            flush=True,
+        )
+    target("noise", max(cost["noise"] for cost in costs.values()), at_most=0.05)
+    return costs
+
+
 def steps(bench: Bench) -> None:
-    for compute in ("float32", "bf16"):
-        command = [sys.executable, *map(str, bench.job("steps", compute))]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        seconds = json.loads(output.splitlines()[-1])
-        for label, value in seconds.items():
-            print(f"  {compute}, {label}: {value:.3f} s a step")
-        ratio = seconds["fp8_scaled, Apply LoRAs"] / seconds["fp8_scaled, no LoRA"]
-        target(f"{compute}, an FP8 step with five LoRAs against one with none", ratio, at_most=1.15)
-        for precision in ("keep", "fp8_scaled", "int8"):
-            ratio = seconds[f"{precision}, with ranges"] / seconds[f"{precision}, no LoRA"]
-            target(f"{compute}, {precision}, a step inside five LoRAs' ranges", ratio, at_most=1.15)
+    # In bf16 only where the CPU has it. Elsewhere that would time its emulation.
+    for compute in ("float32", "bf16") if _has_bf16() else ("float32",):
+        print(f" {compute}")
+        for label, cost in _step_costs(bench, "steps", compute).items():
+            if label.endswith(("Apply LoRAs", "with ranges")):
+                target(f"{label}, a step with five LoRAs against one with none", cost["ratio"], at_most=1.15)
 
 
 def strengths(bench: Bench) -> None:

@@ -11,6 +11,7 @@ from support.random_models import BY_NAME, main_layers, random_lora, random_mode
 LORAS, RANK, PIXELS, TOKENS = 5, 32, 512, 512
 NO_LORA, STOCK, OURS = "no LoRA", "stock LoRA nodes", "Apply LoRAs"
 RANGED = "with ranges"
+MOST_NOISE = 0.05
 
 
 @dataclass
@@ -19,6 +20,13 @@ class Cost:
     """From the start of sampling to the end of the first step."""
     step_seconds: float
     gpu_bytes: int
+    ratio: float = 1.0
+    """A step's time against that of a step with no LoRA in the same round: the mean of the rounds."""
+    noise: float = 0.0
+    """Twice the standard error of that mean."""
+    spread: tuple[float, float] = (1.0, 1.0)
+    """The lowest and the highest ratio of any round."""
+    rounds: int = 1
 
 
 def write_models(models, depth):
@@ -52,8 +60,29 @@ def _time(host, model, steps):
     return Cost(first, statistics.median(later), max(used) - used[0])
 
 
-def measure(host, precision, *, steps, rounds):
-    """Medians. They take turns, so that a slow moment of the machine slows them all."""
+def _summary(runs, label):
+    costs = [run[label] for run in runs]
+    ratios = [run[label].step_seconds / run[NO_LORA].step_seconds for run in runs]
+    medians = (
+        statistics.median(getattr(cost, name) for cost in costs)
+        for name in ("first_seconds", "step_seconds", "gpu_bytes")
+    )
+    noise = 2 * statistics.stdev(ratios) / len(ratios) ** 0.5
+    return Cost(*medians, statistics.mean(ratios), noise, (min(ratios), max(ratios)), len(runs))
+
+
+def in_turns(host, models, *, steps, rounds, most_rounds):
+    """Time each model in each round, so that a slow moment slows them all. It goes on until the noise is low."""
+    runs = []
+    while True:
+        runs.append({label: _time(host, model, steps) for label, model in models.items()})
+        if len(runs) >= rounds:
+            costs = {label: _summary(runs, label) for label in models}
+            if len(runs) >= most_rounds or all(cost.noise < MOST_NOISE for cost in costs.values()):
+                return costs
+
+
+def measure(host, precision, *, steps, rounds, most_rounds=0):
     base = stock = host.model("wide.safetensors", precision)
     stack = ranged = None
     for name in (f"wide_{seed}.safetensors" for seed in range(LORAS)):
@@ -62,8 +91,4 @@ def measure(host, precision, *, steps, rounds):
         stock = host.stock("LoraLoaderModelOnly", model=stock, lora_name=name, strength_model=0.7)
     models = {NO_LORA: base, STOCK: stock, OURS: host.ours("ApplyLoras", model=base, lora_stack=stack)[0]}
     models[RANGED] = host.ours("ApplyLoras", model=base, lora_stack=ranged)[0]
-    runs = [{label: _time(host, model, steps) for label, model in models.items()} for _ in range(rounds)]
-    return {
-        label: Cost(*map(statistics.median, zip(*(vars(run[label]).values() for run in runs), strict=True)))
-        for label in models
-    }
+    return in_turns(host, models, steps=steps, rounds=rounds, most_rounds=most_rounds)
