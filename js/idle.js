@@ -61,6 +61,7 @@ export function whyIdle({ entry, place }, upstream, other) {
   }
   if (!isOurs(entry)) return undefined;
   if (name === "allow_unmatched") return "It only decides whether a LoRA is refused.";
+  if (name === "place" && entry.links.some((link) => link.name === "mask")) return "Its mask is used instead.";
   const isSet = (edge) =>
     valuesAt(place.field ? { ...place, field: edge } : { input: edge }).some(
       (value) => value != null && Number(value) !== WHOLE_RANGE[edge],

@@ -8,6 +8,7 @@ import { showEveryDigit } from "./controls.js";
 import { described, whyOutdated } from "./descriptions.js";
 import { flatten, upstreamOf, wiredTo } from "./graph.js";
 import { More } from "./more.js";
+import { RegionPicture } from "./region.js";
 import { LoraRows } from "./rows.js";
 import { activeTab, beforeQueued, memoryOf, outcomeOf } from "./runs.js";
 import { saveButton } from "./saving.js";
@@ -16,7 +17,7 @@ import { element, fileView, problemView, reportView, warningView } from "./views
 const MIN_WIDTH = 340;
 const MARGIN = 6;
 const LORA_OPTIONS = ["block_weights", "depth", "allow_unmatched"];
-const EDITORS = { WeightloomLoras: LoraRows, WeightloomCompare: CompareEditor };
+const EDITORS = { WeightloomLoras: LoraRows, WeightloomCompare: CompareEditor, WeightloomRegion: RegionPicture };
 
 /** Add to a callback, keeping whatever other extensions put there. */
 export function after(owner, name, extra) {

@@ -10,7 +10,7 @@ import { parseRows } from "./rows.js";
 import { MARK, nameOf } from "./subjects.js";
 
 const SUGGESTED = "Suggested";
-const SUGGESTED_INPUTS = ["ratio", "method", "strength_model", "lora_name", "precision", "model_name"];
+const SUGGESTED_INPUTS = ["ratio", "method", "strength_model", "lora_name", "precision", "model_name", "feather"];
 const BLOCK_INPUTS = ["block_ratios", "block_weights"];
 const FROM_0_TO_1 = ["ratio", "strength", "strength_model", "strength_clip", "strengthTwo"];
 const PRECISIONS = ["keep", "int8_convrot", "fp8_scaled"];
@@ -38,6 +38,7 @@ function firstValues(name, current) {
   if (FROM_0_TO_1.includes(name)) return evenSteps(0, 1, 5);
   if (name === "start" && current <= 1) return evenSteps(0, 0.8, 5);
   if (name === "end" && current <= 1) return evenSteps(0.2, 1, 5);
+  if (name === "feather" && current <= 1) return [0, 0.05, 0.1, 0.2];
   if (name === "start_at_step") return evenSteps(0, 4, 5);
   if (name === "end_at_step") return evenSteps(1, 5, 5);
   if (name.endsWith("seed") && Number.isInteger(current)) return evenSteps(current, current + 3, 4, true);

@@ -7,7 +7,7 @@ from comfy_api.latest import ComfyExtension
 from ..loaders.host.api import running_server
 from ..loaders.host.compare.steps import add_drawing_nodes
 from ..loaders.host.graph import note_queueing
-from . import comparing, editing, inspecting, loading, loras, merging, model_card, new_loras, routes, saving
+from . import comparing, editing, inspecting, loading, loras, merging, model_card, new_loras, regions, routes, saving
 from .common import Node
 
 NODES: list[type[Node]] = [
@@ -20,6 +20,7 @@ NODES: list[type[Node]] = [
     loras.WeightloomLoras,
     loras.WeightloomLoraStack,
     loras.WeightloomApplyLoras,
+    regions.WeightloomRegion,
     merging.WeightloomMerge,
     merging.WeightloomMergeMany,
     comparing.WeightloomCompare,

@@ -278,7 +278,16 @@ def _trigger_words(rows: Sequence[Row], report: Report) -> str:
     return join_phrases(phrases)
 
 
-class WeightloomApplyLoras(Node):
+class Applier(Node):
+    """A node that puts a stack on a live model."""
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        """A value that changes once a job has met a changed source, which another pack's stack would not notice."""
+        return str(SourceChangedError.count)
+
+
+class WeightloomApplyLoras(Applier):
     ID = "WeightloomApplyLoras"
     TITLE = "Apply LoRAs"
     ABOUT = "Put LoRAs on a model and its text encoder. Changing a strength does not load the model again."
@@ -307,8 +316,3 @@ class WeightloomApplyLoras(Node):
         loras = loras_with_steps(inputs["lora_stack"], report, allow_unmatched=inputs.get("allow_unmatched", False))
         on_quantised = inputs.get("on_quantised", ON_QUANTISED[0])
         return apply_in_graph(inputs["model"], inputs.get("clip"), loras, on_quantised, report)
-
-    @classmethod
-    def fingerprint_inputs(cls, **inputs: Any) -> str:
-        """A value that changes once a job has met a changed source, which another pack's stack would not notice."""
-        return str(SourceChangedError.count)

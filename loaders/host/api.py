@@ -21,6 +21,7 @@ _QWEN3_OPTIONS = ("dtype_llama", "llama_quantization_metadata")
 # module:name, and the arguments that we pass to it by keyword.
 FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.cli_args:args": (),
+    "comfy.conds:CONDConstant": (),
     "comfy.ldm.anima.model:LLMAdapter": (
         *("source_dim", "target_dim", "model_dim", "num_layers", "num_heads"),
         *("dtype", "operations"),
@@ -98,6 +99,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.utils:detect_layer_quantization": (),
     "comfy.utils:get_attr": (),
     "comfy.utils:load_torch_file": (),
+    "comfy.utils:repeat_to_batch_size": (),
     "comfy.utils:weight_dtype": (),
     "comfy.weight_adapter:BypassInjectionManager": (),
     "comfy.weight_adapter:WeightAdapterBase": (),
@@ -124,6 +126,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
 MEMBERS: dict[str, tuple[str, ...]] = {
     "comfy.cli_args:args": ("disable_metadata", "fast_disk", "high_ram"),
     "comfy.conds:CONDRegular": ("cond",),
+    "comfy.controlnet:ControlBase": ("previous_controlnet", "set_previous_controlnet"),
     "comfy.latent_formats:Wan21": ("latents_mean", "latents_std"),
     "comfy.ldm.anima.model:Anima": ("llm_adapter",),
     "comfy.model_base:BaseModel": (
@@ -146,8 +149,8 @@ MEMBERS: dict[str, tuple[str, ...]] = {
     "comfy.patcher_extension:CallbacksMP": ("ON_CLEANUP", "ON_LOAD", "ON_PRE_RUN"),
     "comfy.patcher_extension:PatcherInjection": ("inject",),
     "comfy.patcher_extension:WrapperExecutor": ("class_obj",),
-    "comfy.patcher_extension:WrappersMP": ("CALC_COND_BATCH", "OUTER_SAMPLE", "PREDICT_NOISE"),
-    "comfy.samplers:CFGGuider": ("model_options",),
+    "comfy.patcher_extension:WrappersMP": ("APPLY_MODEL", "CALC_COND_BATCH", "OUTER_SAMPLE", "PREDICT_NOISE"),
+    "comfy.samplers:CFGGuider": ("conds", "model_options", "model_patcher"),
     "comfy.sd:CLIP": ("clone", "cond_stage_model", "patcher", "tokenizer"),
     "comfy.sd:CLIPType": ("STABLE_DIFFUSION", "WAN"),
     "comfy.sd:VAE": ("first_stage_model", "patcher"),

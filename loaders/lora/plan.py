@@ -160,7 +160,7 @@ def plan_lora(
     if multipliers:
         _note_block_weights(source, lora, planned.zeroed, report)
     if other is not OtherModel.SAME_REPORT:
-        _report_other_modules(source, len(file.modules) - len(modules), target, report)
+        _report_other_modules(source, len(file.modules) - len(modules), target, report, other)
     if target.text and lora.block_weights.strip() and not lbw_numbers(lora.block_weights):
         report.note(f"The block weights of {source} are for the diffusion model, not for the text encoder.")
     words = triggers_of(tensors, report) if lora.trigger_words is None else lora.trigger_words
@@ -221,7 +221,7 @@ def _explain_nothing_here(
     """
     if other is OtherModel.ABSENT or not _may_be_for_other_model(tensors, modules, target):
         raise for_another_model(tensors, target)
-    message = _other_modules_message(tensors.name, len(modules), target)
+    message = _other_modules_message(tensors.name, len(modules), target, other)
     if target.text:
         report.note(message)
     else:
@@ -315,22 +315,25 @@ def _note_block_weights(source: str, lora: Lora, zeroed: Sequence[str], report: 
     report.note(f"{message}.")
 
 
-def _report_other_modules(source: str, count: int, target: Target, report: Report) -> None:
+def _report_other_modules(source: str, count: int, target: Target, report: Report, other: OtherModel) -> None:
     """Report the `count` modules, if any, that are for the model that the target works with."""
     if not count:
         return
-    message = _other_modules_message(source, count, target)
+    message = _other_modules_message(source, count, target, other)
     if is_all_in_one(target.family):  # its encoders seem to be included, so the user would not expect this
         report.warn(message)
     else:
         report.note(message)
 
 
-def _other_modules_message(source: str, count: int, target: Target) -> str:
+def _other_modules_message(source: str, count: int, target: Target, other: OtherModel) -> str:
     if target.text:
         return f"{source} has {counted(count, 'layer')} for the diffusion model, not applied here."
     layers = counted(count, "text-encoder layer")
-    return f"{source} has {layers}, not applied here. To use them, give the same LoRAs to the text encoder too."
+    remedy = "give the same LoRAs to the text encoder too"
+    if other is OtherModel.OUTSIDE_THE_REGION:
+        remedy = "give the same LoRAs to Apply LoRAs, encode region_positive with its CLIP, and leave its MODEL unused"
+    return f"{source} has {layers}, not applied here. To use them, {remedy}."
 
 
 def _provenance_of(tensors: Tensors, config: PeftConfig | None) -> Provenance:

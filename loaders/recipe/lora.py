@@ -22,6 +22,8 @@ class OtherModel(Enum):
     """Nowhere in this job. So a LoRA that changes nothing here is an error."""
     ELSEWHERE = auto()
     """Perhaps in another node or step. The report says which layers were left for it."""
+    OUTSIDE_THE_REGION = auto()
+    """The same, for LoRAs in a region, whose text encoder makes only that region's prompt."""
     SAME_REPORT = auto()
     """In this job, whose report covers both."""
 

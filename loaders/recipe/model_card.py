@@ -40,7 +40,7 @@ def read_card(metadata: Mapping[str, Any] | None) -> dict[str, str]:
         if value is None or (isinstance(value, str) and not value.strip()):
             continue
         if key == THUMBNAIL_FIELD:
-            model_card[key] = _thumbnail(value)
+            model_card[key] = thumbnail_url(value)
         elif len(key) + len(str(value)) > MAX_FIELD_LENGTH:
             raise WeightloomError(f"The {name[:60]} is over the limit of {MAX_FIELD_LENGTH:,} characters. Shorten it.")
         else:
@@ -59,7 +59,7 @@ def settable_key(name: str) -> str:
     return key
 
 
-def _thumbnail(picture: Any) -> str:
+def thumbnail_url(picture: Any) -> str:
     """A small JPEG as a data URL, from a PIL image, a path or another data URL."""
     from PIL import Image
 
@@ -104,7 +104,7 @@ def thumbnail_of(metadata: Mapping[str, str], sidecar: os.PathLike[str] | None) 
     stated = metadata.get(THUMBNAIL_FIELD, "")
     picture = stated if stated.startswith("data:") else sidecar  # a header may not name a file
     try:
-        return _thumbnail(picture) if picture else ""
+        return thumbnail_url(picture) if picture else ""
     except WeightloomError:
         return ""
 

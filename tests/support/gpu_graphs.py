@@ -10,7 +10,9 @@ import torch
 from workflows import lora_rows
 
 from support.foreign_models import FOREIGN, block_weights, foreign_tensors
+from support.gpu_states import second_device
 from support.random_models import main_layers, random_lora, random_model, write
+from support.regions import Part, Scene
 from support.shared_models import as_tensor, spiece_model
 
 CAST = "cast to FP8"
@@ -67,7 +69,7 @@ def adapters_for(rows, columns, generator):
 ADAPTERS = list(adapters_for(8, 8, torch.Generator()))
 
 
-def _every_adapter(layers):
+def every_adapter(layers):
     """A LoRA file whose layers take turns at every type."""
     generator, tensors = torch.Generator().manual_seed(7), {}
     for (name, shape), adapter in zip(layers.items(), itertools.cycle(ADAPTERS)):
@@ -83,7 +85,7 @@ def write_models(models):
             write(models / f"diffusion_models/{name}.safetensors", random_model(family, seed=seed, **_SIZES[family]))
             write(models / f"loras/{name}.safetensors", random_lora(layers, size=0.3, seed=seed))
         write(models / f"loras/{family}_faint.safetensors", random_lora(layers, size=0.005))
-        write(models / f"loras/{family}_mixed.safetensors", _every_adapter(layers))
+        write(models / f"loras/{family}_mixed.safetensors", every_adapter(layers))
     write(
         models / "model_patches/control.safetensors",
         random_model("z_image_control", **_SIZES["z_image"] | {"refiners": 2}),
@@ -150,6 +152,7 @@ def model_rows(host, family, precision):
     yield row("Apply, stock LoRA, Apply", apply(stock_lora(applied), f"{family}_mixed"), "stock LoRA", "Apply LoRAs")
     # int8 rounds the second step's inputs, which turns the first step's last bits into its own noise.
     yield from _ranged_rows(host, a, family, steady, tolerance=0.01 if precision == "int8" else 0.0)
+    yield from _region_rows(host, a, family, steady)
     yield row("Merge", merged, saved=True)
     yield row("Merge, Apply", apply(merged, f"{family}_mixed", family), steady, "Merge")
     yield row("Apply, Merge, Merge", merge(merge(applied, b), a), saved=True)
@@ -190,6 +193,26 @@ def _ranged_rows(host, model, family, control, tolerance=0.0):
     yield Row("two samplers", in_turn, control, "loader", tolerance=tolerance)
     run = partial(host.sample_in_turn, [ranged], _PICTURE_SIDE)
     yield Row("Apply with ranges", run, control, "loader", tolerance=tolerance, equals="two samplers")
+
+
+def _region_rows(host, model, family, control):
+    """Every adapter on the left and a plain LoRA on the right, against a model for each half. It is one step."""
+    scene = Scene(host, model, _PICTURE_SIDE, steps=1, cfg=1.0)
+    names = {"left half": f"{family}_mixed", "right half": family}
+    regions = scene.plain
+    for place, name in names.items():
+        regions = scene.region(regions, place, {"name": f"{name}.safetensors", "strength": 0.8})
+    halves = [Part(_apply(host, model, name), scene.mask(place)) for place, name in names.items()]
+
+    def on_two_devices():
+        with second_device() as split:
+            return scene.sample(regions._replace(model=split(regions.model)))
+
+    yield Row("one step", partial(scene.sample, scene.plain), "loader")
+    yield Row("a model for each half", partial(scene.by_hand, halves), control, "one step")
+    yield Row("Regions", partial(scene.sample, regions), control, "one step", equals="a model for each half")
+    if model.load_device.type == "cpu" and not torch.cuda.is_available():  # a stand-in, with the CPU as both
+        yield Row("Regions, two devices", on_two_devices, control, "one step", equals="a model for each half")
 
 
 def low_bit_rows(host, family, precision):

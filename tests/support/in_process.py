@@ -85,7 +85,7 @@ class Host:
         """What the stock sampler makes of fixed noise and a fixed prompt, less the noise."""
         import comfy.sample
 
-        noise, prompt = self._noise_and_prompt(model, size, tokens, foreign)
+        noise, prompt = self.noise_and_prompt(model, size, tokens, foreign)
         settings = (steps, 1.0, "euler", "simple", prompt, prompt, torch.zeros_like(noise))
         samples = comfy.sample.sample(model, noise, *settings, callback=on_step, disable_pbar=True, seed=0)
         return model.model.process_latent_in(samples).float().cpu() - noise
@@ -94,7 +94,7 @@ class Host:
         """The same with a stock sampler for each model, each taking over for its share of the steps."""
         import comfy.sample
 
-        noise, prompt = self._noise_and_prompt(models[0], size, 6, None)
+        noise, prompt = self.noise_and_prompt(models[0], size, 6, None)
         negative = [[-states, extra] for states, extra in prompt]
         latent, share = torch.zeros_like(noise), steps // len(models)
         for turn, model in enumerate(models):
@@ -103,7 +103,7 @@ class Host:
             latent = comfy.sample.sample(model, noise * (turn == 0), *settings, **part)
         return models[0].model.process_latent_in(latent).float().cpu() - noise
 
-    def _noise_and_prompt(self, model, size, tokens, foreign):
+    def noise_and_prompt(self, model, size, tokens=6, foreign=None):
         generator, inner = torch.Generator().manual_seed(5), model.model.diffusion_model
         side = (size // 8, size // 8)
         if foreign:

@@ -195,3 +195,18 @@ NODE_CLASS_MAPPINGS |= {"RowLoader": RowLoader, "HostLoopEnd": HostLoopEnd}
 @_node({"lora_stack": ("LORA_STACK",)}, (), OUTPUT_NODE=True)
 def OtherApplier(lora_stack):
     return {"ui": {"names": [name for name, _, _ in lora_stack]}}
+
+
+def cropped_as_a_detailer_does(conditioning, image_size, box):
+    """Impact Pack's scales x by the mask's height over the picture's, and y by the widths. `box` is in pixels."""
+    height, width = image_size
+    cropped = []
+    for states, prompt in conditioning:
+        if "mask" in prompt:
+            across, down = prompt["mask"].shape[1] / height, prompt["mask"].shape[2] / width
+            left, top, right, bottom = (
+                round(edge * scale) for edge, scale in zip(box, [across, down] * 2, strict=True)
+            )
+            prompt = prompt | {"mask": prompt["mask"][:, top:bottom, left:right]}
+        cropped.append([states, prompt])
+    return cropped

@@ -9,6 +9,7 @@ ANIMA = SMALL | {"model_name": "anima.safetensors", "encoder_name": "qwen3.safet
 TWO_LORAS = {"loras": lora_rows("anima.safetensors", "anima_small.safetensors")}
 CHANGES = {
     "Anima with LoRAs": ANIMA | TWO_LORAS,
+    "Two characters": ANIMA | TWO_LORAS,
     "Z-Image with ControlNet": SMALL
     | {"model_name": "z_image.safetensors", "encoder_name": "qwen3_4b.safetensors", "vae_name": "flux.safetensors"},
     "Merge and save": ANIMA | {"Model B.model_name": "anima_tuned.safetensors"},

@@ -129,7 +129,7 @@ def _changes_to(patcher: Any, key: str, bypass_adapters: Mapping[str, Sequence[A
 
 def _with_our_changes(weight: Weight, changes: LoraChanges, plans: dict[LoraPlan, LoraPlan]) -> Weight:
     """The weight with our LoRAs on it. `plans` gathers a copy of each LoRA's plan, with a meter for this bake alone."""
-    changes.refuse_ranges()
+    changes.refuse_scopes()
     for change in changes.changes:
         if change.plan not in plans:
             effect = replace(change.plan.effect, change=Meter())

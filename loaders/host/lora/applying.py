@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...core.errors import WeightloomError
@@ -19,7 +20,7 @@ from ...recipe.lora import OtherModel
 from ...sinks.fidelity import report_fidelity
 from ..catalog.lora_stack import StackedLora
 from ..patcher.live import Live, read_live_shapes
-from ..patcher.patches import OURS, LoraChange, LoraChanges, add_patches, layer_of
+from ..patcher.patches import OURS, LoraChange, LoraChanges, Region, Scope, add_patches, layer_of
 from .lora_cache import prepare_for
 from .runtime_lora import can_take_runtime_lora
 from .runtime_patches import add_runtime_patches
@@ -58,6 +59,24 @@ def apply_in_graph(
     return model, clip
 
 
+def apply_in_region(model: Any, loras: Sequence[StackedLora], region: Region, report: Report) -> tuple[Any, int]:
+    """Return a clone of a MODEL with LoRAs that act only in a region's pass, and how many of them change it."""
+    model = model.clone()
+    sample_with_runtime_loras(model)
+    live = read_live_shapes(model, "model")
+    target = target_in_graph(model, live, ())
+    other = OtherModel.OUTSIDE_THE_REGION
+    plans, changes = prepare_for(model.model, live, loras, target, report, other=other, taken=frozenset())
+    changes = [replace(change, scope=Scope(change.scope.steps, region)) for change in changes]
+    _add_changes(model, live, changes, "keep_beside", report)
+    region.has_loras = bool(changes)
+    for plan in plans:
+        if plan.attention_configs:
+            report.note(f"The attention settings of {plan.effect.name} cannot be kept to a region, and are left out.")
+    report_fidelity(report, target.family, [plan.effect for plan in plans], Meter())
+    return model, len(plans)
+
+
 def target_in_graph(patcher: Any, live: Live[Described], taken: Collection[str]) -> Target:
     """A live model as something that LoRAs can land on. `taken` is the modules that have gone to another model."""
     shapes = {name: weight.shape for name, weight in live.weights.items()}
@@ -82,14 +101,14 @@ def _add_changes(
     may_keep_beside = on_quantised == "keep_beside" and live.kind == "model"
     kept_beside = {}
     merged = {}
-    ranged = {}
+    scoped = {}
     rounded_twice = 0
     for name, of_weight in _by_weight(all_changes).items():
         weight = live.weights[name]
         key = live.prefix + name
-        changes, at_run_time = _split_at_range(of_weight, weight.shape)
+        changes, at_run_time = _split_at_scope(of_weight, weight.shape)
         if at_run_time:
-            ranged[key] = LoraChanges(at_run_time, keep_beside=True)
+            scoped[key] = LoraChanges(at_run_time, keep_beside=True)
         if not changes:
             continue
         is_wrapped = key in patcher.weight_wrapper_patches  # which must come after the LoRA, and would come before
@@ -107,7 +126,7 @@ def _add_changes(
             rounded_twice += 1
     add_patches(patcher, merged)
     add_runtime_patches(patcher, kept_beside)
-    add_runtime_patches(patcher, ranged)
+    add_runtime_patches(patcher, scoped)
 
     if kept_beside:
         report.note(
@@ -120,24 +139,24 @@ def _add_changes(
         report.warn(f"The LoRAs were merged into {layers}, and so rounded a second time. {remedy}")
 
 
-def _split_at_range(changes: Sequence[LoraChange], shape: Shape) -> tuple[list[LoraChange], list[LoraChange]]:
+def _split_at_scope(changes: Sequence[LoraChange], shape: Shape) -> tuple[list[LoraChange], list[LoraChange]]:
     """Split one weight's changes into those that may go into it, and those that must be made as each step runs.
 
-    Where their order matters, the second part is every change from the first that has a range.
+    Where their order matters, the second part is every change from the first that has a range or a region.
     """
-    ranged = LoraChanges(changes).ranged
-    if not ranged:
+    scoped = LoraChanges(changes).scoped
+    if not scoped:
         return list(changes), []
     for change in changes:
         if grown_shape(shape, change.update) != shape:
             raise WeightloomError(
-                f"{change.update.source} widens a layer, so no LoRA can act on that layer for only some of the steps. "
-                "Take the ranges off."
+                f"{change.update.source} widens a layer, so no LoRA can act on that layer only {scoped[0].scope}. "
+                "Apply the LoRAs of that layer with Apply LoRAs, and with no range."
             )
-    first = changes.index(ranged[0])
+    first = changes.index(scoped[0])
     if any(change.update.needs_weight for change in changes[first:]):
         return list(changes[:first]), list(changes[first:])
-    return [change for change in changes if change not in ranged], ranged
+    return [change for change in changes if change not in scoped], scoped
 
 
 def _by_weight(changes: Sequence[LoraChange]) -> dict[str, list[LoraChange]]:

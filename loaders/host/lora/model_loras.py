@@ -11,7 +11,8 @@ import torch
 
 from ...core.errors import WeightloomError
 from ..api import host
-from ..patcher.patches import LoraChange, LoraChanges, Scope, layer_of
+from ..patcher.patches import LoraChange, LoraChanges, Region, Scope, layer_of
+from .region_prompts import REGION, claim
 from .runtime_lora import LayerLoras, RuntimeLora, Switch, can_take_runtime_lora, groups_for, replaced
 from .runtime_patches import forget_offloaded_patches, remedy_for
 
@@ -28,12 +29,13 @@ class ModelLoras:
         """The one that it is bound through, if it is bound."""
         self._by_key = by_key
         self._switches = {change.scope: Switch() for changes in by_key.values() for change in changes}
+        self._in_step: frozenset[Scope] = frozenset()
         self._bindings = ExitStack()
         self._small_keys: list[str] = []
         """Norms, biases and the like, which take no runtime LoRA. The layer is given a changed copy instead."""
         self._small_copies = ExitStack()
-        self._prompts: list[tuple[Callable[[], Conds], Conds]] = []
-        """How each prompt was read, and what came of it."""
+        self._prompts: list[tuple[Region | None, Callable[[], Conds], Conds]] = []
+        """For which region each prompt was read, how, and what came of it."""
 
     def bind(self, patcher: Any) -> None:
         """Bind to the layers as they are now, with this patcher's object patches on and nobody else's."""
@@ -69,23 +71,33 @@ class ModelLoras:
         spare = self.patcher.get_free_memory(device) - host("comfy.model_management:minimum_inference_memory")()
         return device if size < spare and not self.patcher.model.model_lowvram else torch.device("cpu")
 
-    def select(self, acting: frozenset[Scope]) -> None:
-        """Have the LoRAs of these scopes act, and no others."""
-        flipped = {scope for scope, switch in self._switches.items() if switch.is_on != (scope in acting)}
-        if not flipped:
+    def enter_step(self, in_step: frozenset[Scope]) -> None:
+        """Have only the LoRAs of these scopes act from now on, each in its region."""
+        if in_step == self._in_step:
             return
-        for scope in flipped:
-            self._switches[scope].is_on = scope in acting
-        self._change_small_parameters()
-        for read, conds in self._prompts:  # Anima's adapter reads each only once, before the first step
+        self._in_step = in_step
+        for region, read, conds in self._prompts:  # Anima's adapter reads each only once, before the first step
+            self.enter_region(region)
             for name, cond in read().items():
                 conds[name].cond = cond.cond
+        self.enter_region(None)
+
+    def enter_region(self, region: Region | None) -> None:
+        """Set the switches for a region's pass, or for the rest of the picture's."""
+        acting = {scope for scope in self._in_step if scope.region in (None, region)}
+        if any(switch.is_on != (scope in acting) for scope, switch in self._switches.items()):
+            for scope, switch in self._switches.items():
+                switch.is_on = scope in acting
+            self._change_small_parameters()
 
     def _read_prompt(self, extra_conds: Callable[..., Conds], **prompt: Any) -> Conds:
-        read = partial(extra_conds, **prompt)
+        read, region = partial(extra_conds, **prompt), prompt.get(REGION)
+        self.enter_region(region)
         conds = read()
         if self._small_keys or any(layer.has_run for layer in self.layers.values()):
-            self._prompts.append((read, conds))
+            self._prompts.append((region, read, conds))
+        if region and any(scope.region is region for scope in self._switches):
+            return conds | {REGION: claim(region)}
         return conds
 
     def _change_small_parameters(self) -> None:

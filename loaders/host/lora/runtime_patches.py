@@ -1,4 +1,4 @@
-"""Which of a patcher's patches a sampler runs as runtime LoRAs: ours on quantised layers, and those with a range."""
+"""Which of a patcher's patches a sampler runs as runtime LoRAs: ours on quantised layers, and those with a scope."""
 
 from __future__ import annotations
 
@@ -49,8 +49,8 @@ def runtime_patches_out(patcher: Any) -> Iterator[dict[str, list[LoraChange]]]:
     patches = {}
     taken = {}
     for key, entries in patcher.patches.items():
-        has_range = any(map(_has_range, entries))
-        if key in patcher.weight_wrapper_patches and not has_range:
+        has_scope = any(map(_has_scope, entries))
+        if key in patcher.weight_wrapper_patches and not has_scope:
             patches[key] = list(entries)  # a later node's wrapper must act on the weight with the LoRA in it
             continue
         staying, changes = _take_runtime_loras(entries)
@@ -61,7 +61,7 @@ def runtime_patches_out(patcher: Any) -> Iterator[dict[str, list[LoraChange]]]:
     if not taken:
         yield taken
         return
-    # The id leaves out the runtime LoRAs' strengths and ranges, so that a new one patches nothing again.
+    # The id leaves out the runtime LoRAs' strengths and scopes, so that a new one patches nothing again.
     # It has their layers, since a newer host chooses the layers to fuse only when the id changes.
     layout = ascii([sorted(taken), _our_patches_in(patches)])
     usual = patcher.patches, patcher.patches_uuid
@@ -73,28 +73,28 @@ def runtime_patches_out(patcher: Any) -> Iterator[dict[str, list[LoraChange]]]:
         patcher.patches, patcher.patches_uuid = usual
 
 
-def _has_range(entry: _Entry) -> bool:
+def _has_scope(entry: _Entry) -> bool:
     ours = our_changes(entry)
-    return bool(ours and ours.ranged)
+    return bool(ours and ours.scoped)
 
 
 def _take_runtime_loras(entries: Sequence[_Entry]) -> tuple[list[_Entry], list[LoraChange]]:
     """Split one weight's patches into those that stay patches, and our changes that may act after all of those."""
-    first_range = next((index for index, entry in enumerate(entries) if _has_range(entry)), len(entries))
-    order_matters = not all(map(only_adds, entries[first_range:]))
+    first_scoped = next((index for index, entry in enumerate(entries) if _has_scope(entry)), len(entries))
+    order_matters = not all(map(only_adds, entries[first_scoped:]))
     staying: list[_Entry] = []
     taken: list[LoraChange] = []
     for index, entry in reversed(list(enumerate(entries))):
         ours = our_changes(entry)
         may_come_last = not staying or all(map(only_adds, [entry, *staying]))
-        must_follow_range = order_matters and index > first_range
-        if ours and may_come_last and (ours.keep_beside or must_follow_range):
+        must_follow_scoped = order_matters and index > first_scoped
+        if ours and may_come_last and (ours.keep_beside or must_follow_scoped):
             taken = [*ours.changes, *taken]
-        elif ours and ours.ranged:
-            lora = ours.ranged[0]
+        elif ours and ours.scoped:
+            lora = ours.scoped[0]
             raise WeightloomError(
-                f"{lora.update.source} acts only {lora.scope.steps}, and a later merge or LoRA node needs it in the "
-                "weights. Put Apply LoRAs after that node."
+                f"{lora.update.source} acts only {lora.scope}, and a later merge or LoRA node needs it in the "
+                f"weights. Put {lora.scope.node} after that node."
             )
         else:
             staying.insert(0, entry)
@@ -130,9 +130,11 @@ def forget_offloaded_patches(patcher: Any, key: str) -> None:
 
 def remedy_for(changes: Sequence[LoraChange]) -> str:
     """What makes these changes stay in the weights, worded to end a sentence."""
+    if any(change.scope.region for change in changes):
+        return "give the LoRA to the model's loader, for the whole picture"
     remedies = []
     if any(change.scope.has_range for change in changes):
         remedies.append("take the LoRA's range off")
     if any(change.is_on_quantised for change in changes):
         remedies.append("set on_quantised to merge in Apply LoRAs")
-    return ", and ".join(remedies) or "put it before the LoRAs that have a range"
+    return ", and ".join(remedies) or "put it before the LoRAs that have a range or a region"

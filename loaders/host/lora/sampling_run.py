@@ -6,7 +6,7 @@ the model, and puts them back when the run ends.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,9 +15,10 @@ import torch
 from ...core.wording import counted, first_few
 from ..api import host
 from ..execution import warn_in_browser
-from ..patcher.patches import LoraChange, Scope
+from ..patcher.patches import LoraChange, Region, Scope
 from .acted import note_steps
 from .model_loras import ModelLoras
+from .region_prompts import REGION, prepare_regions
 from .runtime_patches import remedy_for, runtime_patches_out
 from .step_ranges import Schedule
 
@@ -35,7 +36,7 @@ def sample_with_runtime_loras(patcher: Any) -> None:
 def _sample(sample: Any, noise: Any, latent: Any, sampler: Any, sigmas: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     levels = sigmas.tolist()
     run = SamplingRun(Schedule(levels, adds_noise=bool(noise.any()), sigma=levels[0]))
-    with run.opened(sample.class_obj):
+    with run.opened(sample.class_obj, noise):
         result = sample(noise, latent, sampler, sigmas, *args, **kwargs)
         if len(levels) > 1:  # one noise level means no step
             run.report()
@@ -50,14 +51,18 @@ class SamplingRun:
         self._models: list[_SampledModel] = []
 
     @contextmanager
-    def opened(self, guider: Any) -> Iterator[None]:
+    def opened(self, guider: Any, noise: torch.Tensor) -> Iterator[None]:
         patcher_class = host("comfy.model_patcher:ModelPatcher")
-        patchers = [value for value in vars(guider).values() if isinstance(value, patcher_class)]
+        others = [value for value in vars(guider).values() if isinstance(value, patcher_class)]
         with ExitStack() as until_the_end:
-            for patcher in patchers:
-                by_key = until_the_end.enter_context(runtime_patches_out(patcher))
+            taken = {
+                patcher: until_the_end.enter_context(runtime_patches_out(patcher))
+                for patcher in dict.fromkeys([guider.model_patcher, *others])
+            }
+            drawn = prepare_regions(guider.conds, [_regions_of(by_key) for by_key in taken.values()], noise)
+            for patcher, by_key in taken.items():
                 if by_key:
-                    self._models.append(_SampledModel(patcher, by_key, self._schedule))
+                    self._models.append(_SampledModel(patcher, by_key, self._schedule, drawn))
                     until_the_end.callback(self._models[-1].close)
             if self._models:
                 self._add_wrappers(guider.model_options)
@@ -70,6 +75,7 @@ class SamplingRun:
         for kind, wrapper in (
             (kinds.PREDICT_NOISE, self._predict_noise),
             (kinds.CALC_COND_BATCH, self._calc_cond_batch),  # for a sampler that goes around the guider
+            (kinds.APPLY_MODEL, self._apply_model),
         ):
             wrappers[kind] = {SAMPLING_KEY: [wrapper], **wrappers.get(kind, {})}
 
@@ -83,13 +89,21 @@ class SamplingRun:
         self._move_to(sigma, options)
         return calculate(model, conds, x, sigma, options)
 
+    def _apply_model(self, apply: Any, *args: Any, **kwargs: Any) -> Any:
+        """One pass. With several GPUs, each copy of the model makes its own, in its own thread."""
+        region = kwargs.pop(REGION, None)
+        for model in self._models:
+            if apply.class_obj in model.copies:
+                model.copies[apply.class_obj].enter_region(region)
+        return apply(*args, **kwargs)
+
     def _move_to(self, sigma: torch.Tensor, model_options: dict[str, Any]) -> None:
         self._schedule.move_to(float(sigma.flatten()[0]))
-        before = [model.acting for model in self._models]
+        before = [model.in_step for model in self._models]
         for model in self._models:
             model.follow_schedule()
         cache = model_options.get("transformer_options", {}).get("easycache")
-        if cache is not None and before != [model.acting for model in self._models]:
+        if cache is not None and before != [model.in_step for model in self._models]:
             cache.reset()
             cache.relative_transformation_rate = None  # reset() leaves 0, at which it would skip every later step
 
@@ -99,36 +113,42 @@ class SamplingRun:
             model.warn_of_skipped_layers()
 
 
+def _regions_of(by_key: Mapping[str, Sequence[LoraChange]]) -> list[Region]:
+    regions = dict.fromkeys(change.scope.region for changes in by_key.values() for change in changes)
+    return [region for region in regions if region]
+
+
 class _SampledModel:
     """One of a guider's models. The host makes a copy of it for each further GPU."""
 
-    def __init__(self, patcher: Any, by_key: Mapping[str, Sequence[LoraChange]], schedule: Schedule) -> None:
+    def __init__(
+        self, patcher: Any, by_key: Mapping[str, Sequence[LoraChange]], schedule: Schedule, drawn: Collection[Region]
+    ) -> None:
         self._by_key = by_key
+        self._changes = [change for changes in by_key.values() for change in changes]
+        self._changes = [change for change in self._changes if change.scope.region in (None, *drawn)]
         self._schedule = schedule
         self._to_sigma = patcher.get_model_object("model_sampling").percent_to_sigma
-        self._acted_in: dict[Scope, set[int]] = {change.scope: set() for change in self._changes()}
-        self._copies: dict[Any, ModelLoras] = {}
+        self._acted_in: dict[Scope, set[int]] = {change.scope: set() for change in self._changes}
+        self.copies: dict[Any, ModelLoras] = {}
         self._patchers = {patcher}
-        self.acting = self._scopes_in_step()
+        self.in_step = self._scopes_in_step()
         patcher.set_injections(
             SAMPLING_KEY, [host("comfy.patcher_extension:PatcherInjection")(self._bind, self._unbind)]
         )
-
-    def _changes(self) -> list[LoraChange]:
-        return [change for changes in self._by_key.values() for change in changes]
 
     def _scopes_in_step(self) -> frozenset[Scope]:
         return frozenset(scope for scope in self._acted_in if self._schedule.is_in(scope.steps, self._to_sigma))
 
     def _bind(self, patcher: Any) -> None:
         self._patchers.add(patcher)
-        if patcher.model not in self._copies:
-            self._copies[patcher.model] = ModelLoras(self._by_key)
-        self._copies[patcher.model].select(self.acting)
-        self._copies[patcher.model].bind(patcher)
+        if patcher.model not in self.copies:
+            self.copies[patcher.model] = ModelLoras(self._by_key)
+        self.copies[patcher.model].enter_step(self.in_step)
+        self.copies[patcher.model].bind(patcher)
 
     def _unbind(self, patcher: Any) -> None:
-        loras = self._copies.get(patcher.model)
+        loras = self.copies.get(patcher.model)
         if loras and loras.patcher is patcher:  # a clone that was never loaded is ejected too, when it is collected
             loras.unbind()
 
@@ -136,20 +156,20 @@ class _SampledModel:
         for patcher in list(self._patchers):
             with patcher.use_ejected():
                 patcher.remove_injections(SAMPLING_KEY)
-        for loras in self._copies.values():  # the host ejects nothing whose injection failed half way
+        for loras in self.copies.values():  # the host ejects nothing whose injection failed half way
             loras.unbind()
 
     def follow_schedule(self) -> None:
-        self.acting = self._scopes_in_step()
-        for loras in self._copies.values():
+        self.in_step = self._scopes_in_step()
+        for loras in self.copies.values():
             if loras.patcher is not None:
-                loras.select(self.acting)
-                for scope in self.acting:
+                loras.enter_step(self.in_step)
+                for scope in self.in_step:
                     self._acted_in[scope].add(self._schedule.step)
 
     def report_steps(self) -> None:
-        was_run = any(loras.patcher is not None for loras in self._copies.values())
-        for name, scope in dict.fromkeys((change.listed_as, change.scope) for change in self._changes()):
+        was_run = any(loras.patcher is not None for loras in self.copies.values())
+        for name, scope in dict.fromkeys((change.listed_as, change.scope) for change in self._changes):
             steps, cause = sorted(self._acted_in[scope]), ""
             if not was_run:
                 cause = "the guider never ran its model. Raise cfg above 1, and give each model a loader of its own."
@@ -161,12 +181,12 @@ class _SampledModel:
     def warn_of_skipped_layers(self) -> None:
         """Warn of LoRAs that should have acted, in layers that the host never ran."""
         ran: dict[str, bool] = {}
-        for loras in self._copies.values():
+        for loras in self.copies.values():
             for key, layer in loras.layers.items():
                 ran[key] = ran.get(key, False) or layer.has_run
         skipped = {}
         for key in ran:
-            changes = [change for change in self._by_key[key] if self._acted_in[change.scope]]
+            changes = [change for change in self._by_key[key] if self._acted_in.get(change.scope)]
             if changes and not ran[key]:
                 skipped[key.removesuffix(".weight")] = changes
         if skipped:

@@ -27,14 +27,35 @@ _FOR_A_SECOND_MODEL = (
 )
 
 
+@dataclass(eq=False)
+class Region:
+    """A part of the picture. The model and the prompts that one node gave have the same one."""
+
+    name: str
+    mask_shape: Shape
+    has_loras: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class Scope(NamedTuple):
     """The calls of a model in which a LoRA acts."""
 
     steps: StepRange = ALL_STEPS
+    region: Region | None = None
+
+    def __str__(self) -> str:
+        return f"in region {self.region}" if self.region else str(self.steps)
 
     @property
     def has_range(self) -> bool:
         return self.steps != ALL_STEPS
+
+    @property
+    def node(self) -> str:
+        """The title of the node that has put it on the model."""
+        return "LoRAs in a Region" if self.region else "Apply LoRAs"
 
 
 EVERY_CALL = Scope()
@@ -65,13 +86,20 @@ class LoraChanges:
     """Whether a sampler should run them as a runtime LoRA."""
 
     @property
-    def ranged(self) -> list[LoraChange]:
-        return [change for change in self.changes if change.scope.has_range]
+    def scoped(self) -> list[LoraChange]:
+        """Those that act in only some calls."""
+        return [change for change in self.changes if change.scope != EVERY_CALL]
 
-    def refuse_ranges(self, advice: str = "") -> None:
+    def refuse_scopes(self, advice_for_a_range: str = "") -> None:
         """Raise if they could not be put into a weight for good."""
-        for change in self.ranged:
-            raise WeightloomError(f"{cannot_bake(change.update.source, change.scope.steps)}{advice}")
+        for change in self.scoped:
+            name, scope = change.update.source, change.scope
+            if scope.region is None:
+                raise WeightloomError(f"{cannot_bake(name, scope.steps)}{advice_for_a_range}")
+            raise WeightloomError(
+                f"{name} acts only {scope}, which weights cannot hold. Merge or save the model from before LoRAs in a "
+                "Region. To sample with it, use one of ComfyUI's samplers, and make it the guider's first model."
+            )
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
         return self.in_float32(weight).to(weight.dtype)
@@ -132,7 +160,7 @@ def _patch_class() -> type:
             **options: object,
         ) -> torch.Tensor:
             changes, tensors = self.weights
-            changes.refuse_ranges(_FOR_A_SECOND_MODEL)  # a sampling run takes such a patch out before this
+            changes.refuse_scopes(_FOR_A_SECOND_MODEL)  # a sampling run takes such a patch out before this
             result = changes.using(tensors).in_float32(weight)
             if strength != 1:
                 result = torch.lerp(grown(weight.float(), tuple(result.shape)), result, strength)
@@ -172,7 +200,7 @@ def add_patches(patcher: Any, by_key: Mapping[str, LoraChanges]) -> None:
         patches[key] = patch_class(loaded_keys=set(), weights=(changes, changes.tensors()))
     patcher.add_patches(patches)
     for key, changes in by_key.items():
-        if not (host_applies_patches(patcher, key) or changes.ranged):  # they are small, so they are swapped whole
+        if not (host_applies_patches(patcher, key) or changes.scoped):  # they are small, so they are swapped whole
             swapped = torch.nn.Parameter(changes(patcher.get_model_object(key)), requires_grad=False)
             setattr(swapped, OURS, True)
             patcher.add_object_patch(key, swapped)
