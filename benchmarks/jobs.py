@@ -288,7 +288,7 @@ def merge_and_save() -> None:
         run("SaveModel", model=merged, filename_prefix="merged", precision="keep", layout="native")
 
 
-def steps(compute: str) -> None:
+def steps(compute: str, measure: str = "measure") -> None:
     import_pack()
     import torch
     from support import shortcuts, step_cost
@@ -300,8 +300,33 @@ def steps(compute: str) -> None:
     step_cost.write_models(BASE / "models", 2)
     with torch.inference_mode(), computing_in(compute):
         for precision in ("keep", "fp8_scaled", "int8"):
-            for label, cost in step_cost.measure(host, precision, steps=3, rounds=5, most_rounds=30).items():
+            for label, cost in getattr(step_cost, measure)(host, precision, steps=3, rounds=5, most_rounds=30).items():
                 RESULT[f"{precision}, {label}"] = vars(cost)
+
+
+def region_ram(who: str, precision: str) -> None:
+    """Under dynamic VRAM: the rise in RAM over two steps, and the time from a new mask and strength to a step."""
+    host, settings = gpu_host(dynamic=True)
+    from support import step_cost
+    from support.regions import Scene
+
+    step_cost.write_models(BASE / "models", 4)
+    with settings:
+        scene = Scene(host, host.model("wide.safetensors", precision), 32, steps=1, cfg=1.0)
+
+        def graph(strength: float, left: str):
+            rows = [{"name": f"wide_{seed}.safetensors", "strength": strength} for seed in range(step_cost.LORAS)]
+            if who == "hooks":
+                return scene.with_hooks({left: rows[:3], "right half": rows[3:]})
+            if who == "none":
+                return scene.plain
+            return scene.region(scene.region(scene.plain, left, *rows[:3]), "right half", *rows[3:])
+
+        with measured():
+            scene.sample(graph(0.7, "left half"), steps=2)
+        start = time.perf_counter()
+        scene.sample(graph(0.6, "left third"))
+        RESULT["result"] = time.perf_counter() - start
 
 
 def load_into(precision: str) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -143,7 +145,10 @@ def _has_bf16() -> bool:
 
 def _step_costs(bench: Bench, *job: str) -> dict[str, dict]:
     command = [sys.executable, *map(str, bench.job(*job))]
-    costs = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1])
+    # As a GPU's allocator does, glibc keeps what is freed. Or page faults, by the luck of the heap, add up to 20%.
+    keeping = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
+    output = subprocess.run(command, capture_output=True, text=True, check=True, env=keeping).stdout
+    costs = json.loads(output.splitlines()[-1])
     for label, cost in costs.items():
         low, high = cost["spread"]
         print(
@@ -162,6 +167,16 @@ def steps(bench: Bench) -> None:
         for label, cost in _step_costs(bench, "steps", compute).items():
             if label.endswith(("Apply LoRAs", "with ranges")):
                 target(f"{label}, a step with five LoRAs against one with none", cost["ratio"], at_most=1.15)
+
+
+def regions(bench: Bench) -> None:
+    for label, cost in _step_costs(bench, "steps", "float32", "measure_regions").items():
+        if label.endswith(("two regions", "an empty one")):
+            target(f"{label}, a pass against a plain step", cost["ratio"] / 2, at_most=1.15)
+    jobs = [("hooks", "keep"), *itertools.product(("none", "ours"), ("keep", "fp8_scaled", "int8"))]
+    commands = {", ".join(job): bench.job("region_ram", *job) for job in jobs}
+    for label, found in zip(commands, bench.compare(commands, limit=1800), strict=True):
+        print(f"  {label}: a new mask and strength, and one step: {found.result:.2f} s")
 
 
 def strengths(bench: Bench) -> None:
@@ -274,6 +289,7 @@ PARTS = {
         load,
         modules,
         steps,
+        regions,
         strengths,
         tries,
         cells,

@@ -3,10 +3,12 @@
 import statistics
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from support.random_models import BY_NAME, main_layers, random_lora, random_model, write
+from support.regions import Scene
 
 LORAS, RANK, PIXELS, TOKENS = 5, 32, 512, 512
 NO_LORA, STOCK, OURS = "no LoRA", "stock LoRA nodes", "Apply LoRAs"
@@ -46,7 +48,7 @@ def _gpu_bytes():
     return total - free
 
 
-def _time(host, model, steps):
+def _time(host, sample):
     host.management.unload_all_models()
     host.management.soft_empty_cache()
     used, moments = [_gpu_bytes()], [time.perf_counter()]
@@ -55,7 +57,7 @@ def _time(host, model, steps):
         used.append(_gpu_bytes())
         moments.append(time.perf_counter())
 
-    host.sample(model, steps=steps, size=PIXELS, tokens=TOKENS, on_step=on_step)
+    sample(on_step=on_step)
     first, *later = (after - before for before, after in zip(moments, moments[1:], strict=False))  # noqa: RUF007
     return Cost(first, statistics.median(later), max(used) - used[0])
 
@@ -71,13 +73,13 @@ def _summary(runs, label):
     return Cost(*medians, statistics.mean(ratios), noise, (min(ratios), max(ratios)), len(runs))
 
 
-def in_turns(host, models, *, steps, rounds, most_rounds):
-    """Time each model in each round, so that a slow moment slows them all. It goes on until the noise is low."""
+def in_turns(host, samplers, *, rounds, most_rounds):
+    """Time each sampler in each round, so that a slow moment slows them all. It goes on until the noise is low."""
     runs = []
     while True:
-        runs.append({label: _time(host, model, steps) for label, model in models.items()})
+        runs.append({label: _time(host, sample) for label, sample in samplers.items()})
         if len(runs) >= rounds:
-            costs = {label: _summary(runs, label) for label in models}
+            costs = {label: _summary(runs, label) for label in samplers}
             if len(runs) >= most_rounds or all(cost.noise < MOST_NOISE for cost in costs.values()):
                 return costs
 
@@ -91,4 +93,22 @@ def measure(host, precision, *, steps, rounds, most_rounds=0):
         stock = host.stock("LoraLoaderModelOnly", model=stock, lora_name=name, strength_model=0.7)
     models = {NO_LORA: base, STOCK: stock, OURS: host.ours("ApplyLoras", model=base, lora_stack=stack)[0]}
     models[RANGED] = host.ours("ApplyLoras", model=base, lora_stack=ranged)[0]
-    return in_turns(host, models, steps=steps, rounds=rounds, most_rounds=most_rounds)
+    sample = partial(host.sample, steps=steps, size=PIXELS, tokens=TOKENS)
+    samplers = {label: partial(sample, model) for label, model in models.items()}
+    return in_turns(host, samplers, rounds=rounds, most_rounds=most_rounds)
+
+
+TWO_HALVES, AND_AN_EMPTY_ONE, HOOKS = "two regions", "and an empty one", "stock hooks"
+
+
+def measure_regions(host, precision, *, steps, rounds, most_rounds=0):
+    """Two halves with five LoRAs each. The stock hooks run only on an unquantised model."""
+    scene = Scene(host, host.model("wide.safetensors", precision), PIXELS, tokens=TOKENS, steps=steps, cfg=1.0)
+    rows = [{"name": f"wide_{seed}.safetensors", "strength": 0.7} for seed in range(LORAS)]
+    halves = scene.region(scene.region(scene.plain, "left half", *rows), "right half", *reversed(rows))
+    graphs = {NO_LORA: scene.plain, TWO_HALVES: halves}
+    graphs[AND_AN_EMPTY_ONE] = scene.region(halves, torch.zeros(1, 8, 8), *rows)
+    if precision == "keep":
+        graphs[HOOKS] = scene.with_hooks({"left half": rows, "right half": rows[::-1]})
+    runs = {label: partial(scene.sample, graph) for label, graph in graphs.items()}
+    return in_turns(host, runs, rounds=rounds, most_rounds=most_rounds)
