@@ -119,10 +119,10 @@ def test_an_open_row_has_clip_strength_words_and_bars_that_write_the_text(page):
     for label, typed in (("CLIP strength", "0.4"), ("Trigger words", "my words")):
         row.get_by_label(label).fill(typed)
         page.keyboard.press("Enter")
-    row.locator("select").select_option("40")
+    row.get_by_label("Depth").select_option("40")
     settings = {"block_weights": "llm_adapter=0, 0-3=0, 11=0.5", "strength_clip": 0.4, "trigger_words": "my words"}
     assert state(page) == [{"name": INK, **settings, "depth": 40}]
-    row.locator("select").select_option("auto")
+    row.get_by_label("Depth").select_option("auto")
     expect(row.locator(".weightloom-fits")).to_be_visible()
     screenshot(page, "Open row")
     text.fill("0-20=0.5")

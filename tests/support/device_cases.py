@@ -245,6 +245,7 @@ def nodes(family, precision, held_as):
                 results[row.name] = output, row.save and digest_and_delete(row.save()), row.tolerance
             runs.append(results)
     host.reset()
+    runs[0].pop("Regions, two devices", None)  # there is only one strict device
     for name, (expected, expected_file, tolerance) in runs[0].items():
         found, found_file, _ = runs[1][name]
         assert relative_error(found, expected) < 1e-4 + tolerance, name

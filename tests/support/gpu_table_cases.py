@@ -141,9 +141,10 @@ def ram_counted_and_given_back(dynamic, option):
         if option:
             changed.setattr(f"comfy.cli_args.args.{option}", True)
         changed.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0, total=16 << 30))
-        counted, before = ram.free_ram(), model.loaded_ram_size()
+        counted, models = ram.free_ram(), host.management.loaded_models()  # an earlier case may have left one
+        before = sum(one.loaded_ram_size() for one in models)
         host.management.ensure_pin_budget(1 << 30)
-        return pinned, counted, before - model.loaded_ram_size()
+        return pinned, counted, before - sum(one.loaded_ram_size() for one in models)
 
 
 @torch.inference_mode()
