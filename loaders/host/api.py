@@ -182,6 +182,7 @@ MEMBERS: dict[str, tuple[str, ...]] = {
 # Members that we look for, and do without: those of a newer ComfyUI, and of ComfyUI-GGUF's layers and tensors.
 OPTIONAL_MEMBERS = (
     *("comfy_attention", "comfy_force_forward", "loop_boundary"),
+    "RELATIVE_PYTHON_MODULE",  # which the host gives every node class outside its nodes.py
     *("cast_bias_weight", "tensor_shape", "tensor_type"),
 )
 

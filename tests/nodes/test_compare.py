@@ -266,14 +266,14 @@ def test_a_replaced_file_is_drawn_again_and_makes_the_report_out_of_date(server)
     assert server.request("/weightloom/changed?token=from_before_a_restart") is None
 
 
-def test_a_node_is_left_out_for_what_it_does_and_not_for_its_name(server):
-    graph = colours() | {"keep": node("Keeper", image=["decode", 0], folder="kept")}
-    graph["invert"] = node("PreviewAndInvert", image=["keep", 0])
-    outputs = server.run(comparing(graph, axis("decode", "color", [0xFFFFFF, 0xFF]), image="invert"))
-    assert [float(cell.mean()) for cell in pictures(server, outputs["cells"])] == pytest.approx([0, 2 / 3])
+def test_only_a_node_that_cannot_change_the_picture_is_left_out(server):
+    graph = colours() | {"keep": node("SaveImage", images=["decode", 0], filename_prefix="kept/picture")}
+    graph["dim"] = node("PreviewAndDim", image=["keep", 0])
+    outputs = server.run(comparing(graph, axis("decode", "color", [0xFFFFFF, 0xFF]), image="dim"))
+    assert [float(cell.mean()) for cell in pictures(server, outputs["cells"])] == pytest.approx([0.5, 1 / 3], abs=0.01)
     assert len(list(server.base.glob("output/kept/*"))) == 1
     (warning,) = report_of(outputs)["warnings"]
-    assert warning.startswith("PreviewAndInvert runs for every cell")
+    assert warning.startswith("PreviewAndDim runs for every cell")
 
 
 def test_identical_cells_are_named_with_the_likely_cause(server):

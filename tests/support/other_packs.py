@@ -134,13 +134,10 @@ def PreviewAndInvert(image):
     return (1 - image,)
 
 
-@_node({"image": ("IMAGE",), "folder": ("STRING", {})}, ("IMAGE",), OUTPUT_NODE=True)
-def Keeper(image, folder):
-    """Saves under a name that does not say so, and hands its picture on."""
-    import nodes
-
-    nodes.SaveImage().save_images(image, f"{folder}/picture")
-    return (image,)
+@_node({"image": ("IMAGE",)}, ("IMAGE",), OUTPUT_NODE=True)
+def PreviewAndDim(image):
+    """Hands on a dark picture as it is, and dims a bright one."""
+    return (image / 2 if image.mean() > 0.5 else image,)
 
 
 @_node({"image": ("IMAGE",), "value": ("FLOAT", {"default": 0.0, "step": 0.01})}, ("IMAGE",))

@@ -11,7 +11,16 @@ from typing import Any
 from ...core.errors import WeightloomError
 from ..prompts import Node, Prompt, is_link, links_of, upstream_of
 from .axes import Axis, applied_together
-from .node_classes import bounds_a_loop, draws, is_ours, is_output_node, loads, takes_any_input, title_of
+from .node_classes import (
+    bounds_a_loop,
+    draws,
+    is_ours,
+    is_output_node,
+    loads,
+    only_saves_or_shows,
+    takes_any_input,
+    title_of,
+)
 
 COMPARE = "WeightloomCompare"
 Link = list[Any]
@@ -85,9 +94,9 @@ class Cells:
         return differing
 
     def possible_bypasses(self) -> list[tuple[Output, Output]]:
-        """Each output of a node that may only save or show what passes through it, with what that node is given.
+        """Each output of a node that only saves or shows, with what that node is given.
 
-        Such a node is an output node, so the workflow runs it in any case, and that run shows what it does.
+        The workflow runs such a node in any case, and that run shows which output is its input.
         """
         taken = [(self._image[0], self._image[1])]
         for node_id in self._varied:
@@ -98,7 +107,7 @@ class Cells:
             if node_id not in self._varied or any(axis.node_id == node_id for axis in self.axes):
                 continue
             varied_inputs = {link for link in links_of(self._prompt[node_id]) if link[0] in self._varied}
-            if len(varied_inputs) == 1 and is_output_node(self._prompt[node_id]):
+            if len(varied_inputs) == 1 and only_saves_or_shows(self._prompt[node_id]):
                 pairs.append((output, varied_inputs.pop()))
         return pairs
 

@@ -67,6 +67,13 @@ def is_output_node(node: Node) -> bool:
     return bool(getattr(_class_of(node), "OUTPUT_NODE", False))
 
 
+def only_saves_or_shows(node: Node) -> bool:
+    """True for one of the host's own Save and Preview nodes. What another pack's does to a picture cannot be known."""
+    module = getattr(_class_of(node), "RELATIVE_PYTHON_MODULE", None) or "nodes"
+    is_the_hosts = module.partition(".")[0] in ("nodes", "comfy_extras")
+    return is_the_hosts and is_output_node(node) and node["class_type"].startswith(("Save", "Preview"))
+
+
 def draws(node: Node) -> bool:
     """True for a sampler, a decoder and the like."""
     return not _PICTURE_TYPES.isdisjoint(_output_types(node))
