@@ -5,19 +5,17 @@ from __future__ import annotations
 import hashlib
 import mmap
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from pathlib import Path
 
+from .cache import recall, remember
 from .stored import SourceFile
 
 BLOCK_BYTES = 1 << 20
-_SHA256 = re.compile("[0-9a-f]{64}")
 _POLL_SECONDS = 0.2
 _NICENESS = 10
 
@@ -28,13 +26,6 @@ def block_buffer() -> memoryview:
     A bytearray starts just past a page, where AMD processors copy five times slower.
     """
     return memoryview(mmap.mmap(-1, BLOCK_BYTES))
-
-
-def cache_folder() -> Path:
-    """Return the folder where Weightloom keeps what it remembers between runs."""
-    from platformdirs import user_cache_dir
-
-    return Path(os.environ.get("WEIGHTLOOM_CACHE") or user_cache_dir("weightloom", appauthor=False, opinion=False))
 
 
 def sha256_of(file: SourceFile, start: int = 0, on_block: Callable[[int], None] = lambda size: None) -> str:
@@ -60,15 +51,6 @@ def civitai_note(name: str, sha256: str) -> str:
         f"Civitai will show the hash of {name} as {civitai_hash(sha256).upper()} (AutoV2). "
         f"The whole file's SHA-256 is {sha256}."
     )
-
-
-def _cache_entry(file: SourceFile) -> Path:
-    """Return the path where this file's hash is remembered. Any change to the file gives another path."""
-    with file.opened() as stream:
-        status = os.fstat(stream.fileno())
-    # A copy can restore a modification time, but not the inode's change time as well.
-    identity = ascii((os.path.realpath(file.path), file.size, file.modified, status.st_ino, status.st_ctime_ns))
-    return cache_folder() / "hashes" / hashlib.sha256(identity.encode()).hexdigest()
 
 
 def _give_way() -> None:
@@ -132,13 +114,9 @@ class SourceHashes:
             raise _StoppedError
 
     def _hash(self, file: SourceFile) -> str:
-        entry = _cache_entry(file)
-        with suppress(OSError, ValueError):
-            digest = entry.read_text("ascii")
-            if _SHA256.fullmatch(digest):
-                return digest
-        digest = sha256_of(file, on_block=self._check_stopped)
-        with suppress(OSError):  # a cache that cannot be written only costs time
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            entry.write_text(digest, "ascii")
+        key = [os.path.realpath(file.path), file.state]
+        digest: str | None = recall("hashes", key)
+        if digest is None:
+            digest = sha256_of(file, on_block=self._check_stopped)
+            remember("hashes", key, digest)
         return digest

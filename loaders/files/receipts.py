@@ -5,17 +5,13 @@ A receipt is kept in the cache, and not in the output, whose bytes do not depend
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import WeightloomError
-from .hashes import cache_folder
+from .cache import recall, remember
 from .stored import SourceFile
 
 
@@ -37,30 +33,21 @@ class Receipt:
         return all(_state_of(Path(path)) == state for path, state in self.files.items())
 
     def store(self, job: object) -> None:
-        """Keep it, whole or not at all. `job` is any value whose repr tells the job from every other."""
-        place = _place_of(job)
-        with suppress(OSError):  # without it, a second run refuses or does the work again
-            place.parent.mkdir(parents=True, exist_ok=True)
-            draft = place.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps(asdict(self), default=str), "ascii")
-            draft.replace(place)
+        """Keep it. `job` is any value whose repr tells the job from every other."""
+        remember("receipts", job, asdict(self))
 
 
 def find_receipt(job: object) -> Receipt | None:
     """The receipt of the same job, unless there is none or any of its files has changed since."""
-    try:
-        receipt = Receipt(**json.loads(_place_of(job).read_text("ascii")))
-    except (OSError, ValueError, TypeError):
+    fields = recall("receipts", job)
+    if fields is None:
         return None
+    receipt = Receipt(**fields)
     return receipt if receipt.is_current() else None
 
 
-def _place_of(job: object) -> Path:
-    return cache_folder() / "receipts" / hashlib.sha256(ascii(job).encode()).hexdigest()
-
-
 def _state_of(path: Path) -> str:
-    """The size and the time of a file, or of each file in a folder."""
+    """The state of a file, or of each file in a folder."""
     try:
         files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
         return ascii([SourceFile.at(file) for file in files])

@@ -6,7 +6,6 @@ delete it at any time, and a change since the header was read is noticed.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -61,22 +60,30 @@ class SourceFile:
     size: int
     modified: int
     """The modification time, in nanoseconds."""
+    inode: int
+    status_changed: int
+    """A copy can restore a modification time, but not the inode and this time as well."""
 
     @classmethod
     def at(cls, path: Path) -> SourceFile:
-        """Record the file's size and modification time as they are now."""
+        """Record the file as it is now."""
         try:
             status = path.stat()
         except OSError as error:
             raise unreadable(path, error) from error
-        return cls(path, status.st_size, status.st_mtime_ns)
+        return cls(path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+
+    @property
+    def state(self) -> list[int]:
+        """What tells it from any other file that has had its path, as JSON data."""
+        return [self.size, self.modified, self.inode, self.status_changed]
 
     @property
     def name(self) -> str:
         return display_name(self.path)
 
     def changed(self) -> bool:
-        """True if the file is gone, or has another size or modification time than it had."""
+        """True if the file is gone, has been written to, or has been replaced."""
         try:
             return SourceFile.at(self.path) != self
         except WeightloomError:
@@ -88,10 +95,9 @@ class SourceFile:
         try:
             with open(self.path, "rb", buffering=0) as file:
                 yield file
-                status = os.fstat(file.fileno())
         except OSError as error:
             raise unreadable(self.path, error) from error
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+        if self.changed():
             raise SourceChangedError(self.name)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:

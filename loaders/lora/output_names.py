@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from ..core.errors import WeightloomError
+from ..files.cache import cache_folder, recall, remember
 from ..files.formats import SAFETENSORS_LENGTH_BYTES
-from ..files.hashes import cache_folder
 from ..files.limits import MAX_HEADER_BYTES
 from ..files.stored import SourceFile
 
@@ -19,31 +18,26 @@ _FIELD = re.compile(rb'(?<!\\)"ss_output_name"\s*:\s*("(?:[^"\\]|\\.){0,1000}")'
 
 
 @cache
-def _remembered(file: Path) -> dict[str, list[object]]:
-    """By path: the size and the time of the file that was read, and its name."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(file.read_bytes()))
-    return {}
+def _remembered(folder: Path) -> dict[str, list[object]]:
+    """By path: the state of the file that was read, and its name. It is read once for each cache folder."""
+    return recall("output names", None) or {}
 
 
 def output_names(paths: Sequence[Path]) -> list[str]:
     """Return each file's ss_output_name. It is empty for a file that has none or cannot be read."""
-    cache_file = cache_folder() / "output names.json"
-    remembered = _remembered(cache_file)
+    remembered = _remembered(cache_folder())
     names, has_learnt = [], False
     for path in paths:
         try:
             file = SourceFile.at(path)
-            if remembered.get(str(path), [])[:2] != [file.size, file.modified]:
-                remembered[str(path)] = [file.size, file.modified, _read(file)]
+            if remembered.get(str(path), [None])[0] != file.state:
+                remembered[str(path)] = [file.state, _read(file)]
                 has_learnt = True
-            names.append(str(remembered[str(path)][2]))
+            names.append(str(remembered[str(path)][1]))
         except WeightloomError:
             names.append("")
     if has_learnt:
-        with suppress(OSError):  # a cache that cannot be written only costs time
-            cache_file.parent.mkdir(parents=True, exist_ok=True)
-            cache_file.write_text(json.dumps(dict(remembered)), "ascii")
+        remember("output names", None, dict(remembered))
     return names
 
 

@@ -17,6 +17,7 @@ import weightloom
 from weightloom import WeightloomError
 from weightloom.loaders.cli import run
 from weightloom.loaders.files import hashes
+from weightloom.loaders.files.cache import cache_folder
 from weightloom.loaders.lora import output_names
 
 LORA = random_lora(main_layers("anima"))
@@ -76,7 +77,7 @@ def test_a_file_is_hashed_only_once_that_output_is_used_and_a_replaced_one_is_no
         return server.run(graph | {"look": node("PreviewAny", source=["loras", slot])})["look"]["text"][0]
 
     def remembered():
-        return {entry.read_text() for entry in (hashes.cache_folder() / "hashes").glob("*")}
+        return "".join(entry.read_text() for entry in (cache_folder() / "hashes").glob("*"))
 
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     assert output(1) == "first" and digest not in remembered()

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from support.miniature import WEIGHTS
 
 from weightloom.loaders.core.version import VERSION
-from weightloom.loaders.files.hashes import cache_folder
+from weightloom.loaders.files.cache import cache_folder
 
 if sys.version_info >= (3, 11):
     import tomllib
