@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ...core.checksum import checksum
 from ...core.report import Report
@@ -15,10 +16,10 @@ from ...families.attention_config import is_attention_config
 from ...families.checkpoint import Checkpoint
 from ...families.generic import is_marker
 from ...families.identify import check
-from ...files.stored import FileWeight
+from ...files.stored import FileWeight, SourceFile
 from ...quant.precision import Precision
 from ...quant.quantised import Quantised
-from ...recipe.tree import EDITED, IN_MEMORY, Opaque
+from ...recipe.tree import EDITED, IN_MEMORY, Opaque, files_in
 from ..loading.edits import LoadRecord, differs, unless_edited
 from ..loading.origin import ORIGIN, Origin
 from ..patcher.live import Live
@@ -29,6 +30,8 @@ from .stock_files import stock_source
 _EDITS_NAMED = 3
 _TOKENIZERS = ("spiece_model", "tekken_model", "tokenizer_json")
 _OFTEN_UNLOADED = (".logit_scale", ".transformer.text_projection.weight")
+_compared_with: WeakKeyDictionary[Any, list[SourceFile]] = WeakKeyDictionary()
+"""For each model from a stock loader, the files that were last found to be the ones that it has mapped."""
 
 
 class _AlsoMapped(FileWeight):
@@ -164,6 +167,12 @@ def _from_stock_loader(in_memory: Checkpoint, patcher: Any, report: Report) -> C
     source = stock_source(in_memory, patcher)
     if source is None:
         return in_memory
+    if not _is_the_mapped_file(source, in_memory, patcher.model):
+        report.warn(
+            f"{source.name} was replaced on disk after loading, so the weights in memory were used, without its "
+            "licence and other details. Run the loader again to use the new file."
+        )
+        return in_memory
     in_memory = _without_unloaded(in_memory, source)
     # The host renames some models' weights as it loads them, and passes over tensors that it has no use for.
     used = {}
@@ -178,6 +187,24 @@ def _from_stock_loader(in_memory: Checkpoint, patcher: Any, report: Report) -> C
     if _was_cast_to_fp8(source, in_memory):
         loaded_as = Precision("fp8_scaled")
     return replace(result, loaded_as=loaded_as)
+
+
+def _is_the_mapped_file(source: Checkpoint, in_memory: Checkpoint, model: Any) -> bool:
+    """Whether each tensor that the host has mapped is the file's. A map outlives a file that is replaced."""
+    files = files_in(source.recipe)
+    if _compared_with.get(model) == files:
+        return True
+    for name, live in in_memory.weights.items():
+        original = source.weights.get(name)
+        if isinstance(live, Quantised) and isinstance(original, Quantised):
+            live, original = live.data, original.data
+        if original is None or not isinstance(live, Plain) or not is_still_mapped(live):
+            continue
+        is_stored_alike = isinstance(original, Plain) and original.dtype == live.dtype
+        if _has_other_bytes(live, original) if is_stored_alike else differs(original, live, live.dtype, live.rows):
+            return False
+    _compared_with[model] = files
+    return True
 
 
 def _without_unloaded(in_memory: Checkpoint, source: Checkpoint) -> Checkpoint:
