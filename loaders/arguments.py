@@ -197,6 +197,11 @@ def _inspect_command(command: argparse.ArgumentParser) -> None:
     either.add_argument("--hash", action="store_true", help="read each file whole, for the hash that Civitai shows")
 
 
+def _add_keep_training(command: argparse.ArgumentParser) -> None:
+    about = "keep what the trainer recorded, such as folders and captions; not for a file that you share"
+    command.add_argument("--keep-training", action="store_true", help=about)
+
+
 def _add_each(command: argparse.ArgumentParser) -> None:
     about = "save each file, and each in a folder, on its own into the folder OUT; skips what is done"
     command.add_argument("--each", action="store_true", help=about)
@@ -205,7 +210,7 @@ def _add_each(command: argparse.ArgumentParser) -> None:
 def _edit_command(command: argparse.ArgumentParser) -> None:
     _add_save_options(command)
     command.add_argument("source", metavar="FILE")
-    about = "a field to take out; or workflow, with its prompt; or training, for its folders, captions and settings"
+    about = "a field to take out; or workflow; or recipe; or training, for its folders, captions and settings"
     command.add_argument("--remove", action="append", default=[], metavar="KEY", help=about)
 
 
@@ -215,6 +220,7 @@ def _convert_command(command: argparse.ArgumentParser) -> None:
     _add_device(command)
     command.add_argument("sources", nargs="+", metavar="SOURCE")
     _add_each(command)
+    _add_keep_training(command)
     _add_lora_options(command)
     command.add_argument("--llm-adapter", metavar="FILE", help="take Anima's LLM adapter from this file")
     command.add_argument("--component", help="which model to take from a file that holds several, such as vae")
@@ -249,6 +255,7 @@ def _lora_command(command: argparse.ArgumentParser) -> None:
     _add_save_options(command)
     command.add_argument("lora", nargs="+", action=_AddLoras, metavar="LORA[:STRENGTH]")
     _add_each(command)
+    _add_keep_training(command)
     _add_lora_options(command)
     command.add_argument("--model", metavar="BASE", help="the model that they are for; DoRA and OFT need it")
     command.add_argument("--text-encoder", metavar="FILE", help="the same for their text-encoder layers")
@@ -268,6 +275,7 @@ def _repack_command(command: argparse.ArgumentParser) -> None:
     command.add_argument("--precision", default="keep", choices=("keep", *PLAIN))
     command.add_argument("sources", nargs="+", metavar="[PREFIX=]SOURCE[:PRECISION]")
     command.add_argument("--remove-sources", action="store_true", help="delete shards and indexes once OUT is verified")
+    _add_keep_training(command)
 
 
 def _verify_command(command: argparse.ArgumentParser) -> None:

@@ -56,7 +56,7 @@ def _progress_bar() -> Iterator[Progress]:
 def _convert(args: argparse.Namespace, progress: Progress) -> Report:
     from .jobs.api import convert
 
-    options = given(args, "llm_adapter", "component", "text_encoder", "vae", "device")
+    options = given(args, "llm_adapter", "component", "text_encoder", "vae", "device", "keep_training")
     options |= format_keywords(args) | save_keywords(args)
     return convert(args.sources[0], args.out, loras=_loras(args), progress=progress, **options)
 
@@ -81,7 +81,8 @@ def _rebuild(args: argparse.Namespace, progress: Progress) -> Report:
 def _save_lora(args: argparse.Namespace, progress: Progress) -> Report:
     from .jobs.new_loras import save_lora
 
-    options = given(args, "model", "text_encoder", "rank", "max_size", "diffs", "names", "device") | save_keywords(args)
+    options = given(args, "model", "text_encoder", "rank", "max_size", "diffs", "names", "device", "keep_training")
+    options |= save_keywords(args)
     return save_lora(_loras(args), args.out, progress=progress, **options)
 
 
@@ -109,7 +110,7 @@ def _repack(args: argparse.Namespace, progress: Progress) -> Report:
             parts.append(Part(text))
         else:
             parts.append(Part(match["source"], match["prefix"] or "", match["cast"]))
-    options = given(args, "precision", "remove_sources") | save_keywords(args)
+    options = given(args, "precision", "remove_sources", "keep_training") | save_keywords(args)
     return repack(parts, args.out, progress=progress, **options)
 
 

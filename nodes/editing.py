@@ -14,9 +14,7 @@ from .writing import Writer
 class WeightloomEditFile(Writer):
     ID = "WeightloomEditFile"
     TITLE = "Edit File"
-    ABOUT = (
-        "Save a copy of a model or LoRA with another title or other trigger words, or without its workflow or training."
-    )
+    ABOUT = "Save a copy of a model or LoRA with another title or other trigger words, or without what is private."
     ALIASES = ("edit metadata", "trigger words", "rename", "remove workflow", "strip metadata", "title", "thumbnail")
     FILES = {"file_name": "anything"}
 
@@ -38,7 +36,9 @@ class WeightloomEditFile(Writer):
     def inputs(cls) -> list[Any]:
         tooltip = "Take out what the trainer recorded: your folders, captions and settings. The LoRA works as before."
         remove_training = io.Boolean.Input("remove_training", default=False, optional=True, tooltip=tooltip)
-        return [*super().inputs(), remove_training]
+        tooltip = "Take out the names and hashes of the files that it was made from. Their licences and credits stay."
+        remove_recipe = io.Boolean.Input("remove_recipe", default=False, optional=True, tooltip=tooltip)
+        return [*super().inputs(), remove_training, remove_recipe]
 
     @classmethod
     def validate_inputs(cls, filename_prefix: object, save_when: object = None, file_name: object = None) -> bool | str:
@@ -46,5 +46,5 @@ class WeightloomEditFile(Writer):
 
     @classmethod
     def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:
-        removals = [name for name in ("workflow", "training") if inputs.get(f"remove_{name}")]
+        removals = [name for name in ("workflow", "training", "recipe") if inputs.get(f"remove_{name}")]
         edit_file(request, cls.path("file_name", inputs), inputs["file_name"], removals)

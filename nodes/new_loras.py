@@ -74,6 +74,10 @@ class WeightloomSaveLora(Writer):
         ]
 
     @classmethod
+    def inputs(cls) -> list[Any]:
+        return [*super().inputs(), cls.keep_training_input()]
+
+    @classmethod
     def write(cls, request: SaveRequest, inputs: dict[str, Any]) -> None:
         loras = loras_in(inputs["lora_stack"], request.report)
         save_stack(request, loras, inputs.get("base_model"), inputs.get("base_clip"), _lora_format(inputs))

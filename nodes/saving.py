@@ -173,6 +173,10 @@ class WeightloomConvert(_ModelWriter):
         ]
 
     @classmethod
+    def inputs(cls) -> list[Any]:
+        return [*super().inputs(), cls.keep_training_input()]
+
+    @classmethod
     def validate_inputs(
         cls,
         filename_prefix: object,

@@ -12,7 +12,7 @@ from ..loaders.core.report import Report
 from ..loaders.host.graph import running_node_id
 from ..loaders.host.saving.request import SaveRequest
 from ..loaders.host.saving.workflow import Embedded, embedded_workflow
-from ..loaders.recipe.model_card import THUMBNAIL_FIELD, read_card
+from ..loaders.recipe.model_card import THUMBNAIL_FIELD, read_card, thumbnail_without_text
 from ..loaders.sinks.options import SaveOptions
 from .common import Node
 from .model_card import Card
@@ -75,7 +75,8 @@ class Writer(Node):
         if inputs.get(SAVE_WHEN) == WHEN_PRESSED:
             report.summary = "Not saved by a run. Press Save to keep it."
             return []
-        options = SaveOptions(card=_checked_card(inputs.get("card") or {}))
+        card = _checked_card(inputs.get("card") or {})
+        options = SaveOptions(card=card, keep_training=inputs.get("keep_training", False))
         always_numbered = inputs.get("add_number", _ALWAYS) == _ALWAYS
         is_pressed = inputs.get(SAVE_WHEN) == NOW
         workflow = cls._workflow() if inputs.get("embed_workflow") else Embedded()
@@ -111,6 +112,13 @@ class Writer(Node):
         return io.Boolean.Input("embed_workflow", default=False, optional=True, advanced=True, tooltip=tooltip)
 
     @classmethod
+    def keep_training_input(cls) -> Any:
+        tooltip = (
+            "Keep what the trainer recorded, such as folders and captions. Leave it off for a file that you share."
+        )
+        return io.Boolean.Input("keep_training", default=False, optional=True, advanced=True, tooltip=tooltip)
+
+    @classmethod
     def card_input(cls) -> Any:
         return Card.Input("card", optional=True, tooltip="Your title, name and picture for the file, from Model Card.")
 
@@ -129,6 +137,7 @@ class Writer(Node):
 def _checked_card(card: dict[str, Any]) -> dict[str, str]:
     """Check a model card again, since any pack can make one. Its thumbnail must be data by now, and never a path."""
     checked = read_card({key: value for key, value in card.items() if "thumbnail" not in key.lower()})
-    if str(card.get(THUMBNAIL_FIELD)).startswith("data:"):
-        checked[THUMBNAIL_FIELD] = card[THUMBNAIL_FIELD]
+    thumbnail = thumbnail_without_text(str(card.get(THUMBNAIL_FIELD, "")))
+    if thumbnail:
+        checked[THUMBNAIL_FIELD] = thumbnail
     return checked

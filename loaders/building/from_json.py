@@ -17,6 +17,7 @@ from ..quant.precision import Precision
 from ..recipe.as_json import COMPANIONS, HOST_NAMES, INPUT_LETTERS, INTO_ENCODERS, SaveRecipe
 from ..recipe.lora import Lora, check_count
 from ..recipe.lora_export import NAMES, Extracted, LoraFormat, Stacked
+from ..recipe.metadata import KEEP_TRAINING, RESULT_HASH
 from ..recipe.tree import (
     DEFAULT_DENSITY,
     EDITED,
@@ -33,7 +34,7 @@ from ..recipe.tree import (
 Locate = Callable[[str, Sequence[Mapping[str, Any]]], Path]
 """Finds a source, given its name and the name, SHA-256 and perhaps size of each of its files."""
 
-_AT_THE_TOP = ("format_version", "family", "card")
+_AT_THE_TOP = ("format_version", "family", "card", KEEP_TRAINING, RESULT_HASH)
 _IN_A_SOURCE = ("source", "files", "credit", "licence", "made_from")
 _ON_ANY_MODEL = ("loras", INTO_ENCODERS, EDITED, PATCHED, RENAMED)
 _SIDECARS = ("tokenizer", "config")
@@ -162,6 +163,8 @@ def _check_top(fields: _Fields, what: str, *keys: str) -> None:
     fields.allow_only(what, *_AT_THE_TOP, *keys)
     fields.get("family", str)
     fields.get("card", dict, {})
+    fields.get(KEEP_TRAINING, bool, False)
+    fields.get(RESULT_HASH, str, "")
 
 
 def _read_precision(fields: _Fields) -> Precision:

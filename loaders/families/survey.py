@@ -66,7 +66,7 @@ class Contents:
 
     @property
     def is_lora(self) -> bool:
-        return not self.found and len(self.sets) == 1 and _is_lora(self.sets[0].weights)
+        return not self.found and len(self.sets) == 1 and holds_a_lora(self.sets[0].weights)
 
     def of(self, families: Collection[Family]) -> Found | None:
         """Return the model of the most preferred of these families that the source holds. Two of it are an error."""
@@ -84,7 +84,7 @@ class Contents:
         return models[0]
 
 
-def _is_lora(names: Iterable[str]) -> bool:
+def holds_a_lora(names: Iterable[str]) -> bool:
     """True if the names look like an adapter's. It judges loosely, so that one of an unknown type is refused as one."""
     names = list(names)
     if relative_in(names):

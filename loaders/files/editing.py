@@ -15,6 +15,11 @@ Changes = Mapping[str, str | None]
 """The new text of each field that changes. None takes it out."""
 
 
+def applied(metadata: Mapping[str, str], changes: Changes) -> dict[str, str]:
+    """Return a header's fields as they are after these changes."""
+    return {key: value for key, value in {**metadata, **changes}.items() if value is not None}
+
+
 def edited_header(container: Container, changes: Changes) -> bytes:
     """Return everything that comes before the first tensor. Tensors' positions count from its end, and so hold."""
     if not changes:
@@ -22,7 +27,7 @@ def edited_header(container: Container, changes: Changes) -> bytes:
     if container.is_gguf:
         return _gguf_header(container, changes)
     tensors, _, _ = unchecked_header(container.file)
-    metadata = {key: value for key, value in {**container.metadata, **changes}.items() if value is not None}
+    metadata = applied(container.metadata, changes)
     return framed(json.dumps({"__metadata__": metadata, **tensors}, separators=(",", ":")).encode("ascii"))
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import bisect
-import filecmp
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..core.report import Report
 from .container import SUFFIXES
+from .previews import WORKFLOW_MARK, without_text
 from .shards import is_index
 from .staging import staged
 
@@ -40,15 +39,21 @@ def sidecars_of(model: Path, sorted_names: Sequence[str]) -> list[Path]:
 
 
 def copy_sidecar(source: Path, target: Path, report: Report, *, force: bool) -> None:
-    """Copy one beside a new file, unless it would say something untrue of that file."""
+    """Copy one beside a new file, unless it would say something untrue of that file. A picture loses its text."""
+    content = source.read_bytes()
     is_text = source.name.lower().endswith(_TEXT_ENDINGS)
-    if source.suffix == ".sha256" or (is_text and _DESCRIBES_THE_BYTES.search(source.read_bytes())):
+    copy = content if is_text else without_text(content) or content
+    if source.suffix == ".sha256" or (is_text and _DESCRIBES_THE_BYTES.search(content)):
         report.warn(f"{source.name} was not copied, since it holds the old file's hash, size or path.")
-    elif target.exists() and filecmp.cmp(source, target):
+    elif WORKFLOW_MARK in copy:
+        report.warn(f"{source.name} was not copied, since it holds a workflow.")
+    elif target.exists() and target.read_bytes() == copy:
         return
     elif target.exists() and not force:
         report.warn(f"{source.name} was not copied, since another {target.name} is there.")
     else:
-        with staged(target, source.stat().st_size) as draft:
-            shutil.copyfile(source, draft.path)
+        with staged(target, len(copy)) as draft:
+            draft.path.write_bytes(copy)
             draft.path.replace(target)
+        if copy != content:
+            report.note(f"{source.name} was copied without the text inside it, such as a workflow or a prompt.")

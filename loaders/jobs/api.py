@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..building.build import build
@@ -97,14 +98,16 @@ def convert(
     text_encoder: Source | None = None,
     vae: Source | None = None,
     device: str = "cpu",
+    keep_training: bool = False,
     **save_keywords: Unpack[SaveKeywords],
 ) -> Report:
     """Merge `loras` into `source`, round once to `precision`, and write the verified result to `out`.
 
-    With a `text_encoder` and a `vae` it is an all-in-one checkpoint. It also takes `force`, `progress` and `metadata`.
+    With a `text_encoder` and a `vae` it is an all-in-one checkpoint. `keep_training` keeps what its trainer recorded.
+    It also takes `force`, `progress` and `metadata`.
     """
     model_format = ModelFormat(Precision(precision, keep_layers, convrot, fast_fp8), layout, prefix)
-    options = SaveOptions.from_keywords(device, **save_keywords)
+    options = replace(SaveOptions.from_keywords(device, **save_keywords), keep_training=keep_training)
     loras = as_loras(loras)
     output = _output(out, model_format, options, [source, llm_adapter, text_encoder, vae], loras)
     recipe = with_loras(FromFile(source, families_for(component), llm_adapter), loras)

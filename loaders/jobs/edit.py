@@ -10,18 +10,18 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.wording import first_few, size_text
 from ..files.container import GGUF_SUFFIX, Container, open_container
-from ..files.editing import Changes
+from ..files.editing import Changes, applied
 from ..files.output import CONFIG, SUFFIX, Output
 from ..files.shards import open_set
 from ..files.sidecars import copy_sidecar
 from ..files.sources import Source, has_library_name, locate, one_set
 from ..files.stored import display_name
 from ..lora.sidecars import sidecar_picture, sidecar_triggers
-from ..recipe.metadata import TRIGGER_FIELD, provenance_of
+from ..recipe.metadata import RECIPE_FIELD, TRIGGER_FIELD, WORKFLOW_FIELDS, provenance_of
 from ..recipe.model_card import SPEC
 from ..sinks.options import SaveKeywords, SaveOptions
 from ..sinks.save_job import SaveJob, start_save
-from .edited_fields import applied, asked_changes, from_sidecars, own_fields
+from .edited_fields import asked_changes, from_sidecars, own_fields, plain_thumbnail
 from .verify import check_if_ours
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ def edit(
 ) -> Report:
     """Write a copy of a model or LoRA with the fields in `metadata` replaced, and those in `remove` taken out.
 
-    An empty value takes its field out too. Removing `workflow` also removes `prompt`, and `training` removes what the
-    trainer recorded of its folders, captions and settings.
+    An empty value takes its field out too. Removing `workflow` also removes `prompt`, `training` removes what the
+    trainer recorded of its folders, captions and settings, and `recipe` leaves only its licences and credits.
     It also takes `force` and `progress`.
     """
     options = SaveOptions.from_keywords(**save_keywords)
@@ -83,8 +83,10 @@ def save_edited(job: SaveJob, container: Container, removals: Sequence[str]) -> 
     job.output.check([file])
     asked = asked_changes(container, job.options.card, removals, report)
     check_if_ours(container, lambda size: job.advance())
+    if asked:
+        asked = {**plain_thumbnail(container.metadata), **asked}
     changes = {**from_sidecars(container, asked, removals, report), **asked}
-    changes |= own_fields(container, changes, asked, report, lambda size: job.advance())
+    changes |= own_fields(container, changes, job.options.card, report, lambda size: job.advance())
 
     with job.staging(file.size) as path:
         job.copy_file(container, changes, path)
@@ -115,13 +117,19 @@ def _report_changes(changes: Changes, report: Report, *, is_exact_copy: bool) ->
 
 
 def _warn_of_mentions(metadata: Mapping[str, str], changes: Changes, report: Report) -> None:
-    """Warn where a removed field of the model card is part of another text, such as a description."""
+    """Warn where a removed field of the model card, or its old trigger words, are still part of another text."""
     edited = applied(metadata, changes)
     for key, old in metadata.items():
-        if key not in edited and key.startswith(SPEC) and len(old) >= _SHORTEST_MENTION:
+        is_gone = key not in edited or (key == TRIGGER_FIELD and old not in edited[key])
+        if is_gone and key.startswith(SPEC) and len(old) >= _SHORTEST_MENTION:
             others = [other for other, value in edited.items() if old in value]
             if others:
                 report.warn(f"{old[:60]!r} is still part of {first_few(others)}. Change or remove that too.")
+    if RECIPE_FIELD in metadata and RECIPE_FIELD not in edited:
+        if any(key in edited for key in WORKFLOW_FIELDS):
+            report.warn("Its workflow still names its source files. Remove that too.")
+        else:
+            report.note("It names no source file now. It keeps their licences and credits, and its trigger words.")
 
 
 def _see_to_sidecars(source: Path, saved: Path, changes: Changes, report: Report) -> None:

@@ -23,6 +23,7 @@ from ..families.relatives import relative_in
 from ..families.sizing import sizes_of
 from ..families.survey import Contents, Found, Opened, survey
 from ..files.hashes import SourceHashes, civitai_note
+from ..files.proof import HASH_FIELD
 from ..files.shards import Tensors
 from ..files.sources import Source, models_in
 from ..lora.file import LoraFile, describe_modules, read_lora, unknown_type
@@ -32,7 +33,7 @@ from ..lora.peft import read_config
 from ..lora.scaling import Scaling
 from ..lora.sidecars import triggers_of
 from ..recipe.as_text import recipe_lines
-from ..recipe.metadata import RECIPE_FIELD, credit_of, read_recipe, trigger_words, with_triggers
+from ..recipe.metadata import RECIPE_FIELD, RESULT_HASH, credit_of, read_recipe, trigger_words, with_triggers
 from ..recipe.tree import FromFile
 
 _SHOWN_KEY_CHARACTERS = 60
@@ -218,6 +219,8 @@ def _describe_files(contents: Contents, main_tensors: Tensors, result: Inspectio
     for tensors in contents.sets:
         result.bytes += sum(shard.size for shard in tensors.shards)
     result.recipe = read_recipe(main_tensors.metadata, report)
+    if result.recipe and HASH_FIELD in main_tensors.metadata and result.recipe.get("layout") != "diffusers":
+        result.recipe[RESULT_HASH] = main_tensors.metadata[HASH_FIELD]
     result.metadata = main_tensors.metadata
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..building.build import build
@@ -35,17 +36,18 @@ def save_lora(
     diffs: bool = True,
     device: str = "cpu",
     names: str = "comfyui",
+    keep_training: bool = False,
     **save_keywords: Unpack[SaveKeywords],
 ) -> Report:
     """Write `loras` as one plain LoRA, to be used at strength 1. With no `rank` and no `max_size` it is exact.
 
     `model` and `text_encoder` are needed only by types that depend on the weights, such as DoRA.
-    `names` is comfyui, kohya, diffusers or source.
+    `names` is comfyui, kohya, diffusers or source. `keep_training` keeps what the trainer recorded.
     It also takes `force`, `progress` and `metadata`.
     """
     stack = as_loras(loras)
     lora_format = LoraFormat(rank, read_size(max_size), diffs, names)
-    options = SaveOptions.from_keywords(device, **save_keywords)
+    options = replace(SaveOptions.from_keywords(device, **save_keywords), keep_training=keep_training)
     output = Output.at(out, force=options.force, named=[model, text_encoder, *(lora.source for lora in stack)])
     base_model = None if model is None else FromFile(model)
     base_encoder = None if text_encoder is None else FromFile(text_encoder, _families_for("text_encoder"))

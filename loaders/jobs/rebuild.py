@@ -23,7 +23,7 @@ from ..files.stored import SourceFile, display_name
 from ..quant.precision import Precision
 from ..recipe.as_json import Json
 from ..recipe.lora import OtherModel
-from ..recipe.metadata import FORMAT_VERSION, RECIPE_FIELD, is_made_anew
+from ..recipe.metadata import FORMAT_VERSION, KEEP_TRAINING, RECIPE_FIELD, RESULT_HASH, WORKFLOW_FIELDS, is_made_anew
 from ..recipe.model_card import read_card
 from ..recipe.tree import Recipe
 from ..sinks.model_file import save_model
@@ -52,13 +52,19 @@ def rebuild(
     path = locate(source)
     options = SaveOptions.from_keywords(device, **save_keywords)
     recipe, header = _recipe_in(path)
+    stated_hash = recipe.get(RESULT_HASH)
     _refuse_newer(recipe, path.name)
     if precision is not None:
         recipe = _at_precision(recipe, precision, path.name)
     folders = _search_folders(search) or [path.parent]
     is_folder = recipe.get("layout") == "diffusers"
     output = Output.at(out, force=options.force, named=[path], folder=is_folder, gguf=not _is_lora(recipe))
-    options = replace(options, card={**_card_in(recipe), **options.card})
+    options = replace(
+        options,
+        card={**_card_in(recipe), **options.card},
+        workflow={key: text for key, text in (header or {}).items() if key in WORKFLOW_FIELDS},
+        keep_training=recipe.get(KEEP_TRAINING) is True,
+    )
 
     with SourceHashes() as hashes:
         finder = SourceFinder(folders, hashes, options.progress)
@@ -68,8 +74,12 @@ def rebuild(
         else:
             _rebuild_model(job, recipe, finder, path.name)
     job.report_for_publishing()
-    if header and precision is None and output.path.is_file() and path.is_file():
+    if precision is not None or is_folder:
+        job.report.note("It was not compared with the original, since it is a folder or has a precision of your own.")
+    elif header and path.is_file():
         _compare(path, output.path, device, job.report)
+    else:
+        _compare_hash(stated_hash, output.path, job.report)
     return job.report
 
 
@@ -173,7 +183,7 @@ def _card_in(recipe: Json) -> dict[str, str]:
 
 
 def _original(recipe: Json, header: Mapping[str, str] | None, finder: SourceFinder) -> Original:
-    unversioned = {key: value for key, value in recipe.items() if key != "format_version"}
+    unversioned = {key: value for key, value in recipe.items() if key not in ("format_version", RESULT_HASH)}
     if header is None:
         return Original(unversioned, None, finder.refuse_others)
     inherited = {key: value for key, value in header.items() if not is_made_anew(key)}
@@ -188,6 +198,22 @@ def _compare(original: Path, rebuilt: Path, device: str, report: Report) -> None
     from .comparison import report_difference  # which imports torch
 
     report_difference(original, rebuilt, device, report)
+
+
+def _compare_hash(stated: object, rebuilt: Path, report: Report) -> None:
+    """Say whether the new file's data has the hash that a shared recipe states."""
+    if not stated:
+        report.warn(
+            f"The recipe has no {RESULT_HASH}, so the result could not be compared with the original. "
+            "A recipe from weightloom inspect --json has one."
+        )
+    elif str(stated).strip().lower() == open_container(rebuilt).metadata[HASH_FIELD]:
+        report.note("Its tensors are exactly those of the file that the recipe came from.")
+    else:
+        report.warn(
+            "Its tensors are not exactly those of the file that the recipe came from. Unless the recipe was edited, "
+            "that file was made on another kind of device, or by another version of Weightloom. Try another --device."
+        )
 
 
 def _contents_of(path: Path) -> tuple[str | None, dict[str, object]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from ..core.weights import Plain, Stored
 from ..core.wording import counted, first_few, size_text
 from ..families.all_in_one import stock_objection
 from ..families.identify import find_components
+from ..families.survey import holds_a_lora
 from ..files.container import open_container
 from ..files.output import Output, remove_source
 from ..files.proof import PROOF_FIELD
@@ -73,18 +75,19 @@ def repack(
     *,
     precision: str = "keep",
     remove_sources: bool = False,
+    keep_training: bool = False,
     **save_keywords: Unpack[SaveKeywords],
 ) -> Report:
     """Write every tensor of every source into `out`, and compare each with its source.
 
     `precision` casts the floating-point tensors. `remove_sources` then deletes the shards and indexes that are wholly
     in `out`, but nothing in a Hugging Face cache. Repeating an interrupted call finishes it.
-    It also takes `force`, `progress` and `metadata`.
+    `keep_training` keeps what a trainer recorded. It also takes `force`, `progress` and `metadata`.
     """
     parts = [_as_part(source, precision) for source in sources]
     if not parts or any(part.precision not in CASTS for part in parts):
         raise WeightloomError(f"A repack needs at least one source, and a precision from {', '.join(CASTS)}.")
-    options = SaveOptions.from_keywords(**save_keywords)
+    options = replace(SaveOptions.from_keywords(**save_keywords), keep_training=keep_training)
     output = Output.at(out, force=options.force, named=[part.source for part in parts])
     identity = _identity(parts, output, options)
 
@@ -108,8 +111,8 @@ def _as_part(source: Part | Source, precision: str) -> Part:
 
 
 def _identity(parts: Sequence[Part], output: Output, options: SaveOptions) -> list[str]:
-    """Return what tells this job from one with any other source, prefix, cast or model card."""
-    description = ["repack", str(output.path)]
+    """Return what tells this job from one with any other source, prefix, cast or header."""
+    description = ["repack", str(output.path), str(options.keep_training)]
     for part in parts:
         description.append(f"{part.prefix}={os.path.abspath(os.path.expanduser(part.source))}:{part.precision}")
     description += [ascii(field) for field in options.card.items()]
@@ -153,11 +156,13 @@ def _write(job: SaveJob, parts: Sequence[Part], identity: object) -> _Record:
     report = job.report
     originals, tensors = named_tensors(sets, report)
     metadata = joined_metadata(sets)
-    reasons_to_keep = not_wholly_copied(sets, with_card(metadata, job.options.card), report)
+    header = Header(lambda: metadata, partial(_recipe, parts, sources), keeps_unknown=not holds_a_lora(tensors))
+    reasons_to_keep = not_wholly_copied(
+        sets, with_card(metadata, job.options.card), job.metadata(header, final=False), report
+    )
     job.check_sources(files)
 
     name = job.output.path.name
-    header = Header(inherited=lambda: metadata, recipe=lambda hash_of: _recipe(parts, sources, hash_of))
     size = sum(tensor.nbytes for tensor in tensors.values())
     job.expect(2 * size)  # it is written, and then compared
     with job.staging(size) as path:

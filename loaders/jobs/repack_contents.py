@@ -19,7 +19,7 @@ from ..quant.markers import HEADER_FIELD as QUANTISATION_FIELD
 from ..quant.markers import SIDE_TENSORS
 from ..quant.policy import Capabilities, Layer, Policy
 from ..quant.precision import KEEP
-from ..recipe.metadata import inherited, is_licence, is_made_anew
+from ..recipe.metadata import CREDITS_FIELD, inherited, is_licence, is_made_anew
 
 _REPACK = Capabilities("a repack")
 _GIVE_A_PREFIX = "Give one of them a prefix, as in PREFIX=SOURCE."
@@ -124,13 +124,18 @@ def _add_peft_settings(shard_set: ShardSet, settings: dict[str, object]) -> None
                 )
 
 
-def not_wholly_copied(sets: Sequence[ShardSet], metadata: Mapping[str, str], report: Report) -> dict[ShardSet, str]:
-    """Return the sets that must not be removed, each with the reason. A set is of no use in part, so it stays whole."""
+def not_wholly_copied(
+    sets: Sequence[ShardSet], joined: Mapping[str, str], written: Mapping[str, str], report: Report
+) -> dict[ShardSet, str]:
+    """Return the sets that must not be removed, each with the reason. A set is of no use in part, so it stays whole.
+
+    `joined` is the sources' metadata, and `written` what may be shared of it.
+    """
     reasons = {}
     for shard_set in sets:
         lost = []
         for container in shard_set.tensors.containers:
-            lacking = " or ".join(_lost_from(container, metadata))
+            lacking = " or ".join(_lost_from(container, joined, written))
             if lacking:
                 report.warn(f"Not copied from {container.file.name}: {lacking}.")
                 lost.append(f"its {lacking}")
@@ -141,16 +146,21 @@ def not_wholly_copied(sets: Sequence[ShardSet], metadata: Mapping[str, str], rep
     return reasons
 
 
-def _lost_from(container: Container, metadata: Mapping[str, str]) -> list[str]:
-    """Return a phrase for each kind of thing in one file that an output with this metadata lacks."""
-    overruled = []
+def _lost_from(container: Container, joined: Mapping[str, str], written: Mapping[str, str]) -> list[str]:
+    """Return a phrase for each kind of thing in one file that the output lacks."""
+    overruled, private = [], []
     for key, value in container.metadata.items():
-        is_joined = is_licence(key) or key in (QUANTISATION_FIELD, PEFT_FIELD)
-        if metadata.get(key) != value and not is_joined and not is_made_anew(key):
+        if is_made_anew(key):
+            continue
+        is_joined = is_licence(key) or key in (QUANTISATION_FIELD, PEFT_FIELD, CREDITS_FIELD)
+        if joined.get(key) != value and not is_joined:
             overruled.append(key)
+        elif written.get(key) != joined.get(key):
+            private.append(key)
     lost = {
         "entries that are not named tensors": container.left_out,
         "a second tensor of the same name": container.clashing,
         "metadata that another source has too": overruled,
+        "workflow, or training data and paths that only --keep-training copies": private,
     }
     return [f"{what} ({first_few(names, 3)})" for what, names in lost.items() if names]

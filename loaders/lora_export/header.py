@@ -1,4 +1,4 @@
-"""The header of a new LoRA: what it takes over from its inputs, and what it says of its base model."""
+"""The header of a new LoRA: what is still true of its inputs', and what it says of its base model."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from ..lora.depth import DEPTH_FIELD
 from ..lora.names import Target
 from ..lora.plan import LoraPlan
 from ..recipe.metadata import TAGS_FIELD, common_tags, inherited, is_made_anew, joined_triggers
-from ..recipe.privacy import without_paths
 
 Header = Mapping[str, str]
 
@@ -38,7 +37,6 @@ def of_one_lora(target: Target, plans: Sequence[LoraPlan], bases: Sequence[Heade
     if left_out:
         report.note(f"Left out of its header, since they describe the old file: {first_few(left_out, len(untrue))}.")
     kept = {key: value for key, value in original.items() if key not in untrue and not is_made_anew(key)}
-    kept = without_paths(kept)
     licences = inherited([], licences_from=[original, *bases])
     return {**_base_model(target, []), **kept, **licences, **_depth(target)}
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from .metadata import RESULT_HASH
+
 _MAX_LINES = 80
 _MAX_LEVELS = 12
 # Text from a file is cut to these lengths.
@@ -17,7 +19,10 @@ _HOLDS_STEPS = (
     *("loras", "stack", "extract", "tuned", "repack", "made_from"),
 )
 # The keys that are shown in words of their own, or not at all.
-_SPECIAL_KEYS = ("source", "merge", "files", "format_version", "credit", "card", "licence", "tokenizer", "config")
+_SPECIAL_KEYS = (
+    *("source", "merge", "files", "format_version", "credit", "card", "licence", "tokenizer", "config"),
+    RESULT_HASH,
+)
 # What to call a step, where the key that holds it will not do.
 _ROLES = {"loras": "LoRA", "stack": "LoRA", "models": "model", "extract": "difference", "repack": "part"}
 

@@ -16,6 +16,7 @@ from ..files.limits import as_text
 from ..files.proof import HASH_FIELD, PROOF_FIELD
 from ..files.shards import Tensors
 from ..files.stored import SourceFile
+from .paths import has_path, is_path
 from .tree import Provenance
 
 FORMAT_VERSION = 3
@@ -23,6 +24,11 @@ RECIPE_FIELD = "weightloom.recipe"
 TRIGGER_FIELD = "modelspec.trigger_phrase"
 WORKFLOW_FIELDS = ("workflow", "prompt")
 TAGS_FIELD = "ss_tag_frequency"
+CREDITS_FIELD = "credits"
+"""The titles and authors of a file's sources, once its recipe has been taken out. It is passed on as a licence is."""
+KEEP_TRAINING = "keep_training"
+RESULT_HASH = "result_sha256"
+"""In a recipe that is shared apart from its file: the hash of that file's data."""
 _TRIGGER_KEY = re.compile("trigger|activation.?text|trained.?words")
 _PHRASE_MARKS = re.compile(r"\\.|[0-9],[0-9]{3}\b|[(\[{}\]),]")
 GENERATIONS = 4
@@ -54,7 +60,7 @@ def _joined_licences(sources: Iterable[Mapping[str, str]]) -> dict[str, str]:
     licences: dict[str, list[str]] = {}
     for metadata in sources:
         for key, value in metadata.items():
-            if is_licence(key):
+            if is_licence(key) or key == CREDITS_FIELD:
                 licences.setdefault(key, []).extend(value.split("; "))
     return {key: "; ".join(dict.fromkeys(values)) for key, values in licences.items()}
 
@@ -134,7 +140,7 @@ def is_made_anew(key: str) -> bool:
 
 def provenance(name: str, files: Iterable[SourceFile], metadata: Mapping[str, str]) -> Provenance:
     """What a recipe records about a source: its files, its licences, its own recipe and its credit."""
-    licences = {key: value for key, value in sorted(metadata.items()) if is_licence(key)}
+    licences = {key: value for key, value in sorted(metadata.items()) if is_licence(key) and not is_path(value)}
     made_from = _earlier_recipe(metadata)
     return Provenance(name, tuple(files), licence=licences, made_from=made_from, credit=credit_of(metadata))
 
@@ -149,7 +155,7 @@ def credit_of(metadata: Mapping[str, str]) -> dict[str, str]:
     credit = {}
     for key in ("title", "author"):
         text = metadata.get(f"modelspec.{key}", metadata.get(key, ""))
-        if text:
+        if text and not has_path(text):
             credit[key] = text[:_MAX_TEXT_LENGTH]
     return credit
 
@@ -178,6 +184,8 @@ def _pruned(value: Any, generations: int, levels: int) -> Any:
         return [_pruned(item, generations, levels - 1) for item in value]
     pruned = {}
     for key, item in value.items():
+        if key in ("trigger_words", TRIGGER_FIELD):  # the new file may have been given others in their place
+            continue
         if key != "made_from":
             pruned[key] = _pruned(item, generations, levels - 1)
         elif generations > 0:

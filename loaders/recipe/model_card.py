@@ -11,6 +11,7 @@ from typing import Any
 
 from ..core.errors import WeightloomError
 from ..files.limits import as_text
+from ..files.previews import without_text
 from .metadata import TRIGGER_FIELD, inherited, is_licence, is_made_anew, is_trigger_field, joined_triggers
 
 SPEC = "modelspec."
@@ -23,6 +24,12 @@ _JPEG_QUALITY = 85
 _IDENTITY = ("title", "author", "description", "thumbnail", "date", "tags", "usage_hint", "merged_from")
 # The fields that a user may name without the prefix.
 _SHORT_NAMES = (*_IDENTITY, "license", "trigger_phrase", "architecture", "implementation", "resolution")
+# ModelSpec's further fields, which say how the model is run.
+_HOW_IT_RUNS = (
+    *("sai_model_spec", "prediction_type", "timestep_range", "encoder_layer", "preprocessor"),
+    *("is_negative_embedding", "unet_dtype", "vae_dtype", "data_format", "format_type", "language", "format_template"),
+)
+SPEC_FIELDS = frozenset(SPEC + name for name in (*_SHORT_NAMES, *_HOW_IT_RUNS))
 # The fields that change how a file is read.
 _RESERVED = re.compile(
     r"weightloom\..*|config|_quantization_metadata|lora_adapter_metadata|prompt|workflow|__metadata__"
@@ -80,6 +87,19 @@ def thumbnail_url(picture: Any) -> str:
     jpeg = io.BytesIO()
     small.save(jpeg, "JPEG", quality=_JPEG_QUALITY)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+
+
+def thumbnail_without_text(url: str) -> str:
+    """A header's thumbnail with no workflow or other text inside it. Empty if it is no picture."""
+    kind, _, encoded = url.partition(",")
+    try:
+        data = base64.b64decode(encoded)
+    except ValueError:
+        return ""
+    plain = without_text(data) if kind.startswith("data:") else None
+    if plain is None:
+        return ""
+    return url if plain == data else f"{kind},{base64.b64encode(plain).decode()}"
 
 
 def _upright(image: Any) -> Any:

@@ -17,6 +17,7 @@ from ..files.stored import FileWeight, SourceFile
 from ..lora.keys import parse_key
 from ..quant.markers import HEADER_FIELD, LEGACY_FLAG, SIDE_TENSORS
 from ..recipe.metadata import is_made_anew
+from ..recipe.privacy import Shareable
 from ..recipe.tree import Provenance
 
 _FIELDS_NAMED = 12
@@ -84,9 +85,20 @@ class Account:
             return []
         listed = []
         for stem, keys in by_stem.items():
-            listed += [f"{stem}*"] if len(keys) >= _LEAST_FIELDS_GROUPED else keys
+            if len(keys) < _LEAST_FIELDS_GROUPED:
+                listed += keys
+            elif any(key.startswith(stem) for key in self._fields):
+                listed.append(f"{first_few(keys, 2)} of {stem}*")
+            else:
+                listed.append(f"{stem}*")
         count = sum(map(len, by_stem.values()))
         return [f"{counted(count, 'header field')} ({first_few(listed, _FIELDS_NAMED)})"]
+
+
+def report_trimmed(header: Shareable, report: Report) -> None:
+    """Name what was taken out of the fields that a file does have."""
+    if header.trimmed:
+        report.note(f"Left out of its header: {first_few(header.trimmed, _FIELDS_NAMED)}.")
 
 
 def _layer_of(name: str) -> str:

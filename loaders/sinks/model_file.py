@@ -25,7 +25,7 @@ from ..quant.quantised import Runner
 from ..recipe.as_json import SaveRecipe, to_json
 from ..recipe.metadata import inherited
 from ..recipe.model_card import without_identity
-from ..recipe.privacy import without_paths
+from ..recipe.privacy import is_training
 from ..recipe.tree import files_in, is_unchanged, sources_in
 from .folder import FolderPlan
 from .gguf_file import store_as_gguf
@@ -211,8 +211,9 @@ def _prepare(job: SaveJob, checkpoints: Sequence[Checkpoint], model_format: Mode
         companions=tuple(companion.recipe for companion in companions),
     )
     return Header(
-        inherited=partial(_inherited_from, checkpoints),
+        inherited=partial(_inherited_from, checkpoints, job.options.keep_training),
         recipe=partial(to_json, recipe),
+        keeps_unknown=main.family is None,
     )
 
 
@@ -243,11 +244,14 @@ def _source_files(checkpoints: Sequence[Checkpoint]) -> list[SourceFile]:
     return files
 
 
-def _inherited_from(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
+def _inherited_from(checkpoints: Sequence[Checkpoint], keep_training: bool) -> dict[str, str]:
     """Return the main model's metadata and the others' licences. A changed model loses its title and author."""
     main, *companions = checkpoints
     licences = [companion.metadata for companion in companions]
-    metadata = {**without_paths(main.metadata), **inherited([main.metadata], licences_from=licences)}
+    metadata = {**main.metadata, **inherited([main.metadata], licences_from=licences)}
+    if keep_training:  # a model that we know is opened without them
+        for container in sources_in(main.recipe)[0].contents:
+            metadata = {key: value for key, value in container.metadata.items() if is_training(key)} | metadata
     if all(is_unchanged(checkpoint.recipe) for checkpoint in checkpoints):
         return metadata
     return without_identity(metadata)

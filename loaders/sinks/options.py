@@ -45,6 +45,8 @@ class SaveOptions:
     """The model card, checked and under ModelSpec's names."""
     workflow: Mapping[str, str] = field(default_factory=dict)
     """The header fields that hold the workflow which made the file."""
+    keep_training: bool = False
+    """Whether the file keeps what a trainer recorded in its sources."""
     is_release: bool = False
     """Whether it is saved to be published, though it has no model card."""
     device: torch.device | str = "cpu"

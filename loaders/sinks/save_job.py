@@ -12,7 +12,7 @@ from ..core.hints import hint
 from ..core.report import Progress, Report
 from ..core.weights import Stored
 from ..files.container import Container
-from ..files.editing import Changes, edited_header
+from ..files.editing import Changes, applied, edited_header
 from ..files.formats import SAFETENSORS, Format, Gguf
 from ..files.hashes import SourceHashes, civitai_note, sha256_of
 from ..files.output import Component, Output
@@ -20,10 +20,12 @@ from ..files.staging import staged
 from ..files.stored import Extent, SourceFile
 from ..files.writer import UNKNOWN_HASH, Written, copy_file, write_file
 from ..recipe.as_json import HashOf, Json, header_text, with_room_to_grow
-from ..recipe.metadata import RECIPE_FIELD, WORKFLOW_FIELDS
+from ..recipe.disclosure import what_it_tells
+from ..recipe.metadata import KEEP_TRAINING, RECIPE_FIELD, WORKFLOW_FIELDS
 from ..recipe.model_card import THUMBNAIL_FIELD, with_card
+from ..recipe.privacy import Shareable, shareable
 from ..recipe.tree import Provenance
-from .account import Account
+from .account import Account, report_trimmed
 from .options import SaveOptions
 
 AskHost = Callable[[Path, Report], str]
@@ -42,6 +44,8 @@ class Header:
     """Gives the fields that are carried over from the sources."""
     recipe: Callable[[HashOf], Json]
     """Gives the recipe's JSON."""
+    keeps_unknown: bool = False
+    """Whether it is a model with no loader here, which may need fields that we do not know."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,8 @@ class SaveJob:
         self.account = shared_account or Account()
         self._owns_account = shared_account is None
         self._ask_host = ask_host
-        self.holds_workflow = False
+        self._fields: Mapping[str, str] = {}
+        """The header of the last file that was written."""
         self._sha256 = ""
         self._progress = options.progress
         self._done = 0
@@ -130,9 +135,9 @@ class SaveJob:
     ) -> Written:
         """Write one file and read it back. `label` is what messages call it."""
         written = write_file(path, label, tensors, partial(self.metadata, header), self.advance, kind)
-        metadata = self.metadata(header, final=True)
-        self.account.add_file(tensors, metadata)
-        self.holds_workflow = any(metadata.get(key) for key in WORKFLOW_FIELDS)
+        self._fields = self.metadata(header, final=True)
+        self.account.add_file(tensors, self._fields)
+        report_trimmed(self._inherited(header), self.report)
         return written
 
     def copy_file(self, source: Container, changes: Changes, path: Path) -> None:
@@ -143,7 +148,11 @@ class SaveJob:
         copy_file(path, self.output.path.name, edited_header(source, changes), data, self.advance, kind)
         fields = {**source.metadata, **changes}
         self.account.add_file(source.weights, dict.fromkeys(fields, ""))  # the edit names what it was asked to remove
-        self.holds_workflow = any(fields.get(key) for key in WORKFLOW_FIELDS)
+        self._fields = applied(source.metadata, changes)
+
+    @property
+    def holds_workflow(self) -> bool:
+        return any(self._fields.get(key) for key in WORKFLOW_FIELDS)
 
     def summarise(self, facts: Sequence[str], verdict: str) -> None:
         """Give the report its first line, once the result is published."""
@@ -155,6 +164,9 @@ class SaveJob:
 
     def report_for_publishing(self) -> None:
         """Add to the finished report what matters to someone who is going to share the file."""
+        told = what_it_tells(self._fields)
+        if told:
+            self.report.note(told)
         if self.holds_workflow:
             self.report.note(
                 "Whoever has the file can read its workflow, with any prompts in it. "
@@ -174,20 +186,26 @@ class SaveJob:
 
     def metadata(self, header: Header, final: bool) -> dict[str, str]:
         """Return a file's header fields. Unless they are `final`, the sources' hashes are placeholders."""
-        if self.original and self.original.metadata is not None:
-            fields = self.original.metadata
-        else:
-            fields = {**header.inherited(), **self.options.workflow}
+        fields = {**self._inherited(header).fields, **self.options.workflow}
         recipe = header_text(self._recipe(header, final))
         if not final:
             recipe = with_room_to_grow(recipe)
         return {**with_card(fields, self.options.card), "format": "pt", RECIPE_FIELD: recipe}
+
+    def _inherited(self, header: Header) -> Shareable:
+        """Every new file's header passes through here."""
+        keeps_training = self.options.keep_training
+        if self.original and self.original.metadata is not None:  # which may have fields of its owner's own
+            return shareable(self.original.metadata, keeps_unknown=True, keeps_training=keeps_training)
+        return shareable(header.inherited(), keeps_unknown=header.keeps_unknown, keeps_training=keeps_training)
 
     def _recipe(self, header: Header, final: bool) -> Json:
         def hash_of(file: SourceFile) -> str:
             return self.hashes.result(file, self.advance) if final else UNKNOWN_HASH
 
         recipe = self.original.recipe if self.original else header.recipe(hash_of)
+        if self.options.keep_training:
+            recipe = {**recipe, KEEP_TRAINING: True}
         card = {key: value for key, value in self.options.card.items() if key != THUMBNAIL_FIELD}
         return {**recipe, "card": card} if card else recipe
 

@@ -168,7 +168,7 @@ def test_a_name_is_taken_if_any_folder_of_the_list_has_it(folder, add_number, ho
 
 
 def test_no_folder_of_the_users_and_no_pictures_comment_goes_into_a_new_file(tmp_path):
-    fields = {"ss_sd_model_name": "C:\\Users\\me\\anima.safetensors", "ss_steps": "100", "url": "https://a.org/b/c"}
+    fields = {"ss_sd_model_name": "C:\\Users\\me\\anima.safetensors", "modelspec.implementation": "https://a.org/b/c"}
     fields["ss_datasets"] = json.dumps([{"image_dir": "/home/me/family photos"}])
     source = write(tmp_path / "source.safetensors", LORA, metadata=fields)
     Image.new("RGB", (8, 8)).save(tmp_path / "sample.jpg", comment="my secret prompt")
@@ -176,7 +176,7 @@ def test_no_folder_of_the_users_and_no_pictures_comment_goes_into_a_new_file(tmp
         [source], tmp_path / "out.safetensors", metadata={"thumbnail": tmp_path / "sample.jpg"}
     )
     header = metadata_of(tmp_path / "out.safetensors")
-    assert header.keys() & fields.keys() == {"ss_steps", "url"}
+    assert header.keys() & fields.keys() == {"modelspec.implementation"}
     assert "ss_sd_model_name" in str(report) and tmp_path.name not in str(header)
     picture = base64.b64decode(header["modelspec.thumbnail"].partition(",")[2])
     assert b"secret" not in picture and Image.open(io.BytesIO(picture)).size == (8, 8)

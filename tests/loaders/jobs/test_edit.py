@@ -11,6 +11,7 @@ from PIL import Image
 from support import miniature
 from support.files import DATA, metadata_of, read, write_shards
 from support.random_models import main_layers, random_lora, random_model, write
+from workflows import node
 
 import weightloom
 from weightloom import WeightloomError
@@ -111,7 +112,9 @@ def test_a_removed_author_is_gone_from_the_recipe_and_the_workflow_too(tmp_path)
     first, second, third, out = (tmp_path / f"{name}.safetensors" for name in "abcd")
     weightloom.save_lora([write(tmp_path / "source.safetensors", LORA)], first, metadata={"author": "Real Name"})
     weightloom.save_lora([first], second)
-    fields = metadata_of(second) | {"prompt": '{"1": {"inputs": {"author": "Real Name", "title": "Ink"}}}'}
+    fields = metadata_of(second) | {
+        "prompt": json.dumps({"1": node("WeightloomModelCard", author="Real Name", title="Ink")})
+    }
     write(third, read(second), metadata=fields)
     assert fields["weightloom.recipe"].count("Real Name") == 2
     report = weightloom.edit(third, out, metadata={"author": ""})
@@ -173,7 +176,7 @@ def test_refusals_leave_everything_as_it_was(lora, tmp_path):
         ("needed to read or check", lora, out, {"remove": ["_quantization_metadata"]}),
         ("not a field that you can set", lora, out, {"metadata": {"weightloom.proof": "0"}}),
         ("both given a value and removed", lora, out, {"metadata": {"title": "a"}, "remove": ["title"]}),
-        ("has no training to take out", lora, out, {"remove": "training"}),
+        ("has no recipe to take out", lora, out, {"remove": "recipe"}),
         ("has no worklow to take out", lora, out, {"remove": "worklow", "metadata": {"title": "New"}}),
         ("has no fields to edit", tmp_path / "old.pt", out, {}),
         ("in several files", tmp_path / "shards", out, {}),

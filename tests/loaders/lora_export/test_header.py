@@ -15,7 +15,6 @@ STILL_TRUE = {
     "modelspec.architecture": "anima-preview/lora",
     "modelspec.title": "Ink",
     "modelspec.author": "Someone",
-    "modelspec.thumbnail": "data:image/jpeg;base64,AAAA",
     "ss_tag_frequency": TAGS,
     "ss_steps": "2000",
     "ss_network_module": "networks.lora_anima",
@@ -29,12 +28,14 @@ def base_model_of(path):
 
 
 @pytest.mark.parametrize(("options", "rank"), [({"rank": 2}, "2"), ({"max_size": 25_000}, "Dynamic")], ids=str)
-def test_one_lora_keeps_all_that_is_still_true(options, rank, tmp_path):
+def test_with_keep_training_one_lora_keeps_all_that_is_still_true(options, rank, tmp_path):
     old = (
         STILL_TRUE | OF_THE_OLD_FILE | {"ss_network_dim": "4", "ss_network_alpha": "2", "modelspec.hash_sha256": "0x1"}
     )
     source = write(tmp_path / "in.safetensors", random_lora(main_layers("anima")), metadata=old)
-    report = weightloom.save_lora([source], out := tmp_path / "out.safetensors", names="kohya", **options)
+    report = weightloom.save_lora(
+        [source], out := tmp_path / "out.safetensors", names="kohya", keep_training=True, **options
+    )
     header = metadata_of(out)
     assert STILL_TRUE.items() <= header.items()
     assert (header["ss_network_dim"], header["ss_network_alpha"]) == (rank, rank)

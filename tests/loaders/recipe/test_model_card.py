@@ -13,9 +13,11 @@ import weightloom
 from weightloom import WeightloomError
 from weightloom.loaders.cli import run
 
+PICTURE = "data:image/gif;base64,R0lGODdhAQABAIAAAAAAAAAAACwAAAAAAQABAAAIBAABBAQAOw=="
+
 
 def header(name):
-    fields = {"title": f"Model {name}", "author": f"Maker {name}", "thumbnail": "data:x", "description": "Theirs"}
+    fields = {"title": f"Model {name}", "author": f"Maker {name}", "thumbnail": PICTURE, "description": "Theirs"}
     fields |= {"license": f"Licence {name}", "trigger_phrase": f"style, {name}", "resolution": "1024x1024"}
     return {f"modelspec.{key}": value for key, value in fields.items()}
 
