@@ -22,6 +22,27 @@ from .workflow import Embedded
 
 
 @dataclass(frozen=True)
+class SaveKey:
+    """All that a saved file depends on. Saves with equal keys would write the same file in the same place."""
+
+    contents: Identity
+    output_folder: str
+    prefix: object
+    always_numbered: bool
+    card: list[tuple[str, str]]
+    keep_training: bool
+    has_workflow: bool
+    thumbnail: str
+    workflow: str
+    version: str = VERSION
+
+    @property
+    def of_the_model(self) -> SaveKey:
+        """The key without what changes from run to run, and is not worth gigabytes each time."""
+        return replace(self, thumbnail="any", workflow="any")
+
+
+@dataclass(frozen=True)
 class SaveRequest:
     """The inputs that every node which writes a file has, and the node's report."""
 
@@ -41,25 +62,43 @@ class SaveRequest:
             write()
             self.report.note("Another pack's change to this model cannot be compared, so each run saves it again.")
             return
-        card = dict(self.options.card)
-        thumbnail = card.pop(THUMBNAIL_FIELD, "")
-        place = [host("folder_paths:get_output_directory")(), read_prefix(self.filename_prefix), self.always_numbered]
-        with_any_thumbnail = ["node", VERSION, contents, place, sorted(card.items()), bool(self.workflow.fields)]
-        with_this_thumbnail = [with_any_thumbnail, thumbnail]
-
-        receipt = find_receipt(with_this_thumbnail)
-        if receipt is None and not self.is_pressed:  # or a thumbnail from the sampler would cost gigabytes a seed
-            receipt = find_receipt(with_any_thumbnail)
+        key = self._key(contents)
+        receipt = find_receipt(key)
+        if receipt is None and not self.is_pressed:
+            receipt = find_receipt(key.of_the_model)
             if receipt:
-                self.report.warn("Only the thumbnail is new, so nothing was written. Save will write a file with it.")
+                self._warn_of_what_is_new(key, receipt)
         if receipt:
             self._report_again(receipt)
             return
 
         write()
-        receipt = Receipt.of(self.report.written, {"descriptions": self.descriptions, "report": asdict(self.report)})
-        receipt.store(with_this_thumbnail)
-        receipt.store(with_any_thumbnail)
+        details = {"descriptions": self.descriptions, "report": asdict(self.report)}
+        receipt = Receipt.of(self.report.written, details | {"thumbnail": key.thumbnail, "workflow": key.workflow})
+        receipt.store(key)
+        receipt.store(key.of_the_model)
+
+    def _key(self, contents: Identity) -> SaveKey:
+        card = dict(self.options.card)
+        thumbnail = card.pop(THUMBNAIL_FIELD, "")
+        return SaveKey(
+            contents=contents,
+            output_folder=host("folder_paths:get_output_directory")(),
+            prefix=read_prefix(self.filename_prefix),
+            always_numbered=self.always_numbered,
+            card=sorted(card.items()),
+            keep_training=self.options.keep_training,
+            has_workflow=bool(self.workflow.fields),
+            thumbnail=thumbnail,
+            workflow=self.workflow.contents,
+        )
+
+    def _warn_of_what_is_new(self, key: SaveKey, receipt: Receipt) -> None:
+        for part in ("thumbnail", "workflow"):
+            if getattr(key, part) != receipt.details[part]:
+                self.report.warn(
+                    f"The {part} is new, and that file has the old one. Press Save to write a file with the new one."
+                )
 
     def _report_again(self, receipt: Receipt) -> None:
         earlier = receipt.details["report"]

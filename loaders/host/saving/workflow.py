@@ -9,10 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...recipe.mentions import MODEL_CARD_NODE
 from ..api import host
 from ..prompts import Prompt, is_link, upstream_of
 
-_MODEL_CARD = "WeightloomModelCard"
+_LORAS_NODE = "WeightloomLoras"
+_AFTER_GENERATE = ("fixed", "increment", "decrement", "randomize")
+_LOOKS = ("pos", "size", "order", "flags", "color", "bgcolor", "showAdvanced")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Embedded:
     """The header fields in which ComfyUI looks for it."""
     titles: tuple[str, ...] = ()
     """Of its nodes."""
+    contents: str = ""
+    """A text that changes with anything in it, except where its nodes are and how they look."""
 
 
 def embedded_workflow(prompt: Prompt, workflow: Any, node_id: str) -> Embedded:
@@ -33,20 +38,54 @@ def embedded_workflow(prompt: Prompt, workflow: Any, node_id: str) -> Embedded:
     leading = set(upstream_of(nodes, [node_id]))
     nodes = {one: node for one, node in nodes.items() if one in leading}
     fields = {"prompt": json.dumps(nodes)}
+    contents: list[object] = [nodes]
     # It fails if a node is in a subgraph, or no browser sent a workflow. ComfyUI opens the prompt alone too.
     with suppress(LookupError, TypeError, ValueError):
-        fields["workflow"] = json.dumps(_as_drawn(nodes, workflow))
+        drawn = _as_drawn(nodes, workflow)
+        fields["workflow"] = json.dumps(drawn)
+        contents += [{key: value for key, value in node.items() if key not in _LOOKS} for node in drawn["nodes"]]
     titles = [node.get("_meta", {}).get("title", node["class_type"]) for node in nodes.values()]
-    return Embedded(fields, tuple(dict.fromkeys(titles)))
+    return Embedded(fields, tuple(dict.fromkeys(titles)), json.dumps(contents, sort_keys=True))
 
 
 def _cleaned(node: Mapping[str, Any]) -> dict[str, Any]:
-    """A node without the host's fingerprint, which would make equal jobs differ."""
+    """A node without the host's fingerprint, which would make equal jobs differ, and without rows that are off."""
     cleaned = {key: value for key, value in node.items() if key != "is_changed"}
-    cleaned["inputs"] = dict(node["inputs"])
-    if node["class_type"] == _MODEL_CARD:  # the prompt that drew the thumbnail did not make the model
+    cleaned["inputs"] = _without_rows_that_are_off(node["inputs"], node["class_type"])
+    if node["class_type"] == MODEL_CARD_NODE:  # the prompt that drew the thumbnail did not make the model
         cleaned["inputs"].pop("thumbnail", None)
     return cleaned
+
+
+def _without_rows_that_are_off(value: Any, class_type: str) -> Any:
+    """Inputs or widget values, less each row with `"on": false`. Power Lora Loader's are objects, and ours JSON."""
+
+    def is_off(row: object) -> bool:
+        return isinstance(row, dict) and row.get("on") is False
+
+    if isinstance(value, dict):
+        return {key: _without_rows_that_are_off(item, class_type) for key, item in value.items() if not is_off(item)}
+    if isinstance(value, list):
+        return [_without_rows_that_are_off(item, class_type) for item in value if not is_off(item)]
+    if isinstance(value, str) and class_type == _LORAS_NODE:
+        with suppress(ValueError):
+            rows = json.loads(value.lstrip("\ufeff"))
+            if isinstance(rows, list) and any(map(is_off, rows)):
+                return json.dumps([row for row in rows if not is_off(row)])
+    return value
+
+
+def _widgets_in_use(values: Any, drawn: Mapping[str, Any], node: Mapping[str, Any]) -> Any:
+    """A node's widget values. A widget keeps its text when it is linked, unseen, so only text that ran is kept then."""
+    values = _without_rows_that_are_off(values, node["class_type"])
+    inputs = node["inputs"]
+    if not any("widget" in one and is_link(inputs.get(one["name"])) for one in drawn["inputs"]):
+        return values
+    in_use = [*inputs.values(), *_AFTER_GENERATE]
+    for place, value in list(values.items() if isinstance(values, dict) else enumerate(values)):
+        if isinstance(value, str) and value not in in_use:
+            values[place] = ""
+    return values
 
 
 def _as_drawn(nodes: Prompt, workflow: Any) -> dict[str, Any]:
@@ -59,6 +98,9 @@ def _as_drawn(nodes: Prompt, workflow: Any) -> dict[str, Any]:
     links: list[list[object]] = []
     for node_id, node in nodes.items():
         target = drawn[node_id]
+        for key in ("widgets_values", "widgets_values_named"):
+            if target.get(key):
+                target[key] = _widgets_in_use(target[key], target, node)
         input_names = [one["name"] for one in target["inputs"]]
         for name, value in node["inputs"].items():
             if not is_link(value):
