@@ -13,9 +13,10 @@ from .core.numbers import read_number, read_whole_number
 from .core.report import Report
 from .core.wording import one_line
 from .files.sources import locate
-from .lora.library import library_in
+from .lora.library import Library, library_in
+from .lora.named_loras import find_named
+from .lora.picture_text import read_picture_text
 from .lora.tag_context import TAG
-from .lora.tags import read_tags
 from .merge.methods import BY_RATIO, METHODS
 from .quant.precision import PLAIN, PRECISIONS
 from .recipe.lora import Lora
@@ -41,8 +42,8 @@ def _lora(text: str) -> Lora:
         return Lora(text)
 
 
-class _TagName(str):
-    """A LoRA's name in a tag, until its file has been found."""
+class _Prompt(str):
+    """A text that names LoRAs. It stands for them until the folders to search are known."""
 
 
 class _AddLoras(argparse.Action):
@@ -57,8 +58,8 @@ class _AddLoras(argparse.Action):
     ) -> None:
         namespace.lora = list(namespace.lora or ())
         for text in [values] if isinstance(values, str) else values:
-            if TAG.search(text) and not os.path.exists(text):
-                namespace.lora += _loras_of_tags(text, namespace.remarks)
+            if (TAG.search(text) or read_picture_text(text).rest) and not os.path.exists(text):
+                namespace.lora.append(Lora(_Prompt(text)))
                 continue
             try:
                 namespace.lora.append(_lora(text))
@@ -66,31 +67,30 @@ class _AddLoras(argparse.Action):
                 parser.error(str(error))
 
 
-def _loras_of_tags(text: str, remarks: Report) -> list[Lora]:
-    tagged = read_tags(text)
-    remarks.warnings += tagged.warnings
+def _loras_named_in(prompt: Lora, library: Library, remarks: Report) -> list[Lora]:
+    """The LoRAs of a prompt. The options that followed it are for the last."""
     loras = []
-    for tag in tagged.checked():
+    for named in find_named(str(prompt.source), library).checked(remarks):
+        tag = named.tag
         if tag.steps != ALL_STEPS:
             raise cannot_bake(tag.name, tag.steps)
-        if tag.may_be_swapped:
-            remarks.warn(f"{tag.how_it_was_read()} To say which, write unet= and te= before them.")
         text_strength = None if tag.strength_clip == tag.strength else tag.strength_clip
-        loras.append(Lora(_TagName(tag.name), tag.strength, text_strength, tag.block_weights))
+        loras.append(Lora(named.listed, tag.strength, text_strength, tag.block_weights, tag.depth))
+    for last in loras[-1:]:
+        loras[-1] = replace(
+            last, block_weights=prompt.block_weights or last.block_weights, depth=prompt.depth or last.depth
+        )
     return loras
 
 
 def _find_tagged_files(args: argparse.Namespace) -> None:
-    """Give each LoRA from a tag its file."""
-    tagged = [index for index, lora in enumerate(args.lora) if isinstance(lora.source, _TagName)]
-    if not tagged:
+    """Put each prompt's LoRAs in its place."""
+    if not any(isinstance(lora.source, _Prompt) for lora in args.lora):
         return
     library = library_in([locate(folder) for folder in args.search or ["."]])
-    for index in tagged:
-        match = library.find(str(args.lora[index].source))
-        args.lora[index] = replace(args.lora[index], source=match.name)
-        if match.note:
-            args.remarks.note(match.note)
+    given, args.lora = args.lora, []
+    for lora in given:
+        args.lora += _loras_named_in(lora, library, args.remarks) if isinstance(lora.source, _Prompt) else [lora]
 
 
 def _number(text: str) -> float:

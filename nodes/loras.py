@@ -19,17 +19,22 @@ from ..loaders.files.stored import SourceChangedError
 from ..loaders.host.catalog import dropdowns
 from ..loaders.host.catalog.dropdowns import ListedFile
 from ..loaders.host.catalog.lora_rows import Row, read_rows
-from ..loaders.host.catalog.lora_stack import LoraName, entries_on, loras_with_steps, our_settings_in, warn_of_repeats
-from ..loaders.host.catalog.lora_tags import TaggedFiles, find_lora, hashes_of, library, tags_of
+from ..loaders.host.catalog.lora_stack import (
+    LoraName,
+    loras_with_steps,
+    our_settings_in,
+    tags_of,
+    trigger_words_of,
+    warn_of_repeats,
+)
+from ..loaders.host.catalog.lora_tags import TaggedFiles, find_lora, hashes_of, library
+from ..loaders.host.execution import progress_bar
 from ..loaders.host.graph import is_used
 from ..loaders.host.lora.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.jobs.inspection import inspect
+from ..loaders.lora.named_loras import NamedLora, find_named
 from ..loaders.lora.plan import open_lora
-from ..loaders.lora.sidecars import triggers_of
-from ..loaders.lora.tag_context import without_tags
-from ..loaders.lora.tags import read_tags
 from ..loaders.recipe.lora import Lora
-from ..loaders.recipe.metadata import join_phrases
 from ..loaders.recipe.steps import ALL_STEPS, LAST_STEP, StepRange
 from .common import LoraStack, Node, allow_unmatched_input, is_chosen
 
@@ -197,7 +202,7 @@ class WeightloomLoras(_Stacker):
 
     @classmethod
     def inputs(cls) -> list[Any]:
-        about_text = "A prompt with tags such as <lora:name:0.8>. Their LoRAs are added after the rows."
+        about_text = "A prompt with tags such as <lora:name:0.8>, or a picture's whole text. Its LoRAs follow the rows."
         return [
             io.String.Input("loras", default="[]", tooltip="The rows. Through the API they are a JSON list."),
             _earlier_stack_input(),
@@ -228,54 +233,46 @@ class WeightloomLoras(_Stacker):
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        text = inputs.get("text") or ""
-        rows = read_rows(inputs["loras"]) + _rows_of_tags(text, report)
+        named = find_named(inputs.get("text") or "", library(), _read_on)
+        rows = read_rows(inputs["loras"]) + [_row_of(lora, report) for lora in named.checked(report)]
         rows_on = [replace(row, name=row.name.found(report)) for row in rows if row.on]
+        _check_files(rows_on, report)
         earlier = list(inputs.get("lora_stack") or ())
         added = [(row.name, row.strength, row.strength_clip) for row in rows_on]
         warn_of_repeats(earlier, added, report)
         stack = earlier + added
 
-        words = _trigger_words(rows_on, report)
+        words = trigger_words_of(stack, report)
         if rows:
             report.summary = f"{len(rows_on)} of {counted(len(rows), 'LoRA')} on"
         else:
             report.summary = "No LoRA chosen"
         if words:
             report.note(f"Trigger words: {words}")
-        tags = tags_of(entries_on(stack))
+        tags = tags_of(stack)
         hashes = hashes_of([one.lora for one in loras_with_steps(stack, Report())]) if cls._wants_hashes() else ""
-        return [stack, words, without_tags(text), tags, hashes]
+        return [stack, words, named.prompt, tags, hashes]
 
 
-def _rows_of_tags(text: str, report: Report) -> list[Row]:
-    tagged = read_tags(text)
-    report.warnings += tagged.warnings
-    rows = []
-    for tag in tagged.checked():
-        match = library().find(tag.name)
-        if match.note:
-            report.note(match.note)
-        if tag.may_be_swapped:
-            report.warn(f"{tag.how_it_was_read()} To say which, write unet= and te= before them.")
-        _TAGGED.note(match.name)
-        report.read.append(dropdowns.resolve("lora", match.name))
-        name = LoraName(match.name, block_weights=tag.block_weights, steps=tag.steps)
-        rows.append(Row(name, True, tag.strength, tag.strength_clip))
-    return rows
+def _read_on(done: int, total: int) -> bool:
+    """A run reads as many files as it takes to find a hash. It shows how far it is, and can be cancelled."""
+    progress_bar()(done, total)
+    return True
 
 
-def _trigger_words(rows: Sequence[Row], report: Report) -> str:
-    phrases = []
+def _row_of(lora: NamedLora, report: Report) -> Row:
+    _TAGGED.note(lora.listed)
+    report.read.append(dropdowns.resolve("lora", lora.listed))
+    tag = lora.tag
+    name = LoraName(lora.listed, block_weights=tag.block_weights, steps=tag.steps, depth=tag.depth)
+    return Row(name, True, tag.strength, tag.strength_clip)
+
+
+def _check_files(rows: Sequence[Row], report: Report) -> None:
     for row in rows:
-        tensors = open_lora(Lora(dropdowns.resolve("lora", row.name)))
+        open_lora(Lora(dropdowns.resolve("lora", row.name)))
         if row.strength == row.strength_clip == 0:
             report.note(f"{row.name} has strength 0, so it does nothing.")
-        elif row.name.trigger_words is None:
-            phrases.append(triggers_of(tensors, report))
-        else:
-            phrases.append(row.name.trigger_words)
-    return join_phrases(phrases)
 
 
 class Applier(Node):
@@ -309,10 +306,23 @@ class WeightloomApplyLoras(Applier):
                 tooltip="For FP8 and smaller models. keep_beside is accurate. merge is faster, but can lose detail.",
             ),
             allow_unmatched_input(),
+            io.Float.Input(
+                "strength",
+                default=1.0,
+                min=-100.0,
+                max=100.0,
+                step=0.01,
+                optional=True,
+                tooltip="Multiplies every LoRA's strength. Lower it for a gentler hires pass from the same list.",
+            ),
         ]
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        loras = loras_with_steps(inputs["lora_stack"], report, allow_unmatched=inputs.get("allow_unmatched", False))
+        allow_unmatched, strength = inputs.get("allow_unmatched", False), inputs.get("strength", 1.0)
+        loras = loras_with_steps(inputs["lora_stack"], report, allow_unmatched=allow_unmatched, strength=strength)
         on_quantised = inputs.get("on_quantised", ON_QUANTISED[0])
-        return apply_in_graph(inputs["model"], inputs.get("clip"), loras, on_quantised, report)
+        outputs = apply_in_graph(inputs["model"], inputs.get("clip"), loras, on_quantised, report)
+        if strength != 1:
+            report.summary += f" · strengths times {strength:g}"
+        return outputs

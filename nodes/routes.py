@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -25,14 +26,17 @@ from ..loaders.host.catalog.lora_tags import library
 from ..loaders.host.catalog.watching import changed_files
 from ..loaders.host.graph import workflow_of
 from ..loaders.host.lora.acted import steps_in_job
-from ..loaders.lora.library import Match, NoMatchError
+from ..loaders.lora.library import NoMatchError
+from ..loaders.lora.named_loras import find_named
 from ..loaders.lora.sidecars import PICTURE_TYPES
-from ..loaders.lora.tags import Tag, read_tags
+from ..loaders.lora.tags import Tag
 from ..loaders.recipe.steps import ALL_STEPS
 from .common import Node
 from .loras import name_with_options
 
 _MAX_WIRED = 16
+_PASTE_SECONDS = 10
+"""How long a paste may go on reading files for their hashes."""
 
 
 def _describe(node: type[Node], request: web.Request) -> Description:
@@ -57,25 +61,21 @@ def _describe(node: type[Node], request: web.Request) -> Description:
 
 
 def _rows_for(text: str) -> dict[str, list[Any]]:
-    """The rows that pasted tags make, and what there is to say of them. A missing LoRA gets a row too."""
+    """The rows that pasted text makes, and what there is to say of them. A missing LoRA gets a row too."""
+    deadline = time.monotonic() + _PASTE_SECONDS
     try:
-        tagged = read_tags(text)
+        named = find_named(text, library(), lambda done, total: time.monotonic() < deadline)
     except WeightloomError as error:
         return {"rows": [], "notices": [{"problem": str(error)}]}
-    rows: list[dict[str, Any]] = []
-    notices: list[dict[str, Any]] = [{"problem": problem} for problem in tagged.problems]
-    notices += [{"warning": warning} for warning in tagged.warnings]
-    for tag in tagged.tags:
-        try:
-            match = library().find(tag.name)
-        except NoMatchError:
-            match = Match(tag.name)
-        if match.note:
-            notices.append({"note": match.note})
-        if tag.may_be_swapped:
-            notices.append({"warning": tag.how_it_was_read(), "swaps": len(rows)})
-        rows.append(_row_of(tag, match.name))
-    return {"rows": rows, "notices": notices}
+    notices: list[dict[str, Any]] = [{"problem": problem} for problem in named.problems]
+    notices += [{"warning": warning} for warning in named.remarks.warnings]
+    notices += [{"note": note} for note in named.remarks.notes]
+    for position, lora in enumerate(named.loras):
+        if lora.tag.may_be_swapped:
+            notices.append({"warning": lora.tag.how_it_was_read(), "swaps": position})
+        if lora.problem and lora.page:
+            notices.append({"warning": f"{lora.tag.name} was not found. Look for it at ", "page": lora.page})
+    return {"rows": [_row_of(lora.tag, lora.listed or lora.tag.name) for lora in named.loras], "notices": notices}
 
 
 def _row_of(tag: Tag, name: str) -> dict[str, Any]:
@@ -84,6 +84,8 @@ def _row_of(tag: Tag, name: str) -> dict[str, Any]:
         row["strength_clip"] = tag.strength_clip
     if tag.block_weights:
         row["block_weights"] = tag.block_weights
+    if tag.depth:
+        row["depth"] = tag.depth
     if tag.steps != ALL_STEPS:
         row |= tag.steps.as_fields()
     return row

@@ -63,6 +63,11 @@ class Meter:
         """The weights that have been measured."""
         return list(self._sums)
 
+    def squared_size(self, name: str) -> float:
+        """Return the sum of a weight's squares, over the stretches that were measured."""
+        stretches = self._sums.get(name, {}).values()
+        return sum(sums.original * sums.size / sums.sampled for sums in stretches if sums.sampled)
+
     def ratio(self, names: Iterable[str]) -> float:
         """Return the L2 norm of the difference over that of these weights. Unmeasured names are left out."""
         originals = []

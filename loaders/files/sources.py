@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,6 +48,20 @@ def has_library_name(path: Path) -> bool:
 
 def _is_weights_file(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.is_dir()
+
+
+def weights_files_under(folders: Iterable[Path]) -> Iterator[Path]:
+    """Yield each file of weights in these folders and below. Links are followed, as ComfyUI's lists follow them."""
+    visited = set()
+    for folder in folders:
+        for root, subfolders, names in os.walk(folder, followlinks=True):
+            if os.path.realpath(root) in visited:  # a link that leads back up, or to a folder that is listed twice
+                subfolders.clear()
+                continue
+            visited.add(os.path.realpath(root))
+            subfolders.sort()
+            paths = (Path(root, name) for name in sorted(names) if name.lower().endswith(SUFFIXES))
+            yield from filter(Path.is_file, paths)
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..core import dtypes
 from ..core.errors import WeightloomError
+from ..core.hints import hint
 from ..core.report import Report
 from ..core.weights import Plain, Stored
 from ..core.wording import first_few
@@ -161,6 +162,6 @@ def _lost_from(container: Container, joined: Mapping[str, str], written: Mapping
         "entries that are not named tensors": container.left_out,
         "a second tensor of the same name": container.clashing,
         "metadata that another source has too": overruled,
-        "workflow, or training data and paths that only --keep-training copies": private,
+        f"workflow, training data or paths{hint('--keep-training copies the last two')}": private,
     }
     return [f"{what} ({first_few(names, 3)})" for what, names in lost.items() if names]

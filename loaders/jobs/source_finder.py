@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import WeightloomError
 from ..core.report import Progress
 from ..core.wording import counted
-from ..files.container import SUFFIXES
 from ..files.hashes import SourceHashes
+from ..files.sources import weights_files_under
 from ..files.stored import SourceFile
 
 _MOST_LISTED = 20
@@ -23,7 +22,7 @@ class SourceFinder:
     def __init__(self, folders: Sequence[Path], hashes: SourceHashes, progress: Progress) -> None:
         self._hashes = hashes
         self._progress = progress
-        self._files = list(_files_under(folders))
+        self._files = [SourceFile.at(path) for path in weights_files_under(folders)]
         self.found: list[Path] = []
         # Each of these gives a name by its SHA-256.
         self._wanted: dict[str, str] = {}
@@ -78,13 +77,3 @@ class SourceFinder:
 def _described(name: str, digest: str) -> str:
     """Both come from a file, so they may be of any length."""
     return f"{name[:160]} (SHA-256 {digest[:64]})"
-
-
-def _files_under(folders: Sequence[Path]) -> Iterator[SourceFile]:
-    for folder in folders:
-        for root, subfolders, names in os.walk(folder):  # which follows no link to another folder
-            subfolders.sort()
-            for name in sorted(names):
-                path = Path(root, name)
-                if path.suffix.lower() in SUFFIXES and path.is_file():
-                    yield SourceFile.at(path)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
+import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,19 @@ from ..core.errors import WeightloomError
 from ..core.hints import hint
 from ..core.wording import first_few
 from ..files.container import SUFFIXES
-from .output_names import output_names
+from ..files.hashes import SourceHashes
+from ..files.sources import weights_files_under
+from ..files.stored import SourceFile
+from ..recipe.metadata import phrases_of
+from .index import HASH_DIGITS, Entry, by_weights, learn_data_hash, remembered, store_index, up_to_date
+from .near_names import NearNames
+
+MayRead = Callable[[int, int], bool]
+"""Asked before each file is read whole, with how many have been and how many there are."""
 
 _MOST_CANDIDATES = 8
-_NAMED_BY_THEIR_FOLDERS = ("adapter_model", "pytorch_lora_weights")
+_PHRASES_SEARCHED = 3
+NAMED_BY_THEIR_FOLDERS = ("adapter_model", "pytorch_lora_weights")
 _NOT_IN_A_TAG = re.compile("[:<>\uff1a\uff1c\uff1e]")
 
 
@@ -26,6 +36,7 @@ class Match(NamedTuple):
     name: str
     note: str = ""
     """How it was found, unless it is just where the name says."""
+    warning: str = ""
 
 
 class NoMatchError(WeightloomError):
@@ -61,27 +72,56 @@ def _shared_folders(one: Sequence[str], other: Sequence[str]) -> int:
     return count
 
 
+def _read_on(done: int, total: int) -> bool:
+    return True
+
+
 class Library:
     """The names of some LoRAs. `place` says where they are, and `remedy` how to add one."""
 
     def __init__(self, names: Sequence[str], path_of: Callable[[str], Path | None], place: str, remedy: str) -> None:
         self._names = names
-        self._path_of = path_of
+        self._path_of = cache(path_of)
         self._place = place
         self._remedy = remedy
         self._by_stem: dict[str, list[str]] = {}
         for name in names:
             self._by_stem.setdefault(_stem(_parts(name)[-1]), []).append(name)
+        self._entries: dict[str, Entry] = {}
+        self._are_entries_fresh = False
         self._by_output_name: dict[str, list[str]] = {}
+        self._near_names: tuple[NearNames, NearNames] | None = None
 
-    def find(self, name: str) -> Match:
-        """Return the LoRA with this file name, or failing that, the one that was trained under this name."""
-        matches = self._with_file_name(name)
+    def look_again(self) -> None:
+        """Have the next name that is not found check every file for changes. Later ones then share that look."""
+        self._are_entries_fresh = False
+
+    def find(self, name: str, sha256: str = "", may_read: MayRead = _read_on) -> Match:
+        """Return the LoRA with this hash, or else this file name, or else the one that was trained under this name."""
+        by_hash = self._with_hash(name, sha256, may_read) if sha256 else None
+        if by_hash:
+            is_its_name = self._with_file_name(name) == [by_hash]
+            return Match(by_hash, "" if is_its_name else f"{name[:200]} was found by its hash: {by_hash}.")
+        match = self._with_name(name)
+        if not sha256:
+            return match
+        return match._replace(warning=f"{match.name} has another hash than the picture's. It may be another version.")
+
+    def with_version(self, version: int) -> str | None:
+        """The LoRA whose sidecar has this id of Civitai's."""
+        return next((name for name, entry in self._all_entries().items() if version in entry.versions), None)
+
+    def count_unread(self) -> int:
+        """How many LoRAs would have to be read whole before a hash is known to be none of theirs."""
+        return sum(not entry.has_data_hash for entry in self._all_entries().values())
+
+    def _with_name(self, name: str) -> Match:
+        matches = self._each_file_once(self._with_file_name(name))
         if len(matches) == 1:
             is_there = _shared_folders(_parts(name), _parts(matches[0])) == len(_parts(name)) - 1
             return Match(matches[0], "" if is_there else f"{name[:200]} was found in another folder: {matches[0]}.")
         if not matches and name == without_suffix(name):
-            matches = self._trained_as(name)
+            matches = self._originals(self._trained_as(name))
             if len(matches) == 1:
                 return Match(matches[0], f"{name[:200]} is the name that {matches[0]} was trained under.")
         if matches:
@@ -95,7 +135,7 @@ class Library:
         """The shortest name that a tag can have for this LoRA."""
         path = _NOT_IN_A_TAG.sub("_", listed.replace("\\", "/"))
         bare = without_suffix(path).rpartition("/")[2]
-        is_its_own = len(self._by_stem.get(_parts(bare)[-1], ())) == 1 and bare not in _NAMED_BY_THEIR_FOLDERS
+        is_its_own = len(self._by_stem.get(_parts(bare)[-1], ())) == 1 and bare not in NAMED_BY_THEIR_FOLDERS
         for name in (bare, without_suffix(path)) if is_its_own else (without_suffix(path),):
             if self._with_file_name(name.strip()) == [listed]:
                 return name
@@ -117,40 +157,100 @@ class Library:
             return is_exact, parts[:-1] == wanted[:-1], _shared_folders(parts, wanted)
 
         best = max(map(fit, matches), default=None)
-        if best and len(wanted) > 1 and not best[2] and _stem(file) in _NAMED_BY_THEIR_FOLDERS:
+        if best and len(wanted) > 1 and not best[2] and _stem(file) in NAMED_BY_THEIR_FOLDERS:
             return []
         return [listed for listed in matches if fit(listed) == best]
+
+    def _paths(self, names: Iterable[str]) -> dict[str, Path]:
+        return {name: path for name in names if (path := self._path_of(name))}
+
+    def _all_entries(self) -> dict[str, Entry]:
+        if not self._are_entries_fresh:
+            entries = up_to_date(self._paths(self._names))
+            if entries != self._entries:
+                self._entries, self._near_names = entries, None
+                self._by_output_name = _by_output_name(entries)
+            self._are_entries_fresh = True
+        return self._entries
 
     def _trained_as(self, name: str) -> list[str]:
         """The LoRAs with this ss_output_name, which A1111 and Forge write in tags."""
         key = "/".join(_parts(name))
         known = self._by_output_name.get(key, [])
-        if known and self._read_output_names(known) == {key: known}:
+        if known and _by_output_name(up_to_date(self._paths(known))) == {key: known}:
             return known
-        self._by_output_name = self._read_output_names(self._names)
+        self._all_entries()
         return self._by_output_name.get(key, [])
 
-    def _read_output_names(self, names: Sequence[str]) -> dict[str, list[str]]:
-        paths = {name: path for name in names if (path := self._path_of(name))}
-        by_output_name: dict[str, list[str]] = {}
-        for name, output_name in zip(paths, output_names(list(paths.values())), strict=True):
-            if output_name:
-                by_output_name.setdefault("/".join(_parts(output_name)), []).append(name)
-        return by_output_name
+    def _each_file_once(self, names: Sequence[str]) -> list[str]:
+        """A linked folder may list one file under several names."""
+        if len(names) < 2:
+            return list(names)
+        first_names = {os.path.realpath(self._path_of(name) or name): name for name in reversed(names)}
+        return [name for name in names if name in first_names.values()]
+
+    def _originals(self, names: Sequence[str]) -> list[str]:
+        """Leave out edited and shrunk copies, which keep the name that their source was trained under."""
+        if len(names) < 2:
+            return list(names)
+        paths = self._paths([name for name in names if not self._entries[name].is_our_copy] or names)
+        weights = by_weights(paths.values())
+        first_names = {weights[path]: name for name, path in reversed(paths.items())}
+        return [name for name in names if name in first_names.values()]
+
+    def _with_hash(self, name: str, sha256: str, may_read: MayRead) -> str | None:
+        """The LoRA whose hash starts so. No file is read whole while a header or a sidecar may tell."""
+        namesakes = self._paths([*self._with_file_name(name), *self._by_stem.get(_stem(_parts(name)[-1]), ())])
+        for entries in (partial(up_to_date, namesakes), self._all_entries):
+            found = next((listed for listed, entry in entries().items() if entry.has_hash(sha256)), None)
+            if found:
+                return found
+        if len(sha256) != HASH_DIGITS:  # then it is of the whole file, which it takes too long to read all for
+            with SourceHashes() as hashes:
+                whole = ((listed, hashes.result(SourceFile.at(path))) for listed, path in namesakes.items())
+                return next((listed for listed, digits in whole if digits.startswith(sha256)), None)
+        return self._read_until_found(sha256, [*namesakes, *self._trained_as(name), *self._alike(name)], may_read)
+
+    def _read_until_found(self, sha256: str, likeliest: Sequence[str], may_read: MayRead) -> str | None:
+        entries = {listed: self._entries[listed] for listed in likeliest if listed in self._entries} | self._entries
+        unread = self._paths(listed for listed, entry in entries.items() if not entry.has_data_hash)
+        if not unread:
+            return None
+        try:
+            for done, (listed, path) in enumerate(unread.items()):
+                if not may_read(done, len(unread)):
+                    break
+                learn_data_hash(path, entries[listed])
+                if entries[listed].has_hash(sha256):
+                    return listed
+        finally:
+            store_index()
+        return None
 
     def _alike(self, name: str) -> list[str]:
-        """The LoRAs whose names have all of this one's words, and then those that are spelt nearly like it."""
-        stem = _stem(_parts(name)[-1])[:200]
-        words = re.findall(r"[^\W_]+", stem)
-        stems = [one for one in self._by_stem if words and all(word in one for word in words)]
-        stems.sort(key=len)
-        stems += difflib.get_close_matches(stem, self._by_stem, _MOST_CANDIDATES)
-        return [listed for one in dict.fromkeys(stems) for listed in self._by_stem[one]][:_MOST_CANDIDATES]
+        """The LoRAs with nearly this file name or trigger word. No header is read just to suggest one."""
+        if self._near_names is None:
+            words = []
+            for listed, entry in (self._entries or remembered(self._paths(self._names))).items():
+                words += [(phrase, listed) for phrase in phrases_of(entry.trigger_words)[:_PHRASES_SEARCHED]]
+            stems = ((stem, listed) for stem, names in self._by_stem.items() for listed in names)
+            self._near_names = NearNames(stems), NearNames(words)
+        by_name, by_word = (one.near(_stem(_parts(name)[-1]), _MOST_CANDIDATES) for one in self._near_names)
+        half = _MOST_CANDIDATES // 2
+        return list(dict.fromkeys([*by_name[:half], *by_word[:half], *by_name, *by_word]))[:_MOST_CANDIDATES]
+
+
+def _by_output_name(entries: Mapping[str, Entry]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name, entry in entries.items():
+        if entry.output_name:
+            names.setdefault("/".join(_parts(entry.output_name)), []).append(name)
+    return names
 
 
 def library_in(folders: Sequence[Path]) -> Library:
     """The LoRAs in some folders and their subfolders, each named by its whole path."""
-    files = [path for folder in folders for path in sorted(folder.rglob("*")) if path.suffix.lower() in SUFFIXES]
+    files = weights_files_under(folders)
     place = first_few(str(folder.absolute()) for folder in folders)
     return Library(
         list(dict.fromkeys(map(str, files))), Path, place, f"Correct the name, or name its folder{hint('--search')}."

@@ -1,11 +1,13 @@
-"""The sidecars that model managers leave with a LoRA: its trigger words and a picture."""
+"""The sidecars that model managers leave with a LoRA: its trigger words, its ids and a picture."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.errors import WeightloomError
 from ..core.report import Report
@@ -26,6 +28,39 @@ _TRIGGER_FIELDS = {
     ".civitai.info": ("trainedWords",),
     ".cm-info.json": ("TrainedWords",),
 }
+SIDECAR_ENDINGS = tuple(_TRIGGER_FIELDS)
+_HASH = re.compile("[0-9a-f]{10,64}")
+
+
+class Published(NamedTuple):
+    """What a model site knows a LoRA by."""
+
+    versions: list[int]
+    hashes: list[str]
+    has_data_hash: bool
+    """Whether one of those is of its tensors alone, which Civitai calls AutoV3."""
+
+
+def published_as(sidecars: Iterable[SourceFile]) -> Published:
+    """The ids and hashes in the sidecars of Civitai Helper, Lora-Manager and Stability Matrix."""
+    versions: list[object] = []
+    hashes: list[tuple[str, object]] = []
+    for file in sidecars:
+        with suppress(WeightloomError):
+            notes = read_json(file)
+            is_civitais = file.path.name.endswith(".civitai.info") or "modelId" in notes
+            version = notes if is_civitais else notes.get("civitai")
+            versions += [_value_at(version, ("id",)), notes.get("VersionId")]
+            downloads = _value_at(version, ("files",))
+            tables = [_value_at(one, ("hashes",)) for one in downloads] if isinstance(downloads, list) else []
+            for table in (*tables, notes.get("Hashes"), {"sha256": notes.get("sha256")}):
+                hashes += table.items() if isinstance(table, dict) else ()
+    stated = [(kind, str(digits).lower()) for kind, digits in hashes if _HASH.fullmatch(str(digits).lower())]
+    return Published(
+        [number for number in versions if isinstance(number, int)],
+        [digits for _, digits in stated],
+        has_data_hash=any(kind == "AutoV3" for kind, _ in stated),
+    )
 
 
 def _sibling(lora: Path, ending: str) -> Path:

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, field, replace
 
 from ..core.errors import WeightloomError
-from ..core.numbers import DASHES, MAX_FACTOR, is_factor, read_number
-from ..families.blocks import LBW
+from ..core.numbers import DASHES, MAX_BLOCKS, MAX_FACTOR, is_factor, read_number
+from ..families.blocks import LBW, lbw_numbers, parse_weights
 from ..recipe.lora import MAX_LORAS
 from ..recipe.steps import ALL_STEPS, StepRange
 from .tag_context import TAG, in_context, is_a_step, without_tags
@@ -33,6 +33,7 @@ class Tag:
     strength_clip: float
     block_weights: str = ""
     steps: StepRange = ALL_STEPS
+    depth: int | None = None
     may_be_swapped: bool = False
     """Whether it has two bare numbers that differ. A1111 and ComfyUI's packs disagree on which is which."""
 
@@ -52,14 +53,8 @@ class Tagged:
     """One for each tag that cannot be followed."""
     warnings: list[str] = field(default_factory=list)
 
-    def checked(self) -> list[Tag]:
-        """Return the tags, or raise if any cannot be followed."""
-        if self.problems:
-            raise WeightloomError(self.problems[0])
-        return self.tags
 
-
-def read_tags(text: str) -> Tagged:
+def read_tags(text: str, *, is_from_a1111: bool = False) -> Tagged:
     """Parse the tags in a prompt."""
     count = len(TAG.findall(text))
     if count > MAX_LORAS:
@@ -73,7 +68,7 @@ def read_tags(text: str) -> Tagged:
         try:
             if found.problem:
                 raise ValueError(found.problem)
-            tag = _read_tag(found.inside)
+            tag = _read_tag(found.inside, is_from_a1111)
             tag = replace(tag, steps=tag.steps.within(found.steps))
             if tag.steps.has_both_kinds:
                 raise ValueError("has both a count of steps and a fraction. Use one kind of range")
@@ -91,7 +86,7 @@ def read_tags(text: str) -> Tagged:
     return tagged
 
 
-def _read_tag(inside: str) -> Tag:
+def _read_tag(inside: str, is_from_a1111: bool) -> Tag:
     """Raises ValueError, worded to follow the tag."""
     parts = _NAME.fullmatch(inside.replace("\uff1a", ":"))
     assert parts is not None
@@ -109,7 +104,7 @@ def _read_tag(inside: str) -> Tag:
     _refuse_what_we_cannot_do(bare, named)
 
     numbers = [_strength(text or "1") for text in bare] or [1.0]
-    if not named:
+    if not named and not is_from_a1111:
         return Tag(name, numbers[0], numbers[-1], may_be_swapped=numbers[0] != numbers[-1])
     # Only A1111 has names, so its rules hold: the text encoder comes first, and the model follows it.
     text_encoder = numbers[0]
@@ -121,7 +116,9 @@ def _read_tag(inside: str) -> Tag:
         model = numbers[1]
     else:
         model = text_encoder
-    return Tag(name, model, text_encoder, _block_weights(named.get("lbw")), _steps(named))
+    return Tag(
+        name, model, text_encoder, named.get("blocks") or _block_weights(named.get("lbw")), _steps(named), _depth(named)
+    )
 
 
 def _refuse_what_we_cannot_do(bare: list[str], named: dict[str, str]) -> None:
@@ -135,7 +132,7 @@ def _refuse_what_we_cannot_do(bare: list[str], named: dict[str, str]) -> None:
             "of that rank with Save LoRA"
         )
     for key in named:
-        if key not in ("te", "unet", "lbw", "start", "stop", "end", "step"):
+        if key not in ("te", "unet", "lbw", "blocks", "depth", "start", "stop", "end", "step"):
             raise ValueError(f"has {key[:20]}=, which Weightloom cannot follow. Leave it out, or set it {_IN_A_ROW}")
 
 
@@ -170,6 +167,14 @@ def _block_weights(lbw: str | None) -> str:
     return LBW + ",".join(numbers)
 
 
+def _depth(named: dict[str, str]) -> int | None:
+    if "depth" not in named:
+        return None
+    if not is_a_step(named["depth"]) or not 0 < int(named["depth"]) <= MAX_BLOCKS:
+        raise ValueError("has a depth that cannot be read. Write a number of blocks, such as depth=28")
+    return int(named["depth"])
+
+
 def _steps(named: dict[str, str]) -> StepRange:
     """The block-weight extension's start=5, stop=10 and step=5-10 count steps. A fraction is part of the denoising."""
     edges = dict(named)
@@ -189,7 +194,27 @@ def _steps(named: dict[str, str]) -> StepRange:
     return steps
 
 
-def as_tag(name: str, strength: float, strength_clip: float) -> str:
-    """Write a tag that image savers can read too."""
-    numbers = [repr(float(number)).removesuffix(".0") for number in dict.fromkeys((strength, strength_clip))]
-    return f"<lora:{name}:{':'.join(numbers)}>"
+def as_text(tag: Tag) -> str:
+    """Write a tag that `read_tags` reads back. It starts with the model's strength, which is what image savers take."""
+    named = []
+    if lbw_numbers(tag.block_weights):
+        named.append(LBW + ",".join(map(_number, lbw_numbers(tag.block_weights))))
+    elif parts := parse_weights(tag.block_weights, f"block weights of {tag.name}"):
+        named.append("blocks=" + ",".join(f"{part.selector}={_number(part.value)}" for part in parts))
+    if tag.depth:
+        named.append(f"depth={tag.depth}")
+    for key, field_name in (("start", "start"), ("end", "end"), ("start", "start_at_step"), ("stop", "end_at_step")):
+        edge = getattr(tag.steps, field_name)
+        if edge != getattr(ALL_STEPS, field_name):
+            named.append(f"{key}={edge!r}")
+
+    strengths = [_number(tag.strength)]
+    if tag.strength_clip != tag.strength and named:  # beside names, a second bare number would be the model's
+        strengths += [f"unet={_number(tag.strength)}", f"te={_number(tag.strength_clip)}"]
+    elif tag.strength_clip != tag.strength:
+        strengths.append(_number(tag.strength_clip))
+    return f"<lora:{':'.join([tag.name, *strengths, *named])}>"
+
+
+def _number(value: float) -> str:
+    return repr(float(value)).removesuffix(".0")

@@ -18,7 +18,7 @@ from weightloom import WeightloomError
 from weightloom.loaders.cli import run
 from weightloom.loaders.files import hashes
 from weightloom.loaders.files.cache import cache_folder
-from weightloom.loaders.lora import output_names
+from weightloom.loaders.lora import index
 
 LORA = random_lora(main_layers("anima"))
 
@@ -169,8 +169,8 @@ def test_a_shared_name_finds_its_file_and_its_words(inputs, file, words, note, s
 
 def test_headers_are_read_only_for_a_name_that_no_file_has_and_only_once(shared, host, monkeypatch):
     host.ours("Loras", loras="[]", text="<lora:ink_v1>")
-    output_names._remembered.cache_clear()  # as after a restart
-    monkeypatch.setattr(output_names, "_read", None)
+    index._entries.cache_clear()  # as after a restart
+    monkeypatch.setattr(index, "_read", None)
     with pytest.raises(WeightloomError, match=r"The nearest are shared.Ink Wash Style"):
         host.ours("Loras", loras="[]", text="<lora:wash ink>")
     host.put("loras", "unread", LORA)
@@ -207,10 +207,10 @@ def test_the_first_of_a_longer_lbw_list_is_the_text_encoders(host):
         strengths(",".join("1" * 12))
 
 
-def test_a_schedule_gives_ranges_and_the_tags_output_stays_plain(host):
+def test_a_schedule_gives_ranges_and_the_tags_output_has_them(host):
     stack, _, text, tags, _ = host.ours("Loras", loras="[]", text="a fox, [<lora:anima:1>:<lora:anima:0.5>:0.4]")
     assert [name.steps[:2] for name, _, _ in stack] == [(0, 0.4), (0.4, 1)]
-    assert (text, tags, host.report["warnings"]) == ("a fox", "<lora:anima:1> <lora:anima:0.5>", [])
+    assert (text, tags, host.report["warnings"]) == ("a fox", "<lora:anima:1:end=0.4> <lora:anima:0.5:start=0.4>", [])
 
 
 def test_a_cosmos_lora_is_applied_without_its_input_layer_and_another_misfit_is_refused(server):

@@ -21,8 +21,8 @@ _FIELDS = (
     *("name", "on", "strength", "strength_clip", "block_weights", "depth", "allow_unmatched", "trigger_words"),
     *StepRange._fields,
 )
-_MARK = "weightloom_mark"
-"""What the browser knows a row by, so that an axis of Compare can follow it."""
+MARK = "weightloom_mark"
+"""What the browser knows a node or a row by, so that its report and an axis of Compare can follow it."""
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,26 @@ def read_rows(text: str) -> list[Row]:
 
 
 def check_rows(text: str) -> None:
-    """Raise if the rows cannot be read, or if the file of a row that is on is missing.
+    """Raise if the rows cannot be read, or to name every row that is on and whose file is missing.
 
     A row that is off may name a file that is not here, as in a workflow from someone else.
     """
+    problems = []
     for row in read_rows(text):
-        if row.on:
-            find_lora(row.name)
+        try:
+            if row.on:
+                find_lora(row.name)
+        except WeightloomError as error:
+            problems.append(str(error))
+    if problems:
+        raise WeightloomError(" ".join(dict.fromkeys(problems)))
 
 
 def _read_row(entry: object) -> Row:
     """One entry of the JSON list as a Row. Raises ValueError, worded to follow the row's number."""
     if not isinstance(entry, dict):
         raise ValueError(f"is not an object. The list should look like {_EXAMPLE}")
-    unknown = [repr(key) for key in entry if key not in (*_FIELDS, _MARK)]
+    unknown = [repr(key) for key in entry if key not in (*_FIELDS, MARK)]
     if unknown:
         raise ValueError(f"has {first_few(unknown)}, which means nothing here. Use {', '.join(_FIELDS)}")
     given = {key: value for key, value in entry.items() if value is not None}

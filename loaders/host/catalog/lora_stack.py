@@ -10,10 +10,15 @@ from typing import Any, NamedTuple
 from ...core.errors import WeightloomError
 from ...core.numbers import read_number
 from ...core.report import Report
+from ...lora.index import by_weights
+from ...lora.plan import open_lora
+from ...lora.sidecars import triggers_of
+from ...lora.tags import Tag, as_text
 from ...recipe.lora import Lora, check_count
+from ...recipe.metadata import join_phrases
 from ...recipe.steps import ALL_STEPS, StepRange, cannot_bake
-from .dropdowns import resolve
-from .lora_tags import find_lora
+from .dropdowns import in_model_folders, resolve
+from .lora_tags import find_lora, library
 
 Stack = Sequence[Sequence[Any]]
 _EMPTY_SLOTS = (None, "", "None")
@@ -85,11 +90,17 @@ def loras_in(
     return tuple(loras)
 
 
-def loras_with_steps(stack: Stack | None, report: Report, *, allow_unmatched: bool = False) -> list[StackedLora]:
-    """The LoRAs in a stack, with their files found. Empty slots and LoRAs of strength 0 are left out."""
+def loras_with_steps(
+    stack: Stack | None, report: Report, *, allow_unmatched: bool = False, strength: float = 1.0
+) -> list[StackedLora]:
+    """The LoRAs in a stack, with their files found. Empty slots and LoRAs of strength 0 are left out.
+
+    `strength` multiplies every LoRA's.
+    """
     loras = []
     for entry in stack or ():
         name, model_strength, clip_strength = _read_entry(entry)
+        model_strength, clip_strength = model_strength * strength, clip_strength * strength
         if name in _EMPTY_SLOTS:
             continue
         if model_strength == clip_strength == 0:  # its file need not even exist
@@ -140,15 +151,46 @@ def entries_on(stack: Stack) -> list[tuple[str, float, float]]:
     return entries
 
 
+def tags_of(stack: Stack) -> str:
+    """Return a tag for each LoRA that is on. It has a folder only where a bare name would not tell."""
+    known, tags = library(), []
+    for name, model, clip in entries_on(stack):
+        options = _options_of(name)
+        tags.append(Tag(known.name_for_tag(name), model, clip, options.block_weights, options.steps, options.depth))
+    return " ".join(map(as_text, tags))
+
+
+def trigger_words_of(stack: Stack, report: Report) -> str:
+    """Return the trigger words of every LoRA that is on, each phrase once."""
+    phrases = []
+    for name, _, _ in entries_on(stack):
+        typed = _options_of(name).trigger_words
+        with suppress(WeightloomError):  # a bad file from another pack is for the node that applies it to refuse
+            phrases.append(triggers_of(open_lora(Lora(resolve("lora", name))), report) if typed is None else typed)
+    return join_phrases(phrases)
+
+
 def warn_of_repeats(earlier: Stack, added: Stack, report: Report) -> None:
-    """Warn of each added LoRA that is in the stack already, for some of the same steps."""
-    seen = [name for name, _, _ in entries_on(earlier)]
-    for name, _, _ in entries_on(added):
-        steps = _options_of(name).steps
-        namesakes = [other for other in seen if other.replace("\\", "/") == name.replace("\\", "/")]
-        if any(steps.overlaps(_options_of(other).steps) for other in namesakes):
-            report.warn(f"{name} is on twice, so its strengths add up. Remove one, unless you mean that.")
-        seen.append(name)
+    """Warn of each added LoRA whose weights are in the stack already, for some of the same steps."""
+    names = [name for name, _, _ in entries_on([*earlier, *added])]
+    weights = _weights_by_name(names)
+    for position in range(len(entries_on(earlier)), len(names)):
+        name = names[position]
+        for other in names[:position]:
+            if weights[other] == weights[name] and _options_of(name).steps.overlaps(_options_of(other).steps):
+                repeat = "is on twice" if _same_name(other, name) else f"has the same weights as {other}"
+                report.warn(f"{name} {repeat}, so its strengths add up. Remove one, unless you mean that.")
+
+
+def _same_name(one: str, other: str) -> bool:
+    return one.replace("\\", "/") == other.replace("\\", "/")
+
+
+def _weights_by_name(names: Sequence[str]) -> dict[str, object]:
+    """For each name, a value that is equal for copies of one LoRA."""
+    paths = {name: path for name in names if (path := in_model_folders("lora", name)) and path.is_file()}
+    weights = by_weights(paths.values())
+    return {name: weights[paths[name]] if name in paths else name for name in names}
 
 
 def _read_entry(entry: Sequence[Any]) -> _Entry:

@@ -11,7 +11,6 @@ from ...core.errors import WeightloomError
 from ...files.hashes import SourceHashes, civitai_hash
 from ...files.sources import locate
 from ...lora.library import Library, Match, without_suffix
-from ...lora.tags import as_tag
 from ...recipe.lora import MAX_LORAS, Lora
 from ..execution import progress_bar
 from . import dropdowns
@@ -37,12 +36,6 @@ def find_lora(name: str) -> Match:
             dropdowns.resolve("lora", name)
             return Match(name)
     return library().find(name)
-
-
-def tags_of(entries: Sequence[tuple[str, float, float]]) -> str:
-    """Return a tag for each listed LoRA and its strengths. It has a folder only where a bare name would not tell."""
-    known = library()
-    return " ".join(as_tag(known.name_for_tag(listed), model, clip) for listed, model, clip in entries)
 
 
 def hashes_of(loras: Sequence[Lora]) -> str:

@@ -26,6 +26,7 @@ from .runtime_lora import can_take_runtime_lora
 from .runtime_patches import add_runtime_patches
 from .sampling_run import sample_with_runtime_loras
 from .spellings import host_spellings
+from .stack_report import report_on_stack
 
 ON_QUANTISED = ("keep_beside", "merge")
 
@@ -49,6 +50,7 @@ def apply_in_graph(
         live = read_live_shapes(patcher, kind)
         target = target_in_graph(patcher, live, frozenset(taken))
         plans, changes = prepare_for(patcher.model, live, loras, target, report, other=other, taken=frozenset(taken))
+        report_on_stack(patcher, target, changes, report)
         _add_changes(patcher, live, changes, on_quantised, report)
         for plan in plans:
             _set_attention(patcher, live.prefix, plan, report)
@@ -68,6 +70,7 @@ def apply_in_region(model: Any, loras: Sequence[StackedLora], region: Region, re
     other = OtherModel.OUTSIDE_THE_REGION
     plans, changes = prepare_for(model.model, live, loras, target, report, other=other, taken=frozenset())
     changes = [replace(change, scope=Scope(change.scope.steps, region)) for change in changes]
+    report_on_stack(model, target, changes, report)
     _add_changes(model, live, changes, "keep_beside", report)
     region.has_loras = bool(changes)
     for plan in plans:

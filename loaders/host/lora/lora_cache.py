@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
@@ -16,6 +16,7 @@ from ...files.sources import locate
 from ...lora.apply import Adapted
 from ...lora.maths import read_factors
 from ...lora.names import Target
+from ...lora.overlap import Imprint, grids_for
 from ...lora.plan import LoraPlan, plan_lora
 from ...quant.ggml import is_ggml
 from ...quant.quantised import Quantised
@@ -42,6 +43,8 @@ class _Prepared:
 
 _last_stack: WeakKeyDictionary[Any, dict[object, _Prepared]] = WeakKeyDictionary()
 """The LoRAs last prepared for each model. It holds the factors that the last result held, and no others."""
+_imprints: WeakKeyDictionary[Any, WeakValueDictionary[object, Imprint]] = WeakKeyDictionary()
+"""Those that are in use on each model. They do not depend on a strength."""
 
 
 def prepare_for(
@@ -64,8 +67,11 @@ def prepare_for(
     changes: list[LoraChange] = []
     labels = telling_apart([stacked.lora for stacked in loras])
     for (lora, steps, name), label in zip(loras, labels, strict=True):
-        key: object = (lora, label, other, taken, *files_of_lora(locate(lora.source)))
-        prepared = previous_stack.get(key) or _prepare(lora, label, live, target, other)
+        files = tuple(files_of_lora(locate(lora.source)))
+        key: object = (lora, label, other, taken, files)
+        prepared = previous_stack.get(key) or _with_imprint(
+            _prepare(lora, label, live, target, other), model, files, target
+        )
         stack[key] = prepared
         report.take_over(prepared.report)
         if prepared.plan:
@@ -100,6 +106,19 @@ def _prepare(lora: Lora, label: str | None, live: Live[Described], target: Targe
         changes.append(LoraChange(plan, update, read_factors(update), is_on_quantised))
         _measure(weight, changes[-1])
     return _Prepared(plan, changes, report)
+
+
+def _with_imprint(prepared: _Prepared, model: Any, files: object, target: Target) -> _Prepared:
+    if not prepared.plan or target.text:
+        return prepared
+    lora = prepared.plan.lora
+    imprints = _imprints.setdefault(model, WeakValueDictionary())
+    key = (files, lora.block_weights, lora.depth)
+    imprint = imprints.get(key)
+    if imprint is None:
+        changes = [(change.update, change.factors) for change in prepared.changes]
+        imprint = imprints[key] = Imprint(changes, lora.strength, grids_for(target.shapes))
+    return replace(prepared, changes=[replace(change, imprint=imprint) for change in prepared.changes])
 
 
 def _measure(weight: Described, change: LoraChange) -> None:

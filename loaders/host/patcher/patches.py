@@ -12,6 +12,7 @@ import torch
 from ...core.errors import WeightloomError
 from ...core.weights import Shape
 from ...lora.maths import Factors, apply_to_whole, grown
+from ...lora.overlap import Imprint
 from ...lora.plan import LoraPlan
 from ...lora.update import Update
 from ...recipe.steps import ALL_STEPS, StepRange, cannot_bake
@@ -52,6 +53,11 @@ class Scope(NamedTuple):
     def has_range(self) -> bool:
         return self.steps != ALL_STEPS
 
+    def overlaps(self, other: Scope) -> bool:
+        """Whether the two are known to share a call."""
+        is_same_place = self.region is other.region or None in (self.region, other.region)
+        return is_same_place and self.steps.overlaps(other.steps)
+
     @property
     def node(self) -> str:
         """The title of the node that has put it on the model."""
@@ -73,6 +79,8 @@ class LoraChange:
     scope: Scope = EVERY_CALL
     listed_as: str = ""
     """The LoRA's name in its stack."""
+    imprint: Imprint | None = None
+    """Of the whole LoRA. One on a text encoder has none."""
 
 
 @dataclass(frozen=True, eq=False)

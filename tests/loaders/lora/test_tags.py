@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from weightloom.loaders.families.blocks import parse_weights
 from weightloom.loaders.lora.library import Library, NoMatchError
 from weightloom.loaders.lora.tag_context import without_tags
-from weightloom.loaders.lora.tags import as_tag, read_tags
+from weightloom.loaders.lora.tags import Tag, as_text, read_tags
 from weightloom.loaders.recipe.metadata import join_phrases
+from weightloom.loaders.recipe.steps import StepRange
 
 
 def library(names):
@@ -45,7 +47,7 @@ def test_a_prompt_loses_its_tags_and_nothing_else(text, expected):
     ],
 )
 def test_strengths(inside, model, clip):
-    (tag,) = read_tags(f"<lora:{inside}>").checked()
+    (tag,) = read_tags(f"<lora:{inside}>").tags
     assert (tag.name, tag.strength, tag.strength_clip) == ("ink", model, clip)
     assert tag.may_be_swapped == (inside == "ink:0.8:0.5")
 
@@ -64,7 +66,7 @@ def test_strengths(inside, model, clip):
 )
 def test_schedules(text, ranges):
     tagged = read_tags(text)
-    assert ([tag.steps for tag in tagged.checked()], tagged.warnings) == ([(*one, 0, 10_000) for one in ranges], [])
+    assert ([tag.steps for tag in tagged.tags], tagged.warnings) == ([(*one, 0, 10_000) for one in ranges], [])
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_schedules(text, ranges):
     ],
 )
 def test_schedules_that_count_steps(text, ranges):
-    assert [tag.steps for tag in read_tags(text).checked()] == [(0, 1, *one) for one in ranges]
+    assert [tag.steps for tag in read_tags(text).tags] == [(0, 1, *one) for one in ranges]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +151,23 @@ _STRENGTHS = st.floats(-100, 100)
 @given(st.lists(st.tuples(_FILES, _STRENGTHS, _STRENGTHS), max_size=12))
 def test_any_files_and_strengths_read_back_from_their_tags(entries):
     known = library(list(dict.fromkeys(name for name, _, _ in entries)))
-    text = " ".join(as_tag(known.name_for_tag(name), *strengths) for name, *strengths in entries)
-    tags = read_tags(text).checked()
+    text = " ".join(as_text(Tag(known.name_for_tag(name), *strengths)) for name, *strengths in entries)
+    tags = read_tags(text).tags
     assert [(known.find(tag.name).name, tag.strength, tag.strength_clip) for tag in tags] == entries
     assert without_tags(text) == ""
+
+
+_RANGES = st.sampled_from([(), (0.2,), (0, 1e-7), (0.25, 0.5), (0, 1, 1), (0, 1, 0, 1), (0, 1, 5, 10)])
+_BLOCKS = st.sampled_from(["", "0-9: 0.5; llm_adapter=0 # <why>", "1, 0.5\n0", "lbw=0.5,1,0", "*.q_proj.*=-1"])
+
+
+@given(_STRENGTHS, _STRENGTHS, _BLOCKS, _RANGES, st.sampled_from([None, 40]))
+def test_ranges_and_block_weights_read_back_and_image_savers_get_the_models_strength(model, clip, blocks, edges, depth):
+    text = as_text(Tag("ink", model, clip, blocks, StepRange(*edges), depth))
+    (tag,) = read_tags(text).tags
+    assert (tag.strength, tag.strength_clip, tag.steps, tag.depth) == (model, clip, StepRange(*edges), depth)
+    assert [part[1:] for part in parse_weights(tag.block_weights, "")] == [
+        part[1:] for part in parse_weights(blocks, "")
+    ]
+    assert tag.block_weights.startswith("lbw=") == blocks.startswith("lbw=")
+    assert float(text[1:-1].split(":")[2]) == model
