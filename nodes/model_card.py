@@ -9,7 +9,7 @@ from comfy_api.latest import io
 from PIL import Image
 
 from ..loaders.core.report import Report
-from ..loaders.recipe.model_card import SPEC, read_card
+from ..loaders.recipe.model_card import SPEC, THUMBNAIL_FIELD, read_card
 from .common import Node
 
 Card = io.Custom("WEIGHTLOOM_CARD")
@@ -44,4 +44,5 @@ class WeightloomModelCard(Node):
         model_card = read_card(inputs)
         fields = ", ".join(key.removeprefix(SPEC).replace("_", " ") for key in model_card)
         report.summary = f"Sets {fields or 'nothing'}"
+        report.thumbnail = model_card.get(THUMBNAIL_FIELD, "")
         return [model_card]

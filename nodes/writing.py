@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from comfy_api.latest import io
 
+from ..loaders.core.errors import WeightloomError
 from ..loaders.core.report import Report
 from ..loaders.host.graph import running_node_id
-from ..loaders.host.saving.request import SaveRequest
+from ..loaders.host.saving.request import NOT_SAVED, SaveRequest, has_been_used
 from ..loaders.host.saving.workflow import Embedded, embedded_workflow
 from ..loaders.recipe.model_card import THUMBNAIL_FIELD, read_card, thumbnail_without_text
 from ..loaders.sinks.options import SaveOptions
-from .common import Node
+from .common import Node, for_artists
 from .model_card import Card
 
 SAVE_WHEN = "save_when"
@@ -67,23 +69,41 @@ class Writer(Node):
 
     @classmethod
     def check_lazy_status(cls, **inputs: Any) -> list[str]:
-        """Return the inputs that the host has yet to make, or none if nothing will be written."""
-        return [] if inputs.get(SAVE_WHEN) == WHEN_PRESSED else list(inputs)
+        """Return the inputs that the host has yet to make, or none if the model is not needed."""
+        with for_artists():
+            return list(inputs) if cls._needs_the_model(inputs) else []
+
+    @classmethod
+    def _needs_the_model(cls, inputs: dict[str, Any]) -> bool:
+        return inputs.get(SAVE_WHEN) != WHEN_PRESSED or has_been_used(inputs["filename_prefix"])
 
     @classmethod
     def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        if inputs.get(SAVE_WHEN) == WHEN_PRESSED:
-            report.summary = "Not saved by a run. Press Save to keep it."
+        if inputs.get(SAVE_WHEN) != WHEN_PRESSED:
+            cls.write(cls._request(inputs, report), inputs)
             return []
-        card = _checked_card(inputs.get("card") or {})
-        options = SaveOptions(card=card, keep_training=inputs.get("keep_training", False))
-        always_numbered = inputs.get("add_number", _ALWAYS) == _ALWAYS
-        is_pressed = inputs.get(SAVE_WHEN) == NOW
-        workflow = cls._workflow() if inputs.get("embed_workflow") else Embedded()
-        cls.write(
-            SaveRequest(inputs["filename_prefix"], options, report, always_numbered, is_pressed, workflow), inputs
-        )
+        found = Report()
+        if cls._needs_the_model(inputs):
+            with suppress(WeightloomError):  # what cannot be saved is not, and Save will say why
+                cls.write(cls._request(inputs, found), inputs)
+        if found.already_saved:
+            vars(report).update(vars(found))
+        else:
+            report.summary = found.summary or NOT_SAVED
         return []
+
+    @classmethod
+    def _request(cls, inputs: dict[str, Any], report: Report) -> SaveRequest:
+        card = _checked_card(inputs.get("card") or {})
+        return SaveRequest(
+            inputs["filename_prefix"],
+            SaveOptions(card=card, keep_training=inputs.get("keep_training", False)),
+            report,
+            always_numbered=inputs.get("add_number", _ALWAYS) == _ALWAYS,
+            is_pressed=inputs.get(SAVE_WHEN) == NOW,
+            only_looks=inputs.get(SAVE_WHEN) == WHEN_PRESSED,
+            workflow=cls._workflow() if inputs.get("embed_workflow") else Embedded(),
+        )
 
     @classmethod
     def validate_inputs(cls, filename_prefix: object, save_when: object = None) -> bool | str:
@@ -129,7 +149,7 @@ class Writer(Node):
             return Embedded()
         prompt = dict(cls.hidden.prompt)
         inputs = prompt[node_id]["inputs"]
-        if inputs.get(SAVE_WHEN) == NOW:  # which is no choice in the list, for whoever opens it
+        if SAVE_WHEN in inputs:  # Save sends what is no choice in the list, and a run must give the same workflow
             prompt[node_id] = {**prompt[node_id], "inputs": {**inputs, SAVE_WHEN: EVERY_RUN}}
         return embedded_workflow(prompt, (cls.hidden.extra_pnginfo or {}).get("workflow"), node_id)
 

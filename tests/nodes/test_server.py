@@ -148,7 +148,7 @@ def test_an_unchanged_model_is_saved_once_from_any_tab_and_only_when_asked(serve
         count = len(list(server.base.glob("output/diffusion_models/once/*")))
         return outputs[f"{tab} save"]["weightloom"][0]["summary"].split(" · ")[0], count, tab in outputs
 
-    assert run("a", save_when="I press Save") == ("Not saved by a run. Press Save to keep it.", 0, False)
+    assert run("a", save_when="I press Save") == ("Not saved. Press Save to keep it.", 0, False)
     assert run("a") == ("Saved model_00001_.safetensors", 1, True)
     for same in ({}, {"save_when": "now"}, {"filename_prefix": "once/model.safetensors"}):
         assert run("b", **same)[:2] == ("Already saved as model_00001_.safetensors", 1)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...core.report import Chart, Report
 from ...core.version import VERSION
+from ...files.cache import recall, remember
 from ...files.receipts import Receipt, find_receipt
 from ...recipe.model_card import THUMBNAIL_FIELD
 from ...sinks.account import Account
@@ -20,14 +21,24 @@ from .filename_prefix import PRECISION_FIELD, new_output, read_prefix
 from .identity import Identity
 from .workflow import Embedded
 
+NOT_SAVED = "Not saved. Press Save to keep it."
+
+
+def _name_key(filename_prefix: str) -> object:
+    return [host("folder_paths:get_output_directory")(), read_prefix(filename_prefix)]
+
+
+def has_been_used(filename_prefix: str) -> bool:
+    """Whether anything has been saved under this name. If not, no model need be loaded to know that it is not saved."""
+    return bool(recall("names", _name_key(filename_prefix)))
+
 
 @dataclass(frozen=True)
 class SaveKey:
     """All that a saved file depends on. Saves with equal keys would write the same file in the same place."""
 
     contents: Identity
-    output_folder: str
-    prefix: object
+    place: object
     always_numbered: bool
     card: list[tuple[str, str]]
     keep_training: bool
@@ -53,11 +64,16 @@ class SaveRequest:
     is_pressed: bool = False
     """Whether it was asked for with the Save button, and not by a plain run."""
     workflow: Embedded = field(default_factory=Embedded)
+    only_looks: bool = False
+    """Whether it is only to say if the model has been saved, and write nothing."""
     descriptions: list[str] = field(default_factory=list)
     """Of the files that its jobs have written."""
 
     def once(self, contents: Identity, write: Callable[[], None]) -> None:
         """Call `write`, unless the same contents were saved with the same options and their files are still there."""
+        if contents is None and self.only_looks:
+            self.report.summary = "Another pack's change hides whether this model is saved. Press Save to keep it."
+            return
         if contents is None:
             write()
             self.report.note("Another pack's change to this model cannot be compared, so each run saves it again.")
@@ -71,8 +87,13 @@ class SaveRequest:
         if receipt:
             self._report_again(receipt)
             return
+        if self.only_looks:
+            self.report.summary = NOT_SAVED
+            return
 
         write()
+        self.report.thumbnail = key.thumbnail
+        remember("names", _name_key(self.filename_prefix), True)
         details = {"descriptions": self.descriptions, "report": asdict(self.report)}
         receipt = Receipt.of(self.report.written, details | {"thumbnail": key.thumbnail, "workflow": key.workflow})
         receipt.store(key)
@@ -83,8 +104,7 @@ class SaveRequest:
         thumbnail = card.pop(THUMBNAIL_FIELD, "")
         return SaveKey(
             contents=contents,
-            output_folder=host("folder_paths:get_output_directory")(),
-            prefix=read_prefix(self.filename_prefix),
+            place=_name_key(self.filename_prefix),
             always_numbered=self.always_numbered,
             card=sorted(card.items()),
             keep_training=self.options.keep_training,
@@ -107,6 +127,7 @@ class SaveRequest:
         self.report.warnings = list(dict.fromkeys([*self.report.warnings, *earlier["warnings"]]))
         self.report.charts = [Chart(**chart) for chart in earlier["charts"]]
         self.report.written = [Path(path) for path in receipt.files]
+        self.report.thumbnail = receipt.details["thumbnail"]
         self.report.already_saved = True
 
     @contextmanager

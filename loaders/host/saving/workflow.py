@@ -11,6 +11,7 @@ from typing import Any
 
 from ...recipe.mentions import MODEL_CARD_NODE
 from ..api import host
+from ..catalog.lora_rows import MARK
 from ..prompts import Prompt, is_link, upstream_of
 
 _LORAS_NODE = "WeightloomLoras"
@@ -123,6 +124,7 @@ def _as_drawn(nodes: Prompt, workflow: Any) -> dict[str, Any]:
 
 def _unlinked(node: Mapping[str, Any]) -> dict[str, Any]:
     unlinked = copy.deepcopy(dict(node))
+    unlinked.get("properties", {}).pop(MARK, None)  # which differs from tab to tab
     for one in unlinked.setdefault("inputs", []):
         one["link"] = None
     for one in unlinked.setdefault("outputs", []):
