@@ -2,8 +2,9 @@
 // the host has that sampler's result in its cache.
 
 import { api } from "../../scripts/api.js";
-import { signatureOf } from "./choosing.js";
 import { upstreamOf } from "./graph.js";
+import { followed } from "./identity.js";
+import { signatureOf } from "./signature.js";
 
 const MAX_REMEMBERED = 100;
 const SEED = /seed$/;
@@ -12,14 +13,13 @@ const byTab = new WeakMap(); // then by keyOf a sampler, the newest last
 
 /** A seed moves on after each run, and does not change the steps. */
 function keyOf(entries, sampler) {
-  const settings = JSON.parse(signatureOf(entries, sampler));
-  return JSON.stringify(settings, (name, value) => (SEED.test(name) ? undefined : value));
+  return JSON.stringify(signatureOf(entries, sampler), (name, value) => (SEED.test(name) ? undefined : value));
 }
 
 /** The records of the samplers that an entry leads to: for each, of how it is set now, or else of its last run. */
 export function recordsAfter(tab, entries, entry) {
   const kept = byTab.get(tab ?? {}) ?? new Map();
-  const latest = new Map([...kept.values()].map((records) => [entries.get(records[0].node), records]));
+  const latest = new Map([...kept.values()].map((records) => [followed(entries, records[0].sampler), records]));
   return [...latest]
     .filter(([sampler]) => sampler && upstreamOf(entries, sampler).includes(entry))
     .flatMap(([sampler, records]) => kept.get(keyOf(entries, sampler)) ?? records);
@@ -35,10 +35,10 @@ export async function keepRecords(promptId, { tab, entries }) {
     if (!entries.has(id)) continue;
     const key = keyOf(entries, entries.get(id));
     kept.delete(key);
-    kept.set(key, records.filter(({ node }) => node === id));
+    kept.set(key, records.filter(({ node }) => node === id).map((record) => ({ ...record, sampler: entries.get(id) })));
     if (kept.size > MAX_REMEMBERED) kept.delete(kept.keys().next().value);
   }
-  const samplers = new Set([...kept.values()].flatMap(([{ node }]) => entries.get(node) ?? []));
+  const samplers = new Set([...kept.values()].flatMap(([{ sampler }]) => followed(entries, sampler) ?? []));
   const all = [...samplers].flatMap((sampler) => kept.get(keyOf(entries, sampler)) ?? []); // the cached ones too
   return records.flatMap(({ setting }) => summaryOf(all.filter((record) => record.setting === setting)).warnings);
 }

@@ -1,5 +1,5 @@
 // An axis of Compare, as its JSON has it: {node, input, values}. With {row, field} it varies a row of the LoRAs
-// node, with {field} another pack's row, and with {find} some words of a text.
+// node, with {field} another pack's row, with {find} some words of a text, and with {each} which rows are on.
 
 import { WHOLE_RANGE } from "./range.js";
 import { parseRows } from "./rows.js";
@@ -17,8 +17,13 @@ export function parseAxis(text) {
   }
 }
 
+/** The rows that an axis with `each` turns on and off. */
+export const eachRow = ({ values = [] }) => values.filter(Number.isInteger);
+
 /** What an axis's input is set to now, among a node's values. */
-export function valueIn(values, { input, row, field }) {
+export function valueIn(values, axis) {
+  const { input, row, field, each } = axis;
+  if (each) return String(eachRow(axis).map((one) => valueIn(values, { input, row: one, field: "on" })));
   if (field == null) return values[input];
   if (row == null) return values[input]?.[field];
   const data = parseRows(values[input])?.[row];
@@ -26,7 +31,12 @@ export function valueIn(values, { input, row, field }) {
 }
 
 /** A node's values, with an axis's input set to this. */
-export function withValue(values, { input, row, field }, value) {
+export function withValue(values, axis, value) {
+  const { input, row, field, each } = axis;
+  if (each) {
+    const isOn = (one) => value === "all" || (value !== "none" && (one === value) === (each === "only"));
+    return eachRow(axis).reduce((now, one) => withValue(now, { input, row: one, field: "on" }, isOn(one)), values);
+  }
   if (field == null) return { ...values, [input]: value };
   if (row == null) return { ...values, [input]: { ...values[input], [field]: value } };
   const rows = parseRows(values[input]);
@@ -34,10 +44,4 @@ export function withValue(values, { input, row, field }, value) {
   if (field === "name" && value !== rows[row].name) delete rows[row].trigger_words; // they were the other LoRA's
   rows[row][field] = value ?? undefined; // which JSON leaves out
   return { ...values, [input]: JSON.stringify(rows) };
-}
-
-/** A text with each of some words replaced, in one pass, as the server does it. */
-export function replaced(text, replacements) {
-  const escaped = [...replacements.keys()].map((words) => words.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
-  return text.replace(new RegExp(escaped.join("|"), "g"), (words) => replacements.get(words));
 }

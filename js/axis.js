@@ -2,12 +2,14 @@
 
 import { app } from "../../scripts/app.js";
 import { parseAxis, valueIn } from "./axes.js";
-import { commitOnShortcut, setWidgets, textInput } from "./controls.js";
+import { fill, setWidgets, textInput, watchTyping } from "./controls.js";
 import { whyIdle } from "./idle.js";
 import { numbersAsText, readNumbers } from "./numbers.js";
-import { pickFrom, shortName } from "./picker.js";
-import { locate, markSubject } from "./subjects.js";
+import { pickFrom, rowNames, shortName } from "./picker.js";
+import { parseRows } from "./rows.js";
+import { NOT_IN_TEXT, locate, markSubject } from "./subjects.js";
 import { button, element, problemView, warningView } from "./views.js";
+import { placesOf } from "./words.js";
 
 const EMPTY = '""';
 const isFile = (value) => /\.[a-z]{2,11}$/i.test(value);
@@ -28,6 +30,11 @@ export class AxisEditor {
     this.select.addEventListener("change", () => this.choose(this.settings[this.select.value]));
     const head = element("label", "weightloom-axis-head", element("span", "", label), this.select);
     this.root = element("div", "weightloom-axis", head, this.values, this.problem);
+    // These are made once, so that a redraw takes neither the focus nor what is being typed.
+    this.numbers = textInput("Values", "", "such as 0 to 1 in 5 steps", (typed) => this.setNumbers(typed));
+    this.words = textInput("Words to replace", "", "words to replace", (typed) => this.setWords(typed.trim()));
+    this.lines = linesInput((values) => this.set({ values }));
+    this.add = button("weightloom-chip", "Add a value", () => this.pick(), "+ Add");
   }
 
   /** `fields` is the values, and anything else that the axis has besides its target. */
@@ -35,7 +42,7 @@ export class AxisEditor {
     this.problem.replaceChildren();
     this.drawn = null; // so that what was typed is shown as it was understood
     app.canvas.emitBeforeChange(); // the marks go into the same step to undo
-    const marks = setting && markSubject(setting.place, setting.entry, this.upstream);
+    const marks = setting && markSubject(setting.place, setting.entry);
     setWidgets([[this.widget, setting ? JSON.stringify({ ...setting.target, ...fields, marks }) : ""]]);
     app.canvas.emitAfterChange();
     this.onChange();
@@ -65,8 +72,8 @@ export class AxisEditor {
       own === entry &&
       !isPreset &&
       "find" in place === (axis.find != null) &&
-      ["input", "row", "field"].every((key) => place[key] === (axis[key] ?? undefined));
-    this.upstream = upstream;
+      ["input", "row", "field", "each"].every((key) => place[key] === (axis[key] ?? undefined));
+    this.axis = axis;
     this.settings = settings.filter((one) => isChosen(one) || !whyIdle(one, upstream, other));
     const index = this.settings.findIndex(isChosen);
     this.setting = this.settings[index];
@@ -76,13 +83,14 @@ export class AxisEditor {
     if (listed !== this.listed) this.list(index, problem);
     this.listed = listed;
     const idle = this.setting && whyIdle(this.setting, upstream, other);
-    const isFound = !axis?.find || String(valueIn(entry.values, axis)).includes(axis.find);
-    const drawn = JSON.stringify([axis, problem, idle, isFound]);
+    const isFound = !axis?.find || placesOf(String(valueIn(entry.values, axis)), axis).length > 0;
+    const names = axis?.each ? rowNames(parseRows(entry.values[axis.input])) : [];
+    const drawn = JSON.stringify([axis, problem, idle, isFound, names]);
     if (drawn === this.drawn) return;
     this.drawn = drawn;
-    const remarks = [problem, axis?.problem, !isFound && "Those words are not in the text."].filter(Boolean);
+    const remarks = [problem, axis?.problem, !isFound && NOT_IN_TEXT].filter(Boolean);
     const warnings = idle ? [warningView(`This will not change the picture. ${idle}`)] : [];
-    this.values.replaceChildren(...(this.setting ? this.valuesView(axis) : []), ...remarks.map(problemView), ...warnings);
+    this.show([...(this.setting ? this.valuesView(axis, names) : []), ...remarks.map(problemView), ...warnings]);
   }
 
   list(chosen, isLost) {
@@ -95,57 +103,76 @@ export class AxisEditor {
     this.select.replaceChildren(new Option("nothing", ""), ...lost, ...groups.values());
   }
 
-  valuesView(axis) {
-    const set = (fields) => this.write(this.setting, { find: axis.find, values: axis.values, ...fields });
-    const setValues = (values) => set({ values });
-    if (this.setting.kind === "number") return numbersView(axis, this.setting.whole, set);
-    if (this.setting.kind === "choice") return choicesView(this.setting, axis.values, setValues);
-    if (axis.find == null) return [linesView(axis.values, setValues)];
-    const setWords = (find) => set({ find, values: axis.values.length ? axis.values : [find] });
-    const words = textInput("Words to replace", axis.find, "words to replace", setWords);
-    return [words, linesView(axis.values, setValues)];
+  /** Make these the children of `values`, without moving any that is there already. */
+  show(views) {
+    for (const child of [...this.values.children]) if (!views.includes(child)) child.remove();
+    views.forEach((view, index) => {
+      if (this.values.children[index] !== view) this.values.insertBefore(view, this.values.children[index] ?? null);
+    });
   }
-}
 
-/** Text that cannot be read is kept with its problem and no values, so that a run is refused. */
-function numbersView(axis, whole, set) {
-  function read(typed) {
+  set(fields) {
+    const { find, origin, places, length, values } = this.axis;
+    this.axis = { find, origin, places, length, values, ...fields }; // a second change may come before the next update
+    this.write(this.setting, this.axis);
+  }
+
+  setWords(find) {
+    const values = this.axis.values.length ? this.axis.values : [find];
+    this.set({ find, values, origin: undefined, places: undefined, length: undefined });
+  }
+
+  /** Text that cannot be read is kept with its problem and no values, so that a run is refused. */
+  setNumbers(typed) {
     try {
-      set({ values: readNumbers(typed, whole) });
+      this.set({ values: readNumbers(typed, this.setting.whole) });
     } catch (error) {
-      set({ values: [], typed, problem: error.message });
+      this.set({ values: [], typed, problem: error.message });
     }
   }
-  const text = axis.typed ?? numbersAsText(axis.values, whole);
-  const input = textInput("Values", text, "such as 0 to 1 in 5 steps", read);
-  const isRange = axis.values.length > 0 && text !== axis.values.join(", ");
-  return isRange ? [input, element("p", "weightloom-understood", axis.values.join(", "))] : [input];
-}
 
-function choicesView(setting, values, set) {
-  const chips = values.map((value) => {
-    const remove = () => set(values.filter((other) => other !== value));
-    return button("weightloom-chip", `Leave out ${shown(value)}`, remove, `${shown(value)} ×`);
-  });
-  async function pick() {
-    const others = (await setting.options()).filter((option) => !values.includes(option));
+  async pick() {
+    const others = (await this.setting.options()).filter((option) => !this.axis.values.includes(option));
     const names = others.map((option) => (typeof option === "boolean" ? shown(option) : String(option)));
     const words = { search: "Search", noMatch: "Nothing has those words.", empty: "They are all chosen." };
-    pickFrom(add, () => names, words, null, (name) => set([...values, others[names.indexOf(name)]]));
+    const onPick = (name) => this.set({ values: [...this.axis.values, others[names.indexOf(name)]] });
+    pickFrom(this.add, () => names, words, null, onPick);
   }
-  const add = button("weightloom-chip", "Add a value", pick, "+ Add");
-  return [...chips, add];
+
+  chips(values, textOf) {
+    return values.map((value) => {
+      const remove = () => this.set({ values: values.filter((other) => other !== value) });
+      return button("weightloom-chip", `Leave out ${textOf(value)}`, remove, `${textOf(value)} ×`);
+    });
+  }
+
+  /** `names` are those of the rows that it turns on and off. */
+  valuesView({ values, find, typed }, names) {
+    const { kind, whole } = this.setting;
+    if (kind === "rows") return this.chips(values, (value) => names[value] ?? `${value} of them`);
+    if (kind === "choice") return [...this.chips(values, shown), this.add];
+    if (kind === "number") {
+      const text = typed ?? numbersAsText(values, whole);
+      fill(this.numbers, text);
+      const isRange = values.length > 0 && text !== values.join(", ");
+      return isRange ? [this.numbers, element("p", "weightloom-understood", values.join(", "))] : [this.numbers];
+    }
+    const lines = values.map((value) => String(value).replace(/\s*\n\s*/g, " ") || EMPTY);
+    fill(this.lines, lines.join("\n"));
+    this.lines.rows = Math.min(12, lines.length + 1);
+    if (find == null) return [this.lines];
+    fill(this.words, find);
+    return [this.words, this.lines];
+  }
 }
 
-function linesView(values, set) {
-  const lines = values.map((value) => String(value).replace(/\s*\n\s*/g, " ") || EMPTY);
-  const editor = Object.assign(element("textarea", ""), { value: lines.join("\n"), spellcheck: false, wrap: "off" });
-  editor.rows = Math.min(12, lines.length + 1);
+function linesInput(onChange) {
+  const editor = Object.assign(element("textarea", ""), { spellcheck: false, wrap: "off" });
   editor.ariaLabel = editor.title = `Values, one to a line. ${EMPTY} is an empty text.`;
   editor.addEventListener("change", () => {
     const typed = editor.value.split("\n").map((line) => line.trim());
-    set(typed.filter(Boolean).map((line) => (line === EMPTY ? "" : line)));
+    onChange(typed.filter(Boolean).map((line) => (line === EMPTY ? "" : line)));
   });
-  commitOnShortcut(editor);
+  watchTyping(editor);
   return editor;
 }

@@ -21,7 +21,7 @@ export class CompareEditor {
       widget.serializeValue = () => {
         const entries = flatten(app.rootGraph);
         const compare = [...entries.values()].find((entry) => entry.node === node);
-        return compare ? forServer(widget.value, entries, compare) : widget.value;
+        return compare ? forServer(name, widget.value, entries, compare) : widget.value;
       };
       return new AxisEditor(widget, label, onChange);
     };
@@ -55,9 +55,9 @@ export function gridView(comparison, { chosen, failed }, onChoose) {
       "weightloom-cell",
       `Use ${cell.labels.join(", ")}`,
       () => onChoose(cell),
-      ...lines("weightloom-name", cell.labels),
+      element("span", "", ...lines("weightloom-name", cell.labels)),
       picture,
-      ...lines("weightloom-facts", cell.captions),
+      element("span", "", ...lines("weightloom-facts", cell.captions)),
     );
     view.ariaPressed = String(index === chosen && Boolean(cell.picture));
     view.disabled = !cell.picture;

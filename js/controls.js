@@ -1,8 +1,8 @@
 // Inputs that can be dragged. Each calls `onChange` once, when the gesture ends, so that it is one step to undo.
 
 import { app } from "../../scripts/app.js";
-import { decimalsOf, readNumber, withoutNoise } from "./numbers.js";
-import { element } from "./views.js";
+import { decimalsOf, readShare, withoutNoise } from "./numbers.js";
+import { element, warn } from "./views.js";
 
 const DRAG_STARTS_AT = 3;
 const STRENGTH_PER_PIXEL = 0.01;
@@ -31,17 +31,35 @@ export function setWidgets(changes) {
   app.canvas.setDirty(true, true);
 }
 
-/** Ctrl+S and Ctrl+Enter reach the host while a field is being typed in, and must find what has been typed. */
-export function commitOnShortcut(field) {
-  field.addEventListener("keydown", ({ ctrlKey, metaKey, key }) => {
-    if ((ctrlKey || metaKey) && ["s", "enter"].includes(key.toLowerCase())) field.blur();
+const beingTypedIn = new WeakSet();
+
+/** Show a text in a field, unless that has typing in it that has not been taken yet. */
+export function fill(field, text) {
+  if (!beingTypedIn.has(field) && field.value !== text) field.value = text;
+}
+
+/** Ctrl+S and Ctrl+Enter reach the host from a field, and must find what has been typed. Ctrl+Z does not reach it. */
+export function watchTyping(field) {
+  field.addEventListener("input", () => beingTypedIn.add(field));
+  for (const name of ["change", "blur"]) field.addEventListener(name, () => beingTypedIn.delete(field));
+  field.addEventListener("keydown", (event) => {
+    if (!event.ctrlKey && !event.metaKey) return;
+    const key = event.key.toLowerCase();
+    if (["s", "enter"].includes(key)) field.blur();
+    if (["z", "y"].includes(key) && !beingTypedIn.has(field)) {
+      event.preventDefault();
+      app.extensionManager.command.execute(key === "y" || event.shiftKey ? "Comfy.Redo" : "Comfy.Undo");
+    }
   });
 }
 
 /** `start` gets the first event and returns {move, end}, or nothing to leave this one alone. */
 export function onDrag(target, start) {
   target.addEventListener("pointerdown", (first) => {
-    const gesture = first.button === 0 && start(first);
+    if (first.button !== 0) return;
+    const typedIn = document.activeElement;
+    if (typedIn !== target && typedIn?.matches("input, textarea")) typedIn.blur(); // its typing is a step of its own
+    const gesture = start(first);
     if (!gesture) return;
     first.preventDefault();
     const over = new AbortController();
@@ -59,7 +77,7 @@ export function textInput(label, value, placeholder, onChange) {
   input.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && !event.isComposing) input.blur();
   });
-  commitOnShortcut(input);
+  watchTyping(input);
   return input;
 }
 
@@ -72,7 +90,8 @@ export function strengthInput(label, value, onChange, fallback) {
     input.value = text(value);
   }
   const input = textInput(label, text(value), fallback ? "same" : "", (typed) => {
-    const number = readNumber(typed);
+    const number = readShare(typed);
+    if (!Number.isFinite(number) && typed.trim()) warn(`${label} is as it was.`, "Type a number, such as 0.33 or 33%.");
     set(Number.isFinite(number) ? number : fallback && !typed.trim() ? null : value);
     onChange(value);
   });
@@ -80,7 +99,9 @@ export function strengthInput(label, value, onChange, fallback) {
   input.addEventListener("keydown", (event) => {
     if (!KEY_DIRECTIONS[event.key]) return;
     event.preventDefault();
-    set((value ?? fallback()) + STEP * KEY_DIRECTIONS[event.key]);
+    const typed = readShare(input.value);
+    set((Number.isFinite(typed) ? typed : (value ?? fallback())) + STEP * KEY_DIRECTIONS[event.key]);
+    beingTypedIn.delete(input);
     onChange(value);
   });
   onDrag(input, (first) => {

@@ -9,10 +9,13 @@ const MODEL_FILES = ["model_name", "unet_name", "ckpt_name"];
 const executionId = (node, path) => [...path, node].map(({ id }) => id).join(":");
 
 /** Each node by the id that the server knows it by. `path` is the subgraph nodes that it is inside. */
-export function flatten(graph, path = [], entries = new Map()) {
+export function flatten(graph, path = [], entries = new Map(), uses = new Map()) {
   for (const node of graph.nodes) {
-    if (node.isSubgraphNode?.()) flatten(node.subgraph, [...path, node], entries);
-    else if (!node.isVirtualNode) entries.set(executionId(node, path), entryOf(node, path));
+    if (node.isSubgraphNode?.()) flatten(node.subgraph, [...path, node], entries, uses);
+    else if (!node.isVirtualNode) {
+      uses.set(node, (uses.get(node) ?? 0) + 1);
+      entries.set(executionId(node, path), { ...entryOf(node, path), use: uses.get(node) });
+    }
   }
   return entries;
 }
@@ -94,18 +97,21 @@ const consumers = (entries, entry, ...types) =>
 /** A node and all that feeds it, nearest first. */
 export const upstreamOf = (entries, entry) => reach([entry], (one) => sources(entries, one));
 
-/** Equal for as long as a node and everything that feeds it are set the same. */
-export function signature(entries, entry, valuesOf = ({ values }) => values) {
-  const upstream = upstreamOf(entries, entry);
-  return JSON.stringify(upstream.map((one) => [one.id, one.node.comfyClass, valuesOf(one), one.links]));
-}
-
 /** The files of the models that these nodes load, or are given. */
 function modelFiles(entries, users) {
   const upstream = reach(users, (entry) => sources(entries, entry, "MODEL", "GUIDER"));
   const loaders = upstream.filter((entry) => entry.node.outputs?.some((output) => output.type === "MODEL"));
   return loaders.flatMap((entry) => MODEL_FILES.map((name) => entry.values[name]));
 }
+
+/** The nodes at which a node's stack ends, such as Apply LoRAs or a loader. */
+export function takersOf(entries, entry) {
+  const onward = reach([entry], (one) => consumers(entries, one, "LORA_STACK"));
+  return onward.filter(({ node }) => node.outputs?.[0]?.type !== "LORA_STACK");
+}
+
+/** Whether every node that takes a stack lets its LoRAs have layers with no place in the model. */
+export const allowUnmatched = (takers) => takers.length > 0 && takers.every(({ values }) => values.allow_unmatched);
 
 /** The files of the models that a node merges, or that its LoRAs, text encoder or VAE will be used with. */
 export function wiredTo(entries, entry) {

@@ -1,6 +1,7 @@
 // The settings of our own nodes that cannot change the picture, as the workflow is wired and set.
 
 import { valueIn } from "./axes.js";
+import { isOurs } from "./identity.js";
 import { WHOLE_RANGE } from "./range.js";
 
 const MERGES = ["WeightloomMerge", "WeightloomMergeMany"];
@@ -20,8 +21,6 @@ const OTHER_KIND_OF_RANGE = {
   start_at_step: ["start", "end"],
   end_at_step: ["start", "end"],
 };
-
-const isOurs = ({ node }) => node.comfyClass?.startsWith("Weightloom");
 
 /** Each node that takes an entry's first output, with the link. */
 function usesOf(entry, upstream) {
@@ -43,7 +42,7 @@ function isOnlyMergedIn(entry, upstream) {
 /** Whether a stack may get to a text encoder. Another pack's node may do anything with it. */
 function mayReachEncoder(entry, upstream) {
   return usesOf(entry, upstream).some(({ user }) => {
-    if (!isOurs(user) || user.links.some(({ type }) => type === "CLIP")) return true;
+    if (!isOurs(user.node) || user.links.some(({ type }) => type === "CLIP")) return true;
     const type = user.node.outputs[0]?.type;
     return type === "CLIP" || (type === "LORA_STACK" && mayReachEncoder(user, upstream));
   });
@@ -56,10 +55,11 @@ export function whyIdle({ entry, place }, upstream, other) {
     return isVaried ? other.axis.values : [valueIn(entry.values, at)];
   };
   const name = place.field ?? place.input;
+  if (place.each) return undefined;
   if (place.field && name !== "on" && valuesAt({ ...place, field: "on" }).every((on) => on === false)) {
     return "Its row is off.";
   }
-  if (!isOurs(entry)) return undefined;
+  if (!isOurs(entry.node)) return undefined;
   if (name === "allow_unmatched") return "It only decides whether a LoRA is refused.";
   if (name === "place" && entry.links.some((link) => link.name === "mask")) return "Its mask is used instead.";
   const isSet = (edge) =>

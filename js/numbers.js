@@ -20,6 +20,9 @@ export function readNumber(text) {
   return NUMBER.test(withPoint) ? Number(withPoint) : Number.NaN;
 }
 
+/** The same, or a percentage: 33% is 0.33. */
+export const readShare = (text) => (plain(text).endsWith("%") ? readNumber(plain(text).slice(0, -1)) / 100 : readNumber(text));
+
 /** Drop the noise that adding binary fractions leaves in the last digits. */
 export const withoutNoise = (value) => (Number.isInteger(value) ? value : Number(value.toPrecision(14)));
 
@@ -46,7 +49,7 @@ function withPoints(text, whole) {
 }
 
 function checked(word, whole) {
-  const value = readNumber(word);
+  const value = word.endsWith("%") ? withoutNoise(readShare(word)) : readNumber(word);
   if (!Number.isFinite(value)) throw new Error(HINT);
   if (whole && !Number.isInteger(value)) throw new Error("This setting takes only whole numbers.");
   if (whole && !Number.isSafeInteger(value)) {

@@ -2,17 +2,19 @@
 
 import { app } from "../../scripts/app.js";
 import { recordsAfter, summaryOf } from "./acted.js";
-import { choose, chosenCell, signatureOf } from "./choosing.js";
+import { choose, chosenCell } from "./choosing.js";
 import { CompareEditor, gridView } from "./compare.js";
 import { showEveryDigit } from "./controls.js";
 import { described, whyOutdated } from "./descriptions.js";
-import { flatten, upstreamOf, wiredTo } from "./graph.js";
+import { allowUnmatched, flatten, takersOf, upstreamOf, wiredTo } from "./graph.js";
 import { More } from "./more.js";
+import { rangeOf, whyRefused } from "./range.js";
 import { RegionPicture } from "./region.js";
 import { LoraRows } from "./rows.js";
-import { activeTab, beforeQueued, memoryOf, outcomeOf } from "./runs.js";
+import { activeTab, afterQueued, beforeQueued, memoryOf, outcomesOf } from "./runs.js";
 import { saveButton } from "./saving.js";
-import { element, fileView, problemView, reportView, warningView } from "./views.js";
+import { hasChanged } from "./signature.js";
+import { element, fileView, pictureView, problemView, reportView, warn, warningView } from "./views.js";
 
 const MIN_WIDTH = 340;
 const MARGIN = 6;
@@ -76,7 +78,7 @@ export class Panel {
       getMaxHeight: room,
     });
     widget.serialize = false; // the option keeps it out of the prompt, and this out of the saved workflow
-    widget.beforeQueued = beforeQueued;
+    Object.assign(widget, { beforeQueued, afterQueued });
     this.fit = () => {
       node.setSize([node.size[0], Math.max(node.computeSize()[1], stretches ? node.size[1] : 0)]);
       node.setDirtyCanvas(true, true);
@@ -110,14 +112,16 @@ export class Panel {
     if (!chosen || chosen === "None" || files[0] === "llm_adapter_name") return undefined;
     const asked = [...files, ...("lora_name" in entry.values ? LORA_OPTIONS : [])];
     const inputs = Object.fromEntries(asked.map((name) => [name, entry.values[name]]));
-    return described(this.node.comfyClass, inputs, wiredTo(entries, entry), this.onChange);
+    const takers = "lora_name" in entry.values ? takersOf(entries, entry) : [];
+    if (allowUnmatched(takers)) inputs.allow_unmatched = true;
+    const file = described(this.node.comfyClass, inputs, wiredTo(entries, entry), this.onChange);
+    const refusal = whyRefused(rangeOf(entry.values), takers);
+    return file && refusal ? { ...file, problems: [...file.problems, refusal] } : file;
   }
 
   /** Why a report no longer holds, if a file that it rests on has changed. */
-  changedFile(entries, entry) {
-    const { submission } = outcomeOf(entry.id);
-    const outcomes = upstreamOf(entries, entry).map(({ id }) => outcomeOf(id));
-    const ofThisRun = outcomes.filter((outcome) => outcome?.submission === submission);
+  changedFile(entries, entry, submission) {
+    const ofThisRun = upstreamOf(entries, entry).flatMap(outcomesOf).filter((outcome) => outcome.submission === submission);
     for (const report of ofThisRun.flatMap(({ reports }) => reports ?? [])) {
       const why = whyOutdated(report, this.onChange);
       if (why) return why;
@@ -132,24 +136,25 @@ export class Panel {
     for (const widget of this.node.widgets) showEveryDigit(widget, widget.value);
     this.more.update(memory);
     this.save?.update(uses[0]);
-    const given = (outcomeOf(uses[0].id)?.reports ?? []).flatMap(({ gave }) => gave ?? []);
+    const given = (outcomesOf(uses[0])[0]?.reports ?? []).flatMap(({ gave }) => gave ?? []);
     const records = given.length ? recordsAfter(activeTab(), entries, uses[0]) : [];
     this.editor?.update(entries, uses[0], memory, records);
     const acted = given.flatMap((setting) => {
       const own = records.filter((record) => record.setting === setting && !this.editor?.shows(record));
       return own.length ? [{ name: own[0].name, ...summaryOf(own) }] : [];
     });
-    const runs = uses.flatMap((entry) => {
-      const { reports = [], errors, failed, signature: then } = outcomeOf(entry.id) ?? {};
-      if (!then) return [];
-      const changed = then !== signatureOf(entries, entry) && "something has changed since this ran";
-      const stale = entry.off ? `this node is ${entry.off}` : changed || this.changedFile(entries, entry);
-      const place = uses.length > 1 && `In ${entry.path.map(({ title, id }) => `${title} #${id}`).join(", ")}:`;
-      if (!reports[0]?.comparison) return errors && stale ? [] : [{ reports, errors, stale, place }];
-      // Its finished cells outlast an error.
-      const grid = { id: entry.id, chosen: chosenCell(this.comparisonIn(entries, entry.id)), failed };
-      return [{ reports, errors: stale ? undefined : errors, stale, place, grid }];
-    });
+    const runs = uses.flatMap((entry) =>
+      outcomesOf(entry).flatMap((outcome) => {
+        const { reports = [], errors, failed, signature, submission } = outcome;
+        const changed = hasChanged(submission.tab, signature, entries, entry) && "something has changed since this ran";
+        const stale = entry.off ? `this node is ${entry.off}` : changed || this.changedFile(entries, entry, submission);
+        const place = uses.length > 1 && `In ${entry.path.map(({ title, id }) => `${title} #${id}`).join(", ")}:`;
+        if (!reports[0]?.comparison) return errors && stale ? [] : [{ reports, errors, stale, place }];
+        // Its finished cells outlast an error.
+        const grid = { id: entry.id, chosen: chosenCell(this.comparisonIn(entries, entry.id)), failed };
+        return [{ reports, errors: stale ? undefined : errors, stale, place, grid }];
+      }),
+    );
     const inRows = this.editor?.messages?.() ?? [];
     const state = { runs, inRows, acted, file: this.describeFile(entries, uses[0]), off: uses.every(({ off }) => off) };
     if (JSON.stringify(state) !== this.shown) this.draw(state);
@@ -157,13 +162,14 @@ export class Panel {
   }
 
   comparisonIn(entries, id) {
-    const { reports, submission } = outcomeOf(id);
-    return { entries, compare: entries.get(id), comparison: reports[0].comparison, snapshot: submission.snapshots.get(id) };
+    const compare = entries.get(id);
+    const { reports, submission, entry } = outcomesOf(compare).find((outcome) => outcome.reports?.[0].comparison);
+    return { entries, compare, comparison: reports[0].comparison, then: { entries: submission.entries, compare: entry } };
   }
 
   chooseCell(id, cell) {
-    const detail = choose(this.comparisonIn(flatten(app.rootGraph), id), cell);
-    if (detail) app.extensionManager?.toast?.add({ severity: "warn", summary: "Weightloom", detail, life: 8000 });
+    const refusal = choose(this.comparisonIn(flatten(app.rootGraph), id), cell);
+    if (refusal) warn("Weightloom", refusal);
     this.onChange();
   }
 
@@ -178,7 +184,10 @@ export class Panel {
       warnings: [],
     };
     this.file.replaceChildren(...fileView(current.length ? unsaid : file));
+    const cells = () => [...this.report.querySelectorAll(".weightloom-cell")];
+    const focused = cells().indexOf(document.activeElement);
     this.report.replaceChildren(...runs.map((run) => this.runView(run, inRows)));
+    cells()[focused]?.focus({ preventScroll: true });
     for (const { name, text, warnings } of acted) {
       this.report.append(element("p", "weightloom-label", `Last time, ${name} ${text}.`), ...warnings.map(warningView));
     }
@@ -193,6 +202,8 @@ export class Panel {
     const isOpen = this.open && !stale && reports.length === 1;
     for (const report of reports) {
       body.push(...reportView({ ...report, warnings: report.warnings.filter(isNew) }, isOpen, this.isInspect));
+      const isOfAFile = this.save || this.node.comfyClass === "WeightloomModelCard";
+      if (isOfAFile && report.thumbnail) body.push(element("div", "weightloom-thumbnail", pictureView(report.thumbnail)));
       if (grid) body.push(...gridView(report.comparison, grid, (cell) => this.chooseCell(grid.id, cell)));
     }
     return element(

@@ -1,8 +1,8 @@
-// Rows from pasted text: <lora:…> tags, or the rows of rgthree's Power Lora Loader, as JSON or as a copied node.
+// Rows from pasted text: <lora:…> tags, a picture's whole text, or the rows of rgthree's Power Lora Loader, as JSON or as a copied node.
 
 import { api } from "../../scripts/api.js";
 
-const MAY_HAVE_TAGS = /(lora|lyco)\s*[:\uff1a]/i; // the server reads them
+const MAY_HAVE_TAGS = /(lora|lyco)\s*[:\uff1a]|Civitai resources:/i; // the server reads them
 
 const row = (name, on, strength, clip) => ({
   name,

@@ -5,6 +5,7 @@ import { button, element } from "./views.js";
 
 const MAX_SHOWN = 200;
 const EDGE = 8;
+const NAMED_BY_THEIR_FOLDERS = ["adapter_model", "pytorch_lora_weights"];
 
 const partsOf = (name) => name.split(/[\\/]/);
 const plain = (text) => text.normalize("NFKC").toLowerCase().replaceAll("\\", "/");
@@ -13,6 +14,18 @@ export const shortName = (name) =>
     .at(-1)
     .replace(/\.[a-z]\w*$/i, "");
 export const folderOf = (name) => partsOf(name).slice(0, -1).join("/");
+
+/** What to call each row of a list: its file, with its folder or its number if that does not tell. As the server does. */
+export function rowNames(rows) {
+  const parts = rows.map(({ name }) => {
+    const all = [...partsOf(name).slice(0, -1), shortName(name)];
+    return all.length > 1 && NAMED_BY_THEIR_FOLDERS.includes(all.at(-1)) ? all.slice(0, -1) : all;
+  });
+  const isShared = (texts, text) => texts.indexOf(text) !== texts.lastIndexOf(text);
+  const short = parts.map((all) => all.at(-1));
+  const names = short.map((name, row) => (isShared(short, name) ? parts[row].join("/") : name));
+  return names.map((name, row) => (isShared(names, name) ? `${name} (row ${row + 1})` : name));
+}
 
 /** What to offer: each has a label, and either a name or a folder to go to. */
 function choicesFor(names, folder, typed) {
@@ -54,6 +67,7 @@ export async function pickFrom(anchor, getNames, words, current, onPick, onPaste
 
   function close() {
     closed.abort();
+    if (popup.contains(document.activeElement)) anchor.focus({ preventScroll: true });
     popup.remove();
   }
   function choose(choice) {

@@ -1,10 +1,12 @@
 // A row's range: a part of the denoising, or some steps. It has one kind or the other.
 
 import { strengthInput, textInput } from "./controls.js";
+import { isOurs } from "./identity.js";
 import { readNumber, withoutNoise } from "./numbers.js";
-import { element } from "./views.js";
+import { element, warn } from "./views.js";
 
 const LAST_STEP = 10000;
+const KEEP_RANGES = ["WeightloomApplyLoras", "WeightloomRegion"];
 export const WHOLE_RANGE = { start: 0, end: 1, start_at_step: 0, end_at_step: LAST_STEP };
 
 /** All four fields, from a row or from anything else that has some of them. */
@@ -24,9 +26,17 @@ export function overlap(one, other) {
 
 export function rangeProblem(range) {
   if (countsSteps(range) && isPartOfDenoising(range)) return "It has two kinds of range. Open the row, and choose one.";
-  if (range.start < 0 || range.end > 1) return "Start and end go from 0 to 1.";
+  if (range.start < 0 || range.end > 1) return "Start and end go from 0 to 1. Type 0.33, or 33%.";
   const isEmpty = range.start >= range.end || range.start_at_step >= range.end_at_step;
   return isEmpty && "Start must be less than end.";
+}
+
+/** Why one of the nodes that take a stack would refuse a LoRA with this range, or nothing. */
+export function whyRefused(range, takers) {
+  const bakes = ({ node }) => isOurs(node) && !KEEP_RANGES.includes(node.comfyClass) && node.outputs?.[0]?.type !== "CLIP";
+  const title = takers.find(bakes)?.node.title.replace(" (Weightloom)", "");
+  const hasRange = countsSteps(range) || isPartOfDenoising(range);
+  return hasRange && title && `${title} bakes LoRAs in, so it takes no range. Use Apply LoRAs, or take the range off.`;
 }
 
 function stepsText({ start_at_step, end_at_step }) {
@@ -51,6 +61,7 @@ function stepInput(label, value, usual, placeholder, onChange) {
   const input = textInput(label, text(), placeholder, (typed) => {
     const number = typed.trim() ? readNumber(typed) : usual;
     if (Number.isInteger(number) && number >= 0) value = Math.min(number, LAST_STEP);
+    else warn(`${label} is as it was.`, "Type a whole number of steps. For a share such as 33%, choose denoising.");
     input.value = text();
     onChange(value);
   });

@@ -1,8 +1,8 @@
 // The small picture on LoRAs in a Region: where its region is, with the earlier ones. It needs no run, except to
 // show a mask.
 
-import { signatureOf } from "./choosing.js";
-import { outcomeOf } from "./runs.js";
+import { outcomesOf } from "./runs.js";
+import { hasChanged } from "./signature.js";
 import { element } from "./views.js";
 
 const KIND = "WeightloomRegion";
@@ -33,8 +33,9 @@ function chainOf(entries, entry) {
 
 function shapeOf(entries, entry) {
   if (!entry.links.some(({ name }) => name === "mask")) return { place: entry.values.place, feather: entry.values.feather };
-  const outcome = outcomeOf(entry.id);
-  return { hasMask: true, mask: outcome?.signature === signatureOf(entries, entry) && outcome.reports?.[0]?.thumbnail };
+  const [outcome] = outcomesOf(entry);
+  const isCurrent = outcome && !hasChanged(outcome.submission.tab, outcome.signature, entries, entry);
+  return { hasMask: true, mask: isCurrent && outcome.reports?.[0]?.thumbnail };
 }
 
 function labelOf({ place, hasMask, mask }) {

@@ -2,7 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 import { summaryOf } from "./acted.js";
-import { BlockBars, strengthInput, textInput } from "./controls.js";
+import { BlockBars, fill, strengthInput, textInput } from "./controls.js";
 import { folderOf, pickLora, shortName } from "./picker.js";
 import { isSameRange, rangeEditor, rangeOf, rangeProblem, rangeView } from "./range.js";
 import { button, element, problemView, warningView } from "./views.js";
@@ -56,7 +56,8 @@ export class Row {
     this.fold = button("weightloom-fold", "More settings", () => (this.unfold(this.more.hidden), onFold()), "›");
     const head = [this.grip, this.toggle, this.picture, choice];
     head.push(strengthInput("Strength", strength(), (value) => set("strength", value)));
-    head.push(this.fold, button("weightloom-remove", "Remove", remove, "×"));
+    // The second click of a double click lands on the next row.
+    head.push(this.fold, button("weightloom-remove", "Remove", ({ detail }) => detail > 1 || remove(), "×"));
 
     this.blocks = textInput("Block weights", data.block_weights ?? "", "such as 0-9=0.5, 20-27=0", this.setBlocks);
     this.bars = new BlockBars(this.blocks, this.setBlocks);
@@ -103,17 +104,18 @@ export class Row {
   }
 
   /** `description` is the server's, or nothing while that is on its way. */
-  update(description, isRepeat, records) {
+  update(description, { isRepeat, refusal, records }) {
     const { data } = this;
     const isFresh = Boolean(description);
     if (!description && this.describedName === data.name) description = this.description; // no flicker
     Object.assign(this, { description, describedName: data.name });
     const acted = summaryOf(records.filter((record) => this.owns(record)));
-    const state = JSON.stringify([data, description, isFresh, isRepeat, acted]);
+    const state = JSON.stringify([data, description, isFresh, isRepeat, refusal, acted]);
     if (state === this.shown) return;
     this.shown = state;
 
-    const { summary = "", problems = [], candidates = [], lora } = description ?? {};
+    const { summary = "", candidates = [], lora } = description ?? {};
+    const problems = [...(description?.problems ?? []), refusal].filter(Boolean);
     const repeated = `${data.name} is on twice, so its strengths add up. Remove one, unless you mean that.`;
     const warnings = [...(description?.warnings ?? []), ...(isRepeat ? [repeated] : []), ...acted.warnings];
     const on = data.on !== false;
@@ -123,7 +125,7 @@ export class Row {
     this.name.title = data.name;
     this.ownTriggers = lora?.trigger_words ?? "";
     const triggers = data.trigger_words ?? this.ownTriggers;
-    if (document.activeElement !== this.triggers) this.triggers.value = triggers;
+    fill(this.triggers, triggers);
 
     const others = lora?.alternatives.length ? [this.ownTriggers, ...lora.alternatives] : [];
     const offered = others.filter((text) => text !== triggers);
@@ -131,6 +133,7 @@ export class Row {
 
     const fit = FITS.get(problems.length ? false : lora?.fits);
     const facts = [lora && (lora.made_for ?? "Unknown model"), fit && element("b", ...fit), rangeView(rangeOf(data))];
+    facts.push(data.strength_clip != null && `CLIP ${data.strength_clip}`);
     facts.push(data.block_weights && "block weights", offered.length && `${offered.length + 1} sets of words`);
     facts.push(triggers && element("q", "", triggers));
     this.facts.replaceChildren(...facts.filter(Boolean).flatMap((fact, index) => (index ? [" · ", fact] : [fact])));

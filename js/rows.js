@@ -2,10 +2,10 @@
 
 import { KEY_DIRECTIONS, onDrag, setWidgets } from "./controls.js";
 import { described } from "./descriptions.js";
-import { wiredTo } from "./graph.js";
+import { allowUnmatched, takersOf, wiredTo } from "./graph.js";
 import { pastedRows } from "./pasting.js";
 import { pickLora } from "./picker.js";
-import { overlap, rangeOf } from "./range.js";
+import { overlap, rangeOf, whyRefused } from "./range.js";
 import { Row } from "./row.js";
 import { button, element, problemView, warningView } from "./views.js";
 
@@ -13,8 +13,10 @@ const STACK_NODE = "WeightloomLoraStack";
 const MIN_WIDTH = 400;
 const NO_ANSWER = "ComfyUI does not answer. Start it, and try again.";
 
-function noticeView({ problem, warning, note }) {
+function noticeView({ problem, warning, note, page }) {
   if (problem) return problemView(problem);
+  const link = page && Object.assign(element("a", "", page), { href: page, target: "_blank", rel: "noreferrer" });
+  if (link) return warningView(element("span", "", warning, link));
   return warning ? warningView(warning) : element("p", "weightloom-summary", note);
 }
 
@@ -170,13 +172,16 @@ export class LoraRows {
     memory.openRows = this.rows.filter(({ more }) => !more.hidden).map(({ data }) => data.name);
     const rowsOn = [];
     const models = wiredTo(entries, entry);
+    const takers = takersOf(entries, entry);
     for (const row of this.rows) {
-      const { name, block_weights, depth, allow_unmatched } = row.data;
+      const { name, block_weights, depth } = row.data;
+      const allow_unmatched = allowUnmatched(takers) || row.data.allow_unmatched;
       const inputs = { lora_name: name, block_weights, depth, allow_unmatched };
       const { on = true, strength = 1, strength_clip = strength } = row.data;
       const isOn = on && Boolean(Number(strength) || Number(strength_clip));
       const overlaps = (other) => other.name === name && overlap(rangeOf(other), rangeOf(row.data));
-      row.update(described(STACK_NODE, inputs, models, this.onChange), isOn && rowsOn.some(overlaps), records);
+      const remarks = { isRepeat: isOn && rowsOn.some(overlaps), refusal: isOn && whyRefused(rangeOf(row.data), takers), records };
+      row.update(described(STACK_NODE, inputs, models, this.onChange), remarks);
       if (isOn) rowsOn.push(row.data);
     }
   }

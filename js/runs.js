@@ -4,20 +4,21 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { keepRecords } from "./acted.js";
-import { signatureOf, snapshotOf } from "./choosing.js";
 import { addressOf } from "./compare.js";
 import { flatten } from "./graph.js";
+import { identityOf, isOurs } from "./identity.js";
+import { noteRolls, noteSeen } from "./seeds.js";
+import { signatureOf } from "./signature.js";
 
 const MAX_REMEMBERED = 300;
 const STOPPED = "The run stopped before every cell was drawn.";
 
-const outcomes = new WeakMap(); // by tab, then by node id
+const outcomes = new WeakMap(); // by tab, then by identityOf a node
 const submissions = new Map(); // by keyOf their workflow
 let latest;
 let job;
 let refusals;
 
-export const isOurs = (node) => node.comfyClass?.startsWith("Weightloom");
 export const activeTab = () => app.extensionManager?.workflow?.activeWorkflow;
 
 /** The server gives back the workflow of a job, and this finds the submission that it came from. */
@@ -28,14 +29,12 @@ function keyOf(workflow) {
 }
 
 /** Note how the workflow is set, for a job that is about to be queued. */
-export function submit() {
+export function submit({ isSave = false } = {}) {
   const entries = flatten(app.rootGraph);
   const ours = [...entries.values()].filter(({ node }) => isOurs(node));
   const signatures = new Map(ours.map((entry) => [entry.id, signatureOf(entries, entry)]));
-  const compares = ours.filter(({ node }) => node.comfyClass === "WeightloomCompare");
-  const snapshots = new Map(compares.map((entry) => [entry.id, snapshotOf(entries, entry)]));
   const key = keyOf(app.rootGraph.serialize());
-  latest = { tab: activeTab(), graphId: app.rootGraph.id, entries, signatures, snapshots };
+  latest = { tab: activeTab(), graphId: app.rootGraph.id, entries, signatures, isSave };
   submissions.delete(key);
   submissions.set(key, latest);
   if (submissions.size > MAX_REMEMBERED) submissions.delete(submissions.keys().next().value);
@@ -54,6 +53,18 @@ export function beforeQueued() {
   });
 }
 
+let isRolling = false;
+
+/** Every panel calls this too, and it waits in the same way. */
+export function afterQueued() {
+  if (isRolling) return;
+  isRolling = true;
+  queueMicrotask(() => {
+    isRolling = false;
+    if (latest?.tab) noteRolls(latest);
+  });
+}
+
 async function submissionOf(promptId) {
   const reply = await api.fetchApi(`/weightloom/workflow?${new URLSearchParams({ prompt_id: promptId })}`);
   const workflow = await reply.json();
@@ -64,37 +75,40 @@ async function submissionOf(promptId) {
   return submissions.get(key) ?? ofSameWorkflow();
 }
 
+/** A grid and a saved file are still there after a run that failed before it came to them. */
+const isLasting = (outcome) => outcome?.reports?.some(({ comparison, written }) => comparison || written?.length);
+
 function keep(submission, id, outcome) {
   if (!submission?.tab || !submission.signatures.has(id)) return;
   if (!outcomes.has(submission.tab)) outcomes.set(submission.tab, new Map());
-  outcomes
-    .get(submission.tab)
-    .set(id, { ...outcome, submission, signature: submission.signatures.get(id) });
+  const ofTab = outcomes.get(submission.tab);
+  const entry = submission.entries.get(id);
+  const earlier = outcome.reports ? [] : (ofTab.get(identityOf(entry)) ?? []).filter(isLasting);
+  ofTab.set(identityOf(entry), [{ ...outcome, submission, entry, signature: submission.signatures.get(id) }, ...earlier]);
 }
 
-/** {reports} or {errors}, with the signature that the node had when it was queued. */
-export function outcomeOf(id) {
-  const outcome = outcomes.get(activeTab() ?? {})?.get(id);
-  const isThisGraphs = outcome?.submission.graphId === app.rootGraph.id; // for a moment, a new graph has the old tab
-  return isThisGraphs ? outcome : undefined;
+/** Each has {reports} or {errors}, and the node's entry and signature as it was queued. The latest is first. */
+export function outcomesOf(entry) {
+  const kept = outcomes.get(activeTab() ?? {})?.get(identityOf(entry)) ?? [];
+  return kept.filter(({ submission }) => submission.graphId === app.rootGraph.id); // a new graph has the old tab at first
 }
 
 /** For when the user has refreshed, perhaps after mending a file. */
 export function forgetErrors() {
   const ofTab = outcomes.get(activeTab() ?? {}) ?? new Map();
-  for (const [id, outcome] of ofTab) {
-    if (outcome.reports?.[0]?.comparison) delete outcome.errors;
-    else if (outcome.errors) ofTab.delete(id);
+  for (const [identity, kept] of ofTab) {
+    const staying = kept.filter((outcome) => !outcome.errors || isLasting(outcome));
+    ofTab.set(identity, staying.map((outcome) => ({ ...outcome, errors: undefined })));
   }
 }
 
 const memories = new WeakMap();
 
 /** An object for what is open in a node's panel. It stays the same through undo. */
-export function memoryOf({ id, node }) {
+export function memoryOf(entry) {
   const tab = activeTab() ?? app;
   if (!memories.has(tab)) memories.set(tab, {});
-  return (memories.get(tab)[`${app.rootGraph.id} ${id} ${node.comfyClass}`] ??= {});
+  return (memories.get(tab)[`${app.rootGraph.id} ${identityOf(entry)}`] ??= {});
 }
 
 /** What the server refused when queueing. No event says so. */
@@ -197,5 +211,6 @@ export function watchRuns({ onChange, onSaved, onWarning }) {
   on("execution_success", ({ prompt_id }) => {
     stopComparisons(prompt_id, (_, label) => `A node held back the picture for ${label}. Leave that value out.`);
     warnOfLostSettings(prompt_id);
+    jobOf(prompt_id).submission?.then((submission) => submission?.tab && !submission.isSave && noteSeen(submission));
   });
 }

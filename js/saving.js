@@ -3,19 +3,22 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { flatten } from "./graph.js";
-import { keepRefusals, submit } from "./runs.js";
-import { button, element } from "./views.js";
-
-const warn = (summary, detail) => app.extensionManager?.toast?.add({ severity: "warn", summary, detail, life: 8000 });
+import { activeTab, keepRefusals, submit } from "./runs.js";
+import { withSeedsAsSeen } from "./seeds.js";
+import { button, element, warn } from "./views.js";
 
 /** Not through app.queuePrompt, which lets seeds move on, and drops a job while it is queueing another. */
 async function save(node, onChange) {
-  const uses = [...flatten(app.rootGraph).values()].filter((entry) => entry.node === node && !entry.off);
+  const entries = flatten(app.rootGraph);
+  const uses = [...entries.values()].filter((entry) => entry.node === node && !entry.off);
   const ids = uses.map(({ id }) => id);
   if (!ids.length) return warn("Turn this node on to save.");
-  const submission = submit();
+  let submission;
   try {
-    const prompt = await app.graphToPrompt();
+    const prompt = await withSeedsAsSeen(activeTab() ?? app, entries, () => {
+      submission = submit({ isSave: true });
+      return app.graphToPrompt();
+    });
     for (const id of ids) prompt.output[id].inputs.save_when = "now";
     await api.queuePrompt(0, prompt, { partialExecutionTargets: ids });
   } catch (error) {
@@ -29,7 +32,7 @@ async function save(node, onChange) {
 export function saveButton(node, onChange) {
   if (!node.widgets?.some(({ name }) => name === "save_when")) return undefined;
   const always = element("p", "weightloom-label", "Run saves it too, whenever it has changed.");
-  const label = "Save what is set now, without drawing a picture";
+  const label = "Save what is set now, with the seeds of the last picture";
   const press = button("weightloom-save", label, () => save(node, onChange), "Save");
   return {
     root: element("div", "", press, always),

@@ -4,10 +4,12 @@ import { api } from "../../scripts/api.js";
 import { valueIn } from "./axes.js";
 import { namedParts } from "./controls.js";
 import { wiredTo } from "./graph.js";
+import { MARK, isOurs } from "./identity.js";
 import { evenSteps } from "./numbers.js";
-import { loraNames, shortName } from "./picker.js";
+import { loraNames, rowNames, shortName } from "./picker.js";
+import { WHOLE_RANGE } from "./range.js";
 import { parseRows } from "./rows.js";
-import { MARK, nameOf } from "./subjects.js";
+import { nameOf } from "./subjects.js";
 
 const SUGGESTED = "Suggested";
 const SUGGESTED_INPUTS = ["ratio", "method", "strength_model", "lora_name", "precision", "model_name", "feather"];
@@ -34,13 +36,15 @@ function kindOf(widget, declared) {
   return typeof widget.value === "string" ? { kind: "text" } : null;
 }
 
-function firstValues(name, current) {
-  if (FROM_0_TO_1.includes(name)) return evenSteps(0, 1, 5);
-  if (name === "start" && current <= 1) return evenSteps(0, 0.8, 5);
-  if (name === "end" && current <= 1) return evenSteps(0.2, 1, 5);
+/** `sibling` gives another setting of the same row or node. A range's edge must stay on its side of the other. */
+function firstValues(name, current, sibling) {
+  const edge = (field) => Number(sibling(field) ?? WHOLE_RANGE[field]);
+  if (FROM_0_TO_1.includes(name.split(".").at(-1))) return evenSteps(0, 1, 5);
+  if (name === "start" && current <= 1) return evenSteps(0, edge("end"), 6).slice(0, -1);
+  if (name === "end" && current <= 1) return evenSteps(edge("start"), 1, 6).slice(1);
   if (name === "feather" && current <= 1) return [0, 0.05, 0.1, 0.2];
-  if (name === "start_at_step") return evenSteps(0, 4, 5);
-  if (name === "end_at_step") return evenSteps(1, 5, 5);
+  if (name === "start_at_step") return evenSteps(0, 4, 5).filter((step) => step < edge("end_at_step"));
+  if (name === "end_at_step") return evenSteps(1, 5, 5).map((step) => step + edge("start_at_step"));
   if (name.endsWith("seed") && Number.isInteger(current)) return evenSteps(current, current + 3, 4, true);
   if (name === "precision" && PRECISIONS.includes(current)) return PRECISIONS;
   return typeof current === "boolean" ? [false, true] : [current];
@@ -85,7 +89,7 @@ function ofWidgets(entry) {
     const [type, options] = { ...required, ...optional }[input] ?? [];
     const kind = widget && kindOf(widget, type);
     if (!kind) return [];
-    const isSuggested = entry.node.comfyClass?.startsWith("Weightloom") && SUGGESTED_INPUTS.includes(input);
+    const isSuggested = isOurs(entry.node) && SUGGESTED_INPUTS.includes(input);
     const whole = { ...kind, label: input, isSuggested, place: { input } };
     const part = { kind: "text", label: `replace words in ${input}`, place: { input, find: "" } };
     return options?.multiline ? [whole, part] : [whole];
@@ -93,13 +97,19 @@ function ofWidgets(entry) {
 }
 
 function ofRows(entry) {
-  return (parseRows(entry.values.loras) ?? []).flatMap(({ name }, row) =>
-    Object.entries(ROW_FIELDS).map(([field, about]) => ({
-      ...about,
-      owner: shortName(name),
-      place: { input: "loras", row, field },
-    })),
+  const rows = parseRows(entry.values.loras) ?? [];
+  const ofEach = rowNames(rows).flatMap((owner, row) =>
+    Object.entries(ROW_FIELDS).map(([field, about]) => ({ ...about, owner, place: { input: "loras", row, field } })),
   );
+  const on = [...rows.keys()].filter((row) => rows[row].on !== false);
+  const ofAll = [
+    ["off", "turn off each LoRA", "all"],
+    ["only", "only each LoRA", "none"],
+  ].map(([each, label, first]) => {
+    const suggest = () => [first, ...(on.length > 1 ? on : rows.keys())];
+    return { kind: "rows", label, isSuggested: true, place: { input: "loras", each }, suggest };
+  });
+  return rows.length > 1 ? [...ofEach, ...ofAll] : ofEach;
 }
 
 /** Each has its `target` as in an axis, a `group` and a `label` for the list, a `kind`, and `suggest` for values. */
@@ -113,9 +123,10 @@ export function settingsOf(entries, compare, upstream) {
       const setting = { ...found, entry, target: { node: nameOf(entry, compare), ...found.place } };
       const named = (label) => `${found.owner ?? title}: ${label}`;
       const group = found.isSuggested ? SUGGESTED : title;
-      const suggest = () => ("find" in found.place ? [] : firstValues(name, current));
+      const sibling = (other) => valueIn(entry.values, found.place.field ? { ...found.place, field: other } : { input: other });
+      const suggest = found.suggest ?? (() => ("find" in found.place ? [] : firstValues(name, current, sibling)));
       all.push({ ...setting, group, label: named(found.label), suggest });
-      if (!BLOCK_INPUTS.includes(name) || !entry.node.comfyClass?.startsWith("Weightloom")) continue;
+      if (!BLOCK_INPUTS.includes(name) || !isOurs(entry.node)) continue;
       for (const [label, keepsOnly] of [
         ["turn off each group of blocks", false],
         ["keep only each group of blocks", true],

@@ -1,15 +1,18 @@
 // Which node and row an axis varies. Ids change when nodes are pasted or unpacked, and rows move. So the subject
 // carries a mark, the axis has the same one in `marks`, and what is queued has the ids and row numbers of that moment.
 
-import { parseAxis } from "./axes.js";
+import { eachRow, parseAxis } from "./axes.js";
 import { upstreamOf } from "./graph.js";
+import { MARK, markOf, marked, newMark } from "./identity.js";
 import { parseRows } from "./rows.js";
+import { occurrences, placesOf, replaceWords } from "./words.js";
 
-export const MARK = "weightloom_mark";
 const NODE_GONE = "What it varied no longer leads to the picture. Choose again.";
 const ROW_GONE = "The row that it varied has been removed. Choose again.";
+const OVERLAP = "Across and Down replace some of the same words. Choose others for one of them.";
+export const NOT_IN_TEXT = "Those words are not in the text. Type whole words, as they stand there.";
+const BRACKETS = { x: "«»", y: "‹›" };
 
-const newMark = () => Math.random().toString(36).slice(2, 10);
 const prefixOf = (id) => id.slice(0, id.lastIndexOf(":") + 1);
 
 /** How an axis names a node: without the subgraph that it shares with Compare, since each copy of that has its own. */
@@ -31,12 +34,18 @@ function findById(axis, compare, candidates) {
 
 function findNode(axis, compare, upstream) {
   if (!axis.marks?.node) return findById(axis, compare, upstream);
-  const marked = upstream.filter(({ node }) => node.properties?.[MARK] === axis.marks.node);
-  return marked.length === 1 ? marked[0] : findById(axis, compare, marked); // a copy of a node has its mark too
+  const found = upstream.filter(({ node }) => markOf(node) === axis.marks.node);
+  return found.length === 1 ? found[0] : findById(axis, compare, found); // its subgraph may be used twice
 }
 
 /** The part of an axis that says where its row is now, or nothing if that has gone. */
-function findRow({ input, row, marks }, { values }) {
+function findRow({ input, row, each, marks, ...axis }, { values }) {
+  if (each) {
+    const rows = parseRows(values[input]) ?? [];
+    const indexOf = (one) => (marks?.rows ? rows.findIndex((data) => data[MARK] === marks.rows[one]) : one);
+    const found = axis.values.map((value) => (Number.isInteger(value) ? indexOf(value) : value));
+    return eachRow({ values: found }).every((one) => rows[one]) && { values: found };
+  }
   if (row == null) {
     const isIt = (name) => (marks?.row ? values[name]?.[MARK] === marks.row : name === input);
     const name = Object.keys(values).find(isIt);
@@ -51,55 +60,64 @@ function findRow({ input, row, marks }, { values }) {
 export function locate(axis, compare, upstream) {
   const entry = findNode(axis, compare, upstream);
   if (!entry) return { lost: NODE_GONE };
-  const row = axis.field == null ? {} : findRow(axis, entry);
+  const row = axis.field == null && !axis.each ? {} : findRow(axis, entry);
   return row ? { entry, axis: { ...axis, node: nameOf(entry, compare), ...row } } : { lost: ROW_GONE };
 }
 
-/** Mark what an axis varies, unless it has a mark of its own, and return the marks. It changes the workflow. */
-export function markSubject({ input, row, field }, entry, upstream) {
-  const { properties } = entry.node;
-  const isShared = upstream.some(({ node }) => node !== entry.node && node.properties?.[MARK] === properties[MARK]);
-  if (!properties[MARK] || isShared) properties[MARK] = newMark();
-  if (field == null) return { node: properties[MARK] };
-
-  const widget = entry.widgets[input];
-  const rows = row == null ? null : parseRows(widget.value);
-  const data = rows ? rows[row] : { ...widget.value };
-  data[MARK] ??= newMark();
-  widget.value = rows ? JSON.stringify(rows) : data;
-  return { node: properties[MARK], row: data[MARK] };
-}
-
-/** Give marks to the axes of a workflow that has none, such as a template or one from the API. */
-export function markAxes(entries, compare) {
+/** Each axis that is set, with its widget's name, and where its subject is now. */
+export function locatedAxes(entries, compare, texts = compare.values) {
   const upstream = upstreamOf(entries, compare).slice(1);
-  for (const widget of [compare.widgets.x, compare.widgets.y]) {
-    const axis = parseAxis(widget?.value);
-    const { entry } = axis && !axis.marks ? locate(axis, compare, upstream) : {};
-    if (entry) widget.value = JSON.stringify({ ...axis, marks: markSubject(axis, entry, upstream) });
-  }
+  const names = ["x", "y"].filter((name) => parseAxis(texts[name]));
+  return names.map((name) => ({ name, ...locate(parseAxis(texts[name]), compare, upstream) }));
 }
 
-/** One of a prompt box's draws from {a|b}, made by the box itself. */
+/** Mark what an axis varies, unless it has a mark, and return the marks. It changes the workflow. */
+export function markSubject({ input, row, field, each }, entry) {
+  const node = marked(entry.node);
+  if (field == null && !each) return { node };
+  const widget = entry.widgets[input];
+  const rows = row == null && !each ? null : parseRows(widget.value);
+  const chosen = each ? rows : [rows ? rows[row] : { ...widget.value }];
+  const marks = chosen.map((data) => (data[MARK] ??= newMark()));
+  widget.value = rows ? JSON.stringify(rows) : chosen[0];
+  return each ? { node, rows: marks } : { node, row: marks[0] };
+}
+
+/** One of a prompt box's draws from {a|b}, made by the box itself. Any other widget sends what it has. */
 function asPromptBoxSends(widget, text) {
+  if (!widget?.dynamicPrompts || !widget.serializeValue) return text;
   const own = widget.value;
   try {
-    widget.value = text;
+    widget.value = String(text);
     return widget.serializeValue();
   } finally {
     widget.value = own;
   }
 }
 
-/** The text of an axis as it is queued. */
-export function forServer(text, entries, compare) {
+/** The server replaces `find` wherever its letters are. If that is not right, it gets a text with the places marked. */
+function wordsForServer({ name, entry, axis }, axes) {
+  const text = String(entry.values[axis.input]);
+  if (!placesOf(text, axis).length) return { problem: NOT_IN_TEXT };
+  const ofText = axes.filter((one) => one.entry === entry && one.axis.input === axis.input && one.axis.find != null);
+  const bracketed = (which, find) => BRACKETS[which][0] + find + BRACKETS[which][1];
+  const replaced = replaceWords(text, ofText.map((one) => [one.axis, bracketed(one.name, one.axis.find)]));
+  if (replaced.overlaps) return { problem: OVERLAP };
+  const isPlain = (one) => String(placesOf(text, one.axis)) === String(occurrences(text, one.axis.find));
+  if (ofText.every(isPlain)) return { find: axis.find };
+  return { find: bracketed(name, axis.find), text: asPromptBoxSends(entry.widgets[axis.input], replaced.text) };
+}
+
+/** The text of the axis `name` as it is queued. */
+export function forServer(name, text, entries, compare) {
   const given = parseAxis(text);
   if (!given) return text;
-  const { entry, axis, lost } = locate(given, compare, upstreamOf(entries, compare).slice(1));
-  if (lost) return given.marks ? JSON.stringify({ problem: lost }) : text;
-  const { node, input, row, field, find, problem } = axis;
-  const widget = entry.widgets[input];
-  const isPromptBox = widget?.dynamicPrompts && widget.serializeValue;
-  const values = isPromptBox ? axis.values.map((value) => asPromptBoxSends(widget, String(value))) : axis.values;
-  return JSON.stringify({ node, input, row, field, find, values, problem });
+  const axes = locatedAxes(entries, compare, { ...compare.values, [name]: text });
+  const own = axes.find((one) => one.name === name);
+  if (own.lost) return given.marks ? JSON.stringify({ problem: own.lost }) : text;
+  const { node, input, row, field, each, find, problem } = own.axis;
+  const widget = own.entry.widgets[input];
+  const values = own.axis.values.map((value) => asPromptBoxSends(widget, value));
+  const words = find != null && widget && wordsForServer(own, axes);
+  return JSON.stringify({ node, input, row, field, each, find, values, problem, ...words });
 }

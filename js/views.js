@@ -1,5 +1,7 @@
 // Everything here is built from elements and text nodes, so nothing in a file can become markup.
 
+import { app } from "../../scripts/app.js";
+
 const MAX_LABELS = 6;
 const CARD_NOTE = /^(Title|Author|Trigger words): /;
 
@@ -16,6 +18,11 @@ export function button(className, label, onClick, ...children) {
   result.addEventListener("click", onClick);
   return result;
 }
+
+/** A message in the corner of the page, which goes by itself. */
+export const warn = (summary, detail) => app.extensionManager?.toast?.add({ severity: "warn", summary, detail, life: 8000 });
+
+export const pictureView = (src) => Object.assign(new Image(), { src, alt: "" });
 
 const percent = (value) => `${(100 * value).toFixed(value < 0.1 ? 2 : 1)}%`;
 export const warningView = (text) => element("p", "weightloom-warning", text);
@@ -38,7 +45,7 @@ export function reportView({ summary, warnings, notes, charts, thumbnail }, open
   details.open = open;
   // Warnings stay outside the fold, where they cannot be missed.
   if (!leadsWithCard) return [details, ...warnings.map(warningView)];
-  const picture = thumbnail ? [Object.assign(new Image(), { src: thumbnail, alt: "" })] : [];
+  const picture = thumbnail ? [pictureView(thumbnail)] : [];
   const card = element("div", "weightloom-about weightloom-card", ...picture, element("div", "", ...lines(lead)));
   return [...(lead.length || thumbnail ? [card] : []), ...warnings.map(warningView), details];
 }

@@ -1,10 +1,11 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { markNewNodes } from "./copies.js";
 import { askAgain } from "./descriptions.js";
 import { flatten } from "./graph.js";
+import { isOurs } from "./identity.js";
 import { Panel, after } from "./panel.js";
-import { collectRefusals, forgetErrors, isOurs, watchRuns } from "./runs.js";
-import { markAxes } from "./subjects.js";
+import { collectRefusals, forgetErrors, watchRuns } from "./runs.js";
 
 const OLDEST_HOST = [0, 30];
 const LOOK_EVERY_MS = 400; // no event says that the tab has changed, or that another pack has muted a node
@@ -13,10 +14,18 @@ const panels = new WeakMap();
 let hasPanels = false;
 let isScheduled = false;
 let ownRefreshes = 0;
+let hasNewNodes = false;
+
+function markIfNew() {
+  if (!hasNewNodes) return;
+  hasNewNodes = false;
+  if (!app.configuringGraph) markNewNodes(flatten(app.rootGraph));
+}
 
 function updatePanels() {
   isScheduled = false;
   collectRefusals();
+  if (!app.configuringGraph) markNewNodes(flatten(app.rootGraph)); // a node may be added long after it is made
   const entries = flatten(app.rootGraph);
   const ours = [...entries.values()].filter(({ node }) => panels.has(node));
   hasPanels = ours.length > 0;
@@ -90,6 +99,7 @@ app.registerExtension({
     watchRuns({ onChange: updateSoon, onSaved: listSavedFile, onWarning: showWarning });
     window.addEventListener("focus", askAgain); // files are changed from other windows
     window.addEventListener("paste", pasteIntoRows, true); // before the host, which would paste nodes
+    window.addEventListener("litegraph:canvas", ({ detail }) => detail.subType === "after-change" && markIfNew(), true);
     api.addEventListener("graphChanged", () => hasPanels && updateSoon());
     api.addEventListener("execution_error", askAgain); // perhaps a file has gone
     api.addEventListener("reconnected", askAgain);
@@ -102,11 +112,12 @@ app.registerExtension({
     if (!ownRefreshes) forgetErrors();
   },
   afterConfigureGraph() {
-    const entries = flatten(app.rootGraph);
-    for (const entry of entries.values()) if (entry.node.comfyClass === "WeightloomCompare") markAxes(entries, entry);
+    markNewNodes(flatten(app.rootGraph));
     updateSoon();
   },
   nodeCreated(node) {
+    if (!hasNewNodes) queueMicrotask(markIfNew);
+    hasNewNodes = true;
     if (!isOurs(node)) return;
     fillInPrefix(node);
     panels.set(node, new Panel(node, updateSoon));

@@ -32,7 +32,7 @@ def test_a_first_merge_compares_five_ratios_and_saves_the_one_that_was_clicked(p
     expect(cells.locator(".weightloom-name")).to_have_text([f"ratio: {ratio}" for ratio in (0, 0.25, 0.5, 0.75, 1)])
     expect(cells.locator("img")).to_have_count(5)
     expect(cells.last).to_contain_text("% from the first")
-    expect(page.get_by_text("Not saved by a run. Press Save")).to_be_visible()
+    expect(page.get_by_text("Not saved. Press Save")).to_be_visible()
     assert not folder.exists()
     files = [image.get_attribute("src").split("filename=")[1].split("&")[0] for image in cells.locator("img").all()]
     seen = [look_at(read_picture(server.base / "temp/weightloom" / files[index])) for index in (0, 4)]
@@ -350,7 +350,7 @@ def test_compare_shows_the_outline_lora_ending_at_five_points(page, server, with
         (COMPARE, [560, 150], {"image": (8, 0)}),
     )
     page.evaluate("app.graph.getNodeById(10).setSize([760, 300])")
-    page.get_by_label("Across").select_option(label="adapter_model: end")
+    page.get_by_label("Across").select_option(label="miniature_outline: end")
     expect(page.get_by_label("Values")).to_have_value("0.2 to 1 in 5 steps")
     run(page)
     images = page.locator(f"{CELLS} img")

@@ -319,7 +319,7 @@ def test_a_first_run_of_make_a_lora_succeeds_and_each_save_is_its_own(page, sche
     changes = CHANGES["Make a LoRA"] | {"loras": "[]", "filename_prefix": f"one branch {page.label}"}
     load(page, example("Make a LoRA", schemas, changes))
     run(page)
-    expect(page.get_by_text("Not saved by a run. Press Save")).to_have_count(2)
+    expect(page.get_by_text("Not saved. Press Save")).to_have_count(2)
     expect(page.locator(".weightloom-save")).to_have_count(2)
     buttons = page.locator(".weightloom-save").all()
     press_save(page, max((0, 1), key=lambda index: buttons[index].bounding_box()["y"]))

@@ -14,10 +14,12 @@ from ...core.wording import first_few, size_text
 from ...files.container import parse_any_json
 
 MAX_CELLS = 100
+ALL, NONE = "all", "none"
+"""The values of an axis with `each` that are no row."""
 Value = str | int | float | bool
 _MAX_LENGTH = 1_000_000
-_FIELDS = ("node", "input", "values", "row", "field", "find")
-_BROWSER_FIELDS = ("marks", "typed", "problem")
+_FIELDS = ("node", "input", "values", "row", "field", "find", "text", "each")
+_BROWSER_FIELDS = ("marks", "typed", "problem", "origin", "places", "length")
 """What the panel notes in an axis for itself. `problem` is what it has found wrong."""
 _EXAMPLE = '{"node": "3", "input": "ratio", "values": [0, 0.5, 1]}'
 _TITLES = {"x": "Across", "y": "Down"}
@@ -37,6 +39,10 @@ class Axis:
     """Which of that row's settings. With no row, which field of an input that is an object."""
     find: str | None = None
     """The part of a text that each value replaces."""
+    text: str | None = None
+    """What to look for that in, in place of the input's own text. The browser marks the places in it."""
+    each: str | None = None
+    """For a LoRAs node: "off" turns off one row in each cell, and "only" all but one. The values are rows."""
 
     @property
     def title(self) -> str:
@@ -47,7 +53,7 @@ class Axis:
     def target(self) -> dict[str, Any]:
         """What it varies, as in its JSON."""
         parts = {"node": self.node_id, "input": self.input_name, "row": self.row, "field": self.field}
-        parts["find"] = self.find
+        parts |= {"find": self.find, "each": self.each}
         return {key: part for key, part in parts.items() if part is not None}
 
     def refusal(self, cause: str) -> WeightloomError:
@@ -60,15 +66,26 @@ class Axis:
 
     def applied(self, inputs: Mapping[str, Any], value: Value) -> dict[str, Any]:
         """Return a node's inputs with this value in them. An axis with `find` goes through `applied_together`."""
-        if self.row is not None:
+        if self.row is not None or self.each:
             rows = self.rows_in(inputs)
-            if self.field == "name" and value != rows[self.row]["name"]:
-                rows[self.row].pop("trigger_words", None)  # they were the other LoRA's
-            rows[self.row][str(self.field)] = value
+            self._set_in(rows, value)
             return {**inputs, self.input_name: json.dumps(rows, ensure_ascii=False, separators=(",", ":"))}
         if self.field is not None:
             return {**inputs, self.input_name: {**inputs[self.input_name], self.field: value}}
         return {**inputs, self.input_name: value}
+
+    @property
+    def each_row(self) -> list[int]:
+        """The rows that an axis with `each` turns on and off."""
+        return [value for value in self.values if isinstance(value, int)] if self.each else []
+
+    def _set_in(self, rows: list[dict[str, Any]], value: Value) -> None:
+        for row in self.each_row:
+            rows[row]["on"] = value == ALL or (value != NONE and (row == value) == (self.each == "only"))
+        if self.row is not None:
+            if self.field == "name" and value != rows[self.row]["name"]:
+                rows[self.row].pop("trigger_words", None)  # they were the other LoRA's
+            rows[self.row][str(self.field)] = value
 
 
 def applied_together(inputs: Mapping[str, Any], choices: Sequence[tuple[Axis, Value]]) -> dict[str, Any]:
@@ -82,6 +99,7 @@ def applied_together(inputs: Mapping[str, Any], choices: Sequence[tuple[Axis, Va
         if axis.find is None:
             result = axis.applied(result, value)
         else:
+            result[axis.input_name] = axis.text or result[axis.input_name]
             replacements.setdefault(axis.input_name, {})[axis.find] = str(value)
     for name, by_part in replacements.items():
         result[name] = _replaced(result[name], by_part)
@@ -138,7 +156,14 @@ def _read_axis(name: str, fields: object) -> Axis:
         raise ValueError("find takes a text, and no row or field")
     if find == "":
         raise _refusal(name, "has no words to replace. Type some that are in the text")
-    return Axis(name, str(fields["node"]), fields["input"], tuple(values), row, field, find)
+    text, each = fields.get("text"), fields.get("each")
+    if text is not None and not (isinstance(text, str) and find):
+        raise ValueError("text takes a text, and goes with find")
+    if each is not None and (each not in ("off", "only") or field or find):
+        raise ValueError('each takes "off" or "only", and no row, field or find')
+    if each and not all(type(value) is int or value in (ALL, NONE) for value in values):
+        raise ValueError(f'with each, its values are the numbers of rows, "{ALL}" or "{NONE}"')
+    return Axis(name, str(fields["node"]), fields["input"], tuple(values), row, field, find, text, each)
 
 
 def _is_value(value: object) -> bool:

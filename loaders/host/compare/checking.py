@@ -31,7 +31,7 @@ async def checked_axes(axes: Sequence[Axis], prompt: Prompt, compare_id: str, im
     for given in axes:
         axis = replace(given, node_id=find_node(given, compare_id, upstream))
         node = prompt[axis.node_id]
-        if axis.row is None:
+        if axis.row is None and not axis.each:
             input_type = _type_of_target(axis, node)
             axis = replace(axis, values=tuple(_converted(axis, value, input_type) for value in axis.values))
         else:
@@ -39,6 +39,9 @@ async def checked_axes(axes: Sequence[Axis], prompt: Prompt, compare_id: str, im
         checked.append(axis)
     if len(checked) == 2:
         _check_apart(*checked)
+        x, y = checked
+        if x.text and (x.node_id, x.input_name) == (y.node_id, y.input_name):  # each has its own draw of {a|b}
+            checked = [x, replace(y, text=x.text)]
     for node_id in dict.fromkeys(axis.node_id for axis in checked):
         of_node = [axis for axis in checked if axis.node_id == node_id]  # together, as a start and an end must be
         for values in itertools.product(*(axis.values for axis in of_node)):
@@ -51,6 +54,8 @@ def _check_apart(x: Axis, y: Axis) -> None:
         return
     if x.find and y.find:
         are_apart = x.find not in y.find and y.find not in x.find
+    elif x.each or y.each:
+        are_apart = not (x.each and y.each) and (x.field or y.field) not in (None, "on")
     else:
         are_apart = x.field is not None and y.field is not None and x.target != y.target
     if not are_apart:
@@ -69,7 +74,7 @@ def _type_of_target(axis: Axis, node: Node) -> str:
             f"replaces words in {axis.input_name[:40]!r}, which is no text that is typed into {title_of(node)}. "
             "Choose the node that has the text"
         )
-    if axis.find not in text:
+    if axis.find not in (axis.text or text):
         raise axis.refusal(
             f"replaces {axis.find[:60]!r}, which is not in the {axis.input_name} of {title_of(node)}. "
             "Type it as it stands there, capitals too"
@@ -129,12 +134,12 @@ def _check_row(axis: Axis, node: Node) -> None:
     if (node["class_type"], axis.input_name) != ("WeightloomLoras", "loras") or not isinstance(text, str):
         raise axis.refusal(f"names a row, and {title_of(node)} has no rows of its own. Choose again what to vary")
     rows = read_rows(text)
-    assert axis.row is not None
-    if not 0 <= axis.row < len(rows):
-        raise axis.refusal(
-            f"varies row {axis.row + 1} of {title_of(node)}, which has {counted(len(rows), 'row')}. Choose another"
-        )
-    if not rows[axis.row].on and axis.field != "on":
+    for row in axis.each_row if axis.row is None else [axis.row]:
+        if not 0 <= row < len(rows):
+            raise axis.refusal(
+                f"varies row {row + 1} of {title_of(node)}, which has {counted(len(rows), 'row')}. Choose another"
+            )
+    if axis.row is not None and not rows[axis.row].on and axis.field != "on":
         raise axis.refusal(f"varies {rows[axis.row].name}, which is off, so every cell would be alike. Turn it on")
 
 

@@ -57,7 +57,7 @@ class Comparison:
         self._prompt = prompt
         self._axes = axes
         self._wants_cells = wants_cells
-        self._labels = [labels_of(axis) for axis in axes]
+        self._labels = [labels_of(axis, prompt[axis.node_id]) for axis in axes]
         self._titles = [title_of_axis(axis, prompt[axis.node_id]) for axis in axes]
         self._seeds = _seeds(prompt, image[0])
         self._watch_token = watch_files(self.cells, prompt, image)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ...core.report import Report
 from ...core.wording import first_few
+from ...recipe.steps import StepRange
 from ..prompts import Node, Prompt
 from .axes import Axis
 from .cells import Position
@@ -90,6 +91,10 @@ def _likely_cause(axis: Axis, node: Node) -> str:
             "A merge reads its models from their files, and has the precision of the first or the deepest. "
             "With no merge, the file may be stored that way already."
         )
+    if is_ours(node) and (axis.field or axis.input_name) in StepRange._fields:
+        return "The LoRA acts in the same steps with each of them. Use more steps, or values that lie further apart."
+    if axis.each:
+        return "A LoRA that changes nothing may have strength 0, or a range that holds no step."
     if "block_" in (axis.field or axis.input_name):
         return "The parts in which they differ may be off already, or not be changed at all."
     return f"As it is set now, {title_of(node)} may not use {axis.field or axis.input_name}, or a switch may skip it."

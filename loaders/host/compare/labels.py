@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from ...files.container import SUFFIXES
+from ...lora.library import NAMED_BY_THEIR_FOLDERS
 from ..prompts import Node
 from .axes import Axis, Value
 from .node_classes import title_of
@@ -16,17 +17,31 @@ _GAP = "..."
 
 def title_of_axis(axis: Axis, node: Node) -> str:
     """Say what an axis varies in this node."""
+    if axis.each:
+        return "without each LoRA" if axis.each == "off" else "only each LoRA"
     if axis.row is not None:
-        return f"{axis.field} of {_without_suffix(axis.rows_in(node['inputs'])[axis.row]['name'])}"
+        return f"{axis.field} of {_row_names(axis, node)[axis.row]}"
     if axis.field is not None:
         return f"{axis.field} of {axis.input_name} in {title_of(node)}"
     if axis.find is not None:
-        return f"{axis.find[:_LONG_TEXT]!r} in {title_of(node)}"
+        return f"{(axis.find[1:-1] if axis.text else axis.find)[:_LONG_TEXT]!r} in {title_of(node)}"
     return f"{axis.input_name} of {title_of(node)}"
 
 
-def labels_of(axis: Axis) -> list[str]:
+def _row_names(axis: Axis, node: Node) -> list[str]:
+    """What to call each row of a LoRAs node: its file, with its folder or its number if that does not tell."""
+    paths = [_without_suffix(row["name"]) for row in axis.rows_in(node["inputs"])]
+    parts = [[part for part in path.split("/") if part not in NAMED_BY_THEIR_FOLDERS] or [path] for path in paths]
+    short = [of_path[-1] for of_path in parts]
+    names = [name if short.count(name) == 1 else "/".join(of_path) for name, of_path in zip(short, parts, strict=True)]
+    return [name if names.count(name) == 1 else f"{name} (row {row})" for row, name in enumerate(names, 1)]
+
+
+def labels_of(axis: Axis, node: Node) -> list[str]:
     """Return a label for each of an axis's values."""
+    if axis.each:
+        names, word = _row_names(axis, node), "without" if axis.each == "off" else "only"
+        return [f"{word} {names[value]}" if isinstance(value, int) else f"{value} of them" for value in axis.values]
     texts = [_as_text(value) for value in axis.values]
     if all(text.lower().endswith(SUFFIXES) for text in texts):
         names = [_without_suffix(text) for text in texts]
