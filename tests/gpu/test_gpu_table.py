@@ -70,3 +70,8 @@ def test_only_the_pins_that_the_host_gives_back_count_as_free_ram(dynamic, optio
 def test_weights_stay_pinned_between_runs_with_a_range_and_unloading_unpins_them(under_the_rig):
     first, second, unloaded = under_the_rig("pins_after_runs_and_after_unloading")
     assert (0 < first <= second, unloaded) == (True, 0)
+
+
+@pytest.mark.parametrize("state", [*STATES[False], *STATES[True]])
+def test_norms_and_biases_keep_to_a_range(state, under_the_rig):
+    assert under_the_rig("error_of_a_range_on_every_weight", state) < 1e-4

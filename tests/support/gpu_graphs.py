@@ -19,7 +19,7 @@ CAST = "cast to FP8"
 """As by the stock loader's weight_dtype, or by --fp8_e4m3fn-unet."""
 PRECISIONS = ("keep", "fp8_scaled", "int8", CAST)
 # Anima has layers of under 16 KB too, which dynamic VRAM treats differently and rounds again.
-_SIZES = {
+SIZES = {
     "anima": {"width": 128, "mlp_width": 512, "depth": 1, "adapter_depth": 1},
     "z_image": {"depth": 1, "refiners": 1, "mlp_width": 128, "encoder_width": 128},
     "qwen3": {"vocabulary": 64, "depth": 1},
@@ -80,24 +80,24 @@ def every_adapter(layers):
 
 def write_models(models):
     for family in ("anima", "z_image"):
-        layers = main_layers(family, **_SIZES[family])
+        layers = main_layers(family, **SIZES[family])
         for seed, name in enumerate((family, f"{family}_b")):
-            write(models / f"diffusion_models/{name}.safetensors", random_model(family, seed=seed, **_SIZES[family]))
+            write(models / f"diffusion_models/{name}.safetensors", random_model(family, seed=seed, **SIZES[family]))
             write(models / f"loras/{name}.safetensors", random_lora(layers, size=0.3, seed=seed))
         write(models / f"loras/{family}_faint.safetensors", random_lora(layers, size=0.005))
         write(models / f"loras/{family}_mixed.safetensors", every_adapter(layers))
     write(
         models / "model_patches/control.safetensors",
-        random_model("z_image_control", **_SIZES["z_image"] | {"refiners": 2}),
+        random_model("z_image_control", **SIZES["z_image"] | {"refiners": 2}),
     )
-    write(models / "text_encoders/qwen3.safetensors", random_model("qwen3", **_SIZES["qwen3"]), "model.")
+    write(models / "text_encoders/qwen3.safetensors", random_model("qwen3", **SIZES["qwen3"]), "model.")
     write(
         models / "text_encoders/umt5.safetensors",
-        random_model("umt5", **_SIZES["umt5"]) | {"spiece_model": as_tensor(spiece_model())},
+        random_model("umt5", **SIZES["umt5"]) | {"spiece_model": as_tensor(spiece_model())},
     )
     for family, wrapper in (("qwen3", "qwen3_06b.transformer.model"), ("umt5", "umt5xxl.transformer")):
-        lora = random_lora(main_layers("anima", **_SIZES["anima"]))
-        for seed, (name, shape) in enumerate(main_layers(family, **_SIZES[family]).items()):
+        lora = random_lora(main_layers("anima", **SIZES["anima"]))
+        for seed, (name, shape) in enumerate(main_layers(family, **SIZES[family]).items()):
             module = f"text_encoders.{wrapper}.{name.removesuffix('.weight')}"  # a spelling that stock knows
             for key, tensor in random_lora({"": shape}, size=0.3, seed=seed).items():
                 lora[f"{module}.{key.partition('.')[2]}"] = tensor

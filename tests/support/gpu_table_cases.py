@@ -16,10 +16,12 @@ import torch
 from safetensors.torch import load
 
 from support import shortcuts
-from support.gpu_graphs import GROUPS, write_models
+from support.files import relative_error
+from support.gpu_graphs import GROUPS, SIZES, write_models
 from support.gpu_states import PARTLY_UNLOADED, STATES, computing_in, dynamic_vram, held
 from support.gpu_table import digest_and_delete, run_group
 from support.in_process import Host
+from support.loras import apply, everywhere
 from support.other_models import OTHERS, know_small_models, load_checkpoint, published
 from support.random_models import random_lora
 
@@ -163,3 +165,13 @@ def pins_after_runs_and_after_unloading():
     finally:
         gc.enable()
     return counts
+
+
+@torch.inference_mode()
+def error_of_a_range_on_every_weight(state):
+    """With norms and biases, against one sampler with the LoRA and one without."""
+    host = _host()
+    with computing_in("float32"), dynamic_vram(state in STATES[True]), held(state):
+        base, row = host.model("z_image.safetensors", "fp32"), {"name": everywhere(host, "z_image", **SIZES["z_image"])}
+        expected = host.sample_in_turn([apply(host, base, row), base])
+        return relative_error(host.sample_in_turn([apply(host, base, row | {"end": 0.5})]), expected)

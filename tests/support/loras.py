@@ -15,10 +15,10 @@ def apply(host, model, *rows, **inputs):
     return host.ours("ApplyLoras", model=model, lora_stack=stack_of(host, *rows), **inputs)[0]
 
 
-def everywhere(host, family):
+def everywhere(host, family, **sizes):
     """A LoRA with a diff for every weight: norms, biases, pad tokens and Anima's adapter too."""
     generator, tensors = torch.Generator().manual_seed(1), {}
-    for name, weight in random_model(family).items():
+    for name, weight in random_model(family, **sizes).items():
         module = name.removesuffix(".weight").removesuffix(".bias")
         role = "diff_b" if name.endswith(".bias") else "diff"
         if "llm_adapter.embed" not in name:

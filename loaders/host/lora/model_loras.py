@@ -80,7 +80,6 @@ class ModelLoras:
             self.enter_region(region)
             for name, cond in read().items():
                 conds[name].cond = cond.cond
-        self.enter_region(None)
 
     def enter_region(self, region: Region | None) -> None:
         """Set the switches for a region's pass, or for the rest of the picture's."""

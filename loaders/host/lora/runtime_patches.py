@@ -63,9 +63,8 @@ def runtime_patches_out(patcher: Any) -> Iterator[dict[str, list[LoraChange]]]:
         return
     # The id leaves out the runtime LoRAs' strengths and scopes, so that a new one patches nothing again.
     # It has their layers, since a newer host chooses the layers to fuse only when the id changes.
-    layout = ascii([sorted(taken), _our_patches_in(patches)])
     usual = patcher.patches, patcher.patches_uuid
-    patcher.patches_uuid = uuid.uuid5(_id_without_runtime_loras(patcher), layout)
+    patcher.patches_uuid = uuid.uuid5(_id_without_runtime_loras(patcher), ascii(sorted(taken)))
     patcher.patches = patches
     try:
         yield taken
@@ -99,15 +98,6 @@ def _take_runtime_loras(entries: Sequence[_Entry]) -> tuple[list[_Entry], list[L
         else:
             staying.insert(0, entry)
     return staying, taken
-
-
-def _our_patches_in(patches: Mapping[str, Sequence[_Entry]]) -> list[int]:
-    """The serial numbers of our LoRAs that stay patches."""
-    numbers: set[int] = set()
-    for entries in patches.values():
-        for ours in filter(None, map(our_changes, entries)):
-            numbers.update(change.plan.order for change in ours.changes)
-    return sorted(numbers)
 
 
 def forget_offloaded_patches(patcher: Any, key: str) -> None:

@@ -153,10 +153,9 @@ class _SampledModel:
             loras.unbind()
 
     def close(self) -> None:
-        for patcher in list(self._patchers):
-            with patcher.use_ejected():
-                patcher.remove_injections(SAMPLING_KEY)
-        for loras in self.copies.values():  # the host ejects nothing whose injection failed half way
+        for patcher in self._patchers:
+            patcher.remove_injections(SAMPLING_KEY)
+        for loras in self.copies.values():
             loras.unbind()
 
     def follow_schedule(self) -> None:

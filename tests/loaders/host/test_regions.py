@@ -14,6 +14,7 @@ from support.regions import Graph, Part, Scene
 
 from weightloom import WeightloomError
 from weightloom.loaders.host.lora.region_masks import PLACES
+from weightloom.loaders.host.lora.region_prompts import prepare_regions, regions_in
 
 LAYERS = main_layers("z_image")
 A = {"name": "z_image.safetensors"}
@@ -197,7 +198,7 @@ def test_regions_that_cover_the_picture_cost_a_pass_each_and_an_empty_one_none(f
     left = scene.region(scene.plain, "left half", A, feather=feather)
     halves = scene.region(left, "right half", b, feather=feather)
     assert host.report["warnings"] == []
-    empty = scene.region(halves, torch.zeros(1, 64, 64), A | {"end": 0.5})
+    empty = scene.region(halves, torch.zeros(1, 64, 64), A | {"start_at_step": 5})
     assert "The mask is empty" in str(host.report["warnings"])
     assert [passes_of(scene, graph) for graph in (left, halves, empty)] == [2, 2, 2]
     assert "did nothing" not in caplog.text
@@ -323,6 +324,8 @@ def test_a_controlnet_acts_in_every_region_whether_it_comes_before_or_after(has_
     assert relative_error(scene.sample(uncontrolled), expected) > 0.01
     assert_draws(scene, controlled(uncontrolled), expected)
     assert_draws(scene, scene.region(right, "left half", row, region_positive=own.positive), expected)
+    with_the_same = scene.region(right, "left half", row, region_positive=right.positive)
+    assert_draws(scene, with_the_same, scene.sample(scene.region(right, "left half", row)))
 
 
 def test_what_the_whole_prompt_knows_of_the_picture_reaches_a_regions_own(scene):
@@ -394,3 +397,24 @@ def test_a_detailer_that_would_crop_the_wrong_part_is_refused(left, scene):
     face = detailed(scene.region(scene.plain, "left half", A), (512, 768), (left, 40, left + 128, 168))
     with pytest.raises(WeightloomError, match="Connect a mask of the picture's width and height"):
         scene.sample(face)
+
+
+def prepared(graph, shape, negative, **changes):
+    """A guider's prompts, made ready for a latent of this shape."""
+    positive = [prompt | (changes if "mask" in prompt else {}) for _, prompt in graph.positive]
+    conds = {"positive": positive, "negative": negative}
+    prepare_regions(conds, [regions_in(graph.positive)], torch.zeros(shape))
+    return conds
+
+
+def test_a_negative_may_be_empty_and_each_copy_of_a_plain_one_is_another_to_a_cache(scene):
+    graph = scene.region(scene.plain, "left half", A)
+    assert prepared(graph, (1, 16, 6, 6), [])["negative"] == []
+    assert len({prompt["uuid"] for prompt in prepared(graph, (1, 16, 6, 6), [{"uuid": 1}])["negative"]}) == 2
+
+
+def test_a_videos_masks_are_its_frames_and_a_crop_of_nothing_is_refused(scene):
+    graph = scene.region(scene.plain, torch.rand(3, 8, 8), A)
+    assert prepared(graph, (1, 16, 3, 8, 8), [])["positive"][-1]["mask"].shape == (3, 8, 8)
+    with pytest.raises(WeightloomError, match="A detailer has cropped"):
+        prepared(graph, (1, 16, 8, 8), [], mask=torch.ones(1, 0, 0))

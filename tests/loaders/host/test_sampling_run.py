@@ -16,6 +16,8 @@ from support.loras import apply, everywhere
 from support.random_models import main_layers, random_model
 
 from weightloom import WeightloomError
+from weightloom.loaders.host.lora.model_loras import ModelLoras
+from weightloom.loaders.host.lora.runtime_patches import runtime_patches_out
 
 LAYERS = main_layers("z_image")
 OUT = "layers.0.attention.out.weight"
@@ -88,8 +90,9 @@ def test_a_module_that_a_sibling_branch_swapped_in_does_not_take_the_lora(host, 
 def test_a_layer_that_a_later_node_has_wrapped_is_refused_by_name(host, base_model):
     ranged = apply(host, base_model, EARLY)
     ranged.add_object_patch(PATH, torch.nn.Sequential(base_model.get_model_object(PATH)))
-    with pytest.raises(WeightloomError, match=r"out.weight, and another node has put something else"):
+    with pytest.raises(WeightloomError, match=r"out.weight, and another node has put something else") as caught:
         host.sample(ranged)
+    assert caught.tb  # which keeps the garbage collector from tidying up for us
     assert not any("forward" in vars(layer) for layer in base_model.model.modules())
 
 
@@ -211,7 +214,9 @@ def guided(guider, cfg, sigmas=(1.0, 0.75, 0.0), sampler=None):
     return guider.sample(noise, torch.zeros_like(noise), sampler, torch.tensor(sigmas), disable_pbar=True)
 
 
-def test_a_range_on_only_a_guiders_second_model_is_refused_with_a_remedy_that_works(host, base_model, caplog):
+def test_a_range_on_only_a_guiders_second_model_is_refused_with_a_remedy_that_works(
+    host, base_model, caplog, monkeypatch
+):
     from comfy.samplers import CFGGuider
     from comfy_extras.nodes_custom_sampler import Guider_DualModel
 
@@ -223,6 +228,10 @@ def test_a_range_on_only_a_guiders_second_model_is_refused_with_a_remedy_that_wo
     assert "did nothing" not in caplog.text
     guided(Guider_DualModel(apply(host, base_model), second), 2.0)  # the host holds one set of weights for both
     assert "the guider never ran its model" in caplog.text
+    noted = []
+    monkeypatch.setattr("weightloom.loaders.host.lora.sampling_run.note_steps", lambda *facts: noted.append(facts[2]))
+    guided(Guider_DualModel(apply(host, base_model), second), 2.0)
+    assert noted == [[]]
 
 
 def test_a_sampler_that_goes_around_the_guider_keeps_to_the_range(host, base_model):
@@ -254,3 +263,72 @@ def test_loras_of_several_ranges_are_one_product_in_a_step(host, base_model):
         return sum(event.name == "aten::addmm_" for event in profile.events())
 
     assert products(EARLY, WHOLE | {"end": 0.7}, WHOLE | {"end": 0.9}) == products(EARLY) == len(LAYERS)
+
+
+def test_a_layer_that_stops_letting_its_weight_be_changed_is_refused_too(host, base_model):
+    layer, calls = base_model.get_model_object(PATH), []
+
+    def cached_after_once(x):
+        calls.append(x)
+        return type(layer).forward(layer, x) if len(calls) == 1 else torch.nn.functional.linear(x, layer.weight)
+
+    layer.forward = cached_after_once
+    with pytest.raises(WeightloomError, match="has to change the weight"):
+        host.sample(apply(host, base_model, adapter(host, "LoKr") | {"end_at_step": 5}))
+
+
+def test_a_layer_of_torchs_own_keeps_to_a_range(host, base_model):
+    expected = host.sample_in_turn([apply(host, base_model, WHOLE), base_model])
+    plain = torch.nn.Linear(*reversed(LAYERS[OUT]), bias=False)
+    plain.weight = base_model.get_model_object(PATH).weight
+    base_model.get_model_object(PATH.rpartition(".")[0]).out = plain
+    assert relative_error(host.sample_in_turn([apply(host, base_model, EARLY)]), expected) < 1e-5
+
+
+@pytest.mark.parametrize("weight_dtype", ["default", "fp8_e4m3fn"])
+def test_a_norms_change_is_not_rounded_to_fp8_and_is_gone_after_the_run(weight_dtype, host, narrow_adapter):
+    base = host.stock_model("anima_narrow.safetensors", weight_dtype)
+    norm, seen = base.model.diffusion_model.t_embedding_norm, []
+    before = norm.weight.float().clone()
+    name = host.put("loras", "norm", {"diffusion_model.t_embedding_norm.diff": torch.full_like(before, 0.01)})
+    late = apply(host, base, {"name": name, "start_at_step": 1})
+    host.sample(late, size=16, on_step=lambda *step: seen.append(norm.weight.float() - before))
+    assert [round(float(change.mean()), 3) for change in seen] == [0, 0.01]
+    assert torch.equal(norm.weight.float(), before)
+
+
+@pytest.mark.parametrize(
+    ("free", "is_partly_loaded", "place"), [(1e12, False, "meta"), (0, False, "cpu"), (1e12, True, "cpu")]
+)
+def test_factors_stay_off_a_gpu_that_has_no_room(free, is_partly_loaded, place, host, base_model):
+    ranged = apply(host, base_model, EARLY)
+    ranged.load_device, ranged.get_free_memory = torch.device("meta"), lambda device: free
+    ranged.model.model_lowvram = is_partly_loaded
+    with runtime_patches_out(ranged) as by_key:
+        loras = ModelLoras(by_key)
+        loras.bind(ranged)
+        loras.unbind()
+    assert loras.layers[f"{PATH}.weight"].groups[0].products[0].down.device.type == place
+
+
+def test_a_chain_of_nodes_opens_one_run(host, base_model):
+    assert len(apply(host, apply(host, base_model, EARLY), WHOLE).get_all_wrappers("outer_sample")) == 1
+
+
+def test_the_host_patches_again_for_a_later_nodes_new_strength_and_hears_of_other_layers(host, base_model):
+    ranged, inputs = apply(host, base_model, EARLY), {"lora_name": WHOLE["name"]}
+    weak, strong = (host.stock("LoraLoaderModelOnly", model=ranged, strength_model=at, **inputs) for at in (0.2, 1))
+    assert relative_error(host.sample(weak), host.sample(strong)) > 1e-3
+    ids = []
+    for model in (ranged, apply(host, base_model, adapter(host, "LoRA") | {"end": 0.5})):
+        host.sample(model)
+        ids.append(model.model.current_weight_patches_uuid)
+    assert ids[0] != ids[1]
+
+
+def test_a_later_nodes_wrapper_acts_on_a_quantised_weight_with_its_lora(host):
+    base = host.model("z_image.safetensors", "fp8_scaled")
+    with_lora = apply(host, base, adapter(host, "LoRA"))
+    for model in (base, with_lora):
+        model.add_weight_wrapper(f"{PATH}.weight", torch.zeros_like)
+    assert torch.equal(host.sample(with_lora), host.sample(base))
