@@ -33,7 +33,7 @@ class _Tuning(Difference):
 
     def filler(self, reading: Reading) -> Fill:
         fill_after, fill_before = map(reading.of, self.sources)
-        coarser_dtype = self._coarser_dtype()
+        rounded_to = self._types_rounded_to()
 
         def fill(out: torch.Tensor, start: int) -> None:
             fill_after(out, start)
@@ -43,20 +43,23 @@ class _Tuning(Difference):
                 same = (out == base_rows) | (out.isnan() & base_rows.isnan())
                 out.masked_fill_(same, 0)
                 base_rows.masked_fill_(same, 0)
-            if coarser_dtype and out.to(coarser_dtype).equal(base_rows.to(coarser_dtype)):
+            if any(out.to(dtype).equal(base_rows.to(dtype)) for dtype in rounded_to):
                 out.zero_()
             else:
                 out.sub_(base_rows)
 
         return fill
 
-    def _coarser_dtype(self) -> torch.dtype | None:
-        """The type that one of the two may have been rounded to from the other."""
+    def _types_rounded_to(self) -> list[torch.dtype]:
+        """The types that one of the two may have been rounded to from the other.
+
+        Of fp16 and bf16 it may be either: fp16 is finer, but not for the smallest values.
+        """
         after, before = self.sources
-        coarser = max(self.sources, key=lambda weight: dtypes.ROUNDING.get(weight.dtype, 0))
-        if not isinstance(coarser, Plain) or coarser.is_low_precision or after.dtype == before.dtype:
-            return None
-        return dtypes.to_torch(coarser.dtype)
+        if after.dtype == before.dtype or any(weight.is_low_precision for weight in self.sources):
+            return []
+        plain = [weight for weight in self.sources if isinstance(weight, Plain) and weight.dtype in dtypes.ROUNDING]
+        return [dtypes.to_torch(weight.dtype) for weight in plain]
 
 
 class TunedAndBase(NamedTuple):

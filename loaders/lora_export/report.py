@@ -13,6 +13,8 @@ from .rank_allocation import Fitted
 
 _MUCH_LOST_BELOW = 0.8
 _MOSTLY_NOISE_ABOVE = 0.5
+_ROUNDING_WORTH_SAYING = 0.01
+_NOISE_MAY_BE_OFF_BY = 1.5  # it comes from a format's typical error
 _LARGE_WHOLE = 10**7  # values, in all the matrices that are stored whole
 
 
@@ -109,16 +111,25 @@ def _report_stored_whole(results: Sequence[Fitted], report: Report) -> None:
         report.warn(f"The changes to {_listed(whole)} have no low rank, so rank 0 stored them whole. Choose a rank.")
 
 
+def _rounding_in(fitted: Fitted) -> float:
+    """How much of a change is its inputs' rounding. If what was left of it is about that size, it is all of that."""
+    left = fitted.total - fitted.kept
+    return min(fitted.total, max(fitted.noise, left) if left <= _NOISE_MAY_BE_OFF_BY * fitted.noise else fitted.noise)
+
+
 def _warn_of_a_poor_fit(results: Sequence[Fitted], lora_format: LoraFormat, report: Report) -> None:
-    """Warn if the change is mostly noise, or else if much of it was lost."""
-    noise = sum(min(fitted.noise, fitted.total) for fitted in results if fitted.change.is_quantised)
+    """Say how much is rounding and how much is change, and warn if much of the change was lost."""
     total = sum(fitted.total for fitted in results)
-    share = kept_share(results)
-    if noise > _MOSTLY_NOISE_ABOVE * total:
-        report.warn(
-            "The difference is mostly the rounding noise of a quantised input, not training. "
-            "Use the bf16 files of both models."
+    rounding = sum(map(_rounding_in, results))
+    lost = sum(max(0, fitted.total - fitted.kept - _rounding_in(fitted)) for fitted in results)
+    share = 1 - lost / (total - rounding) if rounding < total else 1.0
+    if rounding > _ROUNDING_WORTH_SAYING * total:
+        report.note(
+            f"About {rounding / total:.0%} of the difference is the inputs' rounding, which no rank should keep, and "
+            f"{1 - rounding / total:.0%} is change. It keeps about {share:.0%} of that change."
         )
-    elif share < _MUCH_LOST_BELOW:
+    if sum(_rounding_in(fitted) for fitted in results if fitted.change.is_quantised) > _MOSTLY_NOISE_ABOVE * total:
+        report.warn("The difference is mostly the rounding noise of a quantised input. Use both models' bf16 files.")
+    if share < _MUCH_LOST_BELOW:
         setting = "size limit" if lora_format.max_bytes else "rank"
         report.warn(f"It keeps only {share:.0%} of the change. Raise the {setting}.")

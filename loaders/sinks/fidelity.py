@@ -52,7 +52,7 @@ def _report_lora(report: Report, family: Family, lora: LoraEffect, noise: Meter)
     report.note(f"{sentence}, against {error:.2%} of rounding noise.")
     if error > change:
         report.warn(
-            f"The rounding noise ({error:.2%}) is larger than the change from {lora.name} ({change:.2%}). "
-            "The LoRA may be hard to see. Choose a finer precision, such as int8_convrot or bf16, "
-            "or use Apply LoRAs after the loader."
+            f"In the weights, the rounding noise ({error:.2%}) is larger than the change from {lora.name} "
+            f"({change:.2%}). The noise is random, so the LoRA may still act in full. No picture was measured: "
+            "compare it with a finer precision, such as int8_convrot."
         )
