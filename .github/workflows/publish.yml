@@ -22,6 +22,10 @@ jobs:
       - name: The tag must be the version
         run: grep -qxF "version = \"${GITHUB_REF_NAME#v}\"" pyproject.toml
       - run: pip install comfy-cli ruff
-      - run: comfy --skip-prompt --no-enable-telemetry node publish --token "$TOKEN"
+      - name: Take this version's part of the changelog
+        run: |
+          awk -v heading="## ${GITHUB_REF_NAME#v}" '/^## / { on = ($0 == heading); next } on' CHANGELOG.md > "$RUNNER_TEMP/changes.md"
+          test -s "$RUNNER_TEMP/changes.md"
+      - run: comfy --skip-prompt --no-enable-telemetry node publish --token "$TOKEN" --changelog-file "$RUNNER_TEMP/changes.md"
         env:
           TOKEN: ${{ secrets.REGISTRY_ACCESS_TOKEN }}
