@@ -19,6 +19,7 @@ from ..loaders.host.catalog.lora_stack import loras_in
 from ..loaders.host.loading.control import load_control
 from ..loaders.host.loading.diffusion import load_model
 from ..loaders.host.loading.encoders import T5_TYPES, load_encoder
+from ..loaders.host.loading.stock_advice import with_stock_advice
 from ..loaders.host.loading.vae import load_vae
 from ..loaders.recipe.tree import FromFile, Recipe, with_loras
 from .common import (
@@ -36,6 +37,15 @@ _ANY_SHARD = "If it came in several parts, choose the first."
 
 
 class _Loader(Node):
+    @classmethod
+    def load(cls, recipe: Recipe, inputs: dict[str, Any], report: Report) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
+        with with_stock_advice(cls.path(next(iter(cls.FILES)), inputs)):
+            return [cls.load(cls.recipe(inputs, report), inputs, report)]
+
     @classmethod
     def recipe(cls, inputs: dict[str, Any], report: Report) -> Recipe:
         """The recipe of the chosen file, with the stack's LoRAs baked in."""
@@ -74,8 +84,8 @@ class WeightloomZImageLoader(_Loader):
         return cls.check(model_name=model_name)
 
     @classmethod
-    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_model(cls.recipe(inputs, report), chosen_precision(inputs), report)]
+    def load(cls, recipe: Recipe, inputs: dict[str, Any], report: Report) -> Any:
+        return load_model(recipe, chosen_precision(inputs), report)
 
 
 class WeightloomAnimaLoader(_Loader):
@@ -102,8 +112,8 @@ class WeightloomAnimaLoader(_Loader):
         return cls.check(model_name=model_name, llm_adapter_name=llm_adapter_name)
 
     @classmethod
-    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_model(cls.recipe(inputs, report), chosen_precision(inputs), report)]
+    def load(cls, recipe: Recipe, inputs: dict[str, Any], report: Report) -> Any:
+        return load_model(recipe, chosen_precision(inputs), report)
 
 
 class WeightloomZImageControlLoader(_Loader):
@@ -124,8 +134,8 @@ class WeightloomZImageControlLoader(_Loader):
         return cls.check(patch_name=patch_name)
 
     @classmethod
-    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_control(cls.recipe(inputs, report), report)]
+    def load(cls, recipe: Recipe, inputs: dict[str, Any], report: Report) -> Any:
+        return load_control(recipe, report)
 
 
 class _EncoderLoader(_Loader):
@@ -137,9 +147,8 @@ class _EncoderLoader(_Loader):
         return cls.check(encoder_name=encoder_name)
 
     @classmethod
-    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        recipe = cls.recipe(inputs, report)
-        return [load_encoder(recipe, chosen_precision(inputs), inputs.get("type", ""), report)]
+    def load(cls, recipe: Recipe, inputs: dict[str, Any], report: Report) -> Any:
+        return load_encoder(recipe, chosen_precision(inputs), inputs.get("type", ""), report)
 
 
 class WeightloomQwen3Loader(_EncoderLoader):
@@ -191,5 +200,5 @@ class WeightloomVAELoader(_Loader):
         return cls.check(vae_name=vae_name)
 
     @classmethod
-    def run(cls, report: Report, **inputs: Any) -> Sequence[Any]:
-        return [load_vae(cls.recipe(inputs, report), report)]
+    def load(cls, recipe: Recipe, inputs: dict[str, Any], report: Report) -> Any:
+        return load_vae(recipe, report)

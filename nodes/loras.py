@@ -30,6 +30,7 @@ from ..loaders.host.catalog.lora_stack import (
 from ..loaders.host.catalog.lora_tags import TaggedFiles, find_lora, hashes_of, library
 from ..loaders.host.execution import progress_bar
 from ..loaders.host.graph import is_used
+from ..loaders.host.loading.stock_advice import with_stock_advice
 from ..loaders.host.lora.applying import ON_QUANTISED, apply_in_graph
 from ..loaders.jobs.inspection import inspect
 from ..loaders.lora.named_loras import NamedLora, find_named
@@ -270,7 +271,9 @@ def _row_of(lora: NamedLora, report: Report) -> Row:
 
 def _check_files(rows: Sequence[Row], report: Report) -> None:
     for row in rows:
-        open_lora(Lora(dropdowns.resolve("lora", row.name)))
+        path = dropdowns.resolve("lora", row.name)
+        with with_stock_advice(path):
+            open_lora(Lora(path))
         if row.strength == row.strength_clip == 0:
             report.note(f"{row.name} has strength 0, so it does nothing.")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..core.errors import WeightloomError
+from ..core.errors import OtherKindError, WeightloomError
 from ..core.hints import hint
 from ..core.wording import first_few, with_article
 from ..families import FAMILIES
@@ -35,9 +35,7 @@ def wrong_kind(contents: Contents, families: Sequence[Family]) -> WeightloomErro
         outside += opened.outside
     relative = relative_in(outside)
     if relative:
-        return WeightloomError(
-            f"{contents.name} is {relative.label}, not {wanted} that this can load; {relative.remedy}."
-        )
+        return OtherKindError(f"{contents.name} is {relative.label}, not {wanted} that this can load.", relative.remedy)
     if contents.is_lora:
         model = made_for(contents.sets[0].weights, contents.sets[0].metadata)
         lora = with_article(f"{model} LoRA") if model else "a LoRA"
@@ -46,9 +44,9 @@ def wrong_kind(contents: Contents, families: Sequence[Family]) -> WeightloomErro
         )
     if not contents.found:
         refuse_unreadable(contents.opened[0].weights)
-        return WeightloomError(
+        return OtherKindError(
             f"{contents.name} is not {wanted} that Weightloom knows: its tensors have names such as "
-            f"{first_few(list(contents.sets[0].weights)[:2])}. Use the stock loader for it."
+            f"{first_few(list(contents.sets[0].weights)[:2])}."
         )
     main = min(contents.found, key=lambda model: FAMILIES.index(model.component.family)).component
     return WeightloomError(

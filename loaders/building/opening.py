@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import WeightloomError
+from ..core.errors import SEE_ITS_PAGE, OtherKindError, WeightloomError
 from ..core.report import Report
 from ..core.weights import Bytes, Weight
 from ..core.wording import counted, first_few
@@ -32,6 +32,8 @@ MAX_TOKENIZER_BYTES = 64 * 10**6
 # A sentencepiece model is a protobuf that opens with the tag of a piece, its length, and the tag of its text.
 _OPENING_BYTES = 3
 _FIRST_FIELD_TAG = 0x0A
+_OTHER_MODELS = ("cond_stage_model", "text_encoders", "first_stage_model", "vae")
+"""Where an all-in-one file has its text encoder and its VAE."""
 
 
 @dataclass
@@ -71,7 +73,8 @@ def open_model(recipe: FromFile, report: Report, contents: Contents | None = Non
     families = [family for family in FAMILIES if takes_anything or family.name in recipe.take]
     model = contents.of(families)
     if model is not None:
-        return _open_known(contents, model, recipe.llm_adapter, report, whole=whole)
+        is_for_copying = takes_anything or GENERIC in recipe.take
+        return _open_known(contents, model, recipe.llm_adapter, report, whole=whole, is_for_copying=is_for_copying)
     if GENERIC_ENCODERS in recipe.take:
         encoders = open_encoders(contents, report)
         if encoders is not None:
@@ -80,7 +83,7 @@ def open_model(recipe: FromFile, report: Report, contents: Contents | None = Non
 
 
 def _open_known(
-    contents: Contents, model: Found, chosen_part: Source | None, report: Report, *, whole: bool
+    contents: Contents, model: Found, chosen_part: Source | None, report: Report, *, whole: bool, is_for_copying: bool
 ) -> Checkpoint:
     family = model.component.family
     tensors = model.tensors
@@ -91,22 +94,62 @@ def _open_known(
         companions={},
         used=[model],
     )
-    _add_part(assembly, contents, model, chosen_part, report)
+    beside = _parts_beside(contents, model)
+    assembly.weights |= beside
+    own_parts = _in_place_of_its_part(contents, model, assembly.weights)
+    is_copied_as_it_is = bool(own_parts) and is_for_copying and chosen_part is None
+    if not is_copied_as_it_is:
+        _add_part(assembly, contents, model, chosen_part, report)
     _add_tokenizer(assembly, contents, model, report)
 
     weights, sizes = check(contents.name, family, assembly.weights, report)
     part = family.companions.part
-    if part and whole and not part.is_in(weights):
-        raise WeightloomError(f"{contents.name} has no {part.label}, and {part.if_missing()}")
+    if part and not part.is_in(weights):
+        instead = f"{contents.name} has no {part.label}, but has {first_few(own_parts)}, which may do that job."
+        if is_copied_as_it_is:
+            report.note(f"{instead} None was added, so it needs the nodes that its source does.")
+        elif whole and own_parts:
+            raise WeightloomError(f"{instead} ComfyUI cannot run that. {SEE_ITS_PAGE}")
+        elif whole:
+            raise OtherKindError(f"{contents.name} has no {part.label}.", part.if_missing())
 
     assembly.metadata |= _identifying_tags(contents.name, model, report)
-    _note_leftovers(contents, assembly.used, report)
+    _note_leftovers(contents, assembly.used, beside, report)
     _add_settings(assembly, contents.name, model, sizes, report)
 
     take = () if _is_main_model(contents, family) else (family.name,)
     read = provenance_of(contents.path.name, tensors)
     recipe = FromFile(contents.path, take=take, llm_adapter=chosen_part, read=read, companions=assembly.companions)
-    return Checkpoint(contents.name, weights, assembly.metadata, recipe, family=family, sizes=sizes)
+    unprefixed = tuple({f"{name.partition('.')[0]}." for name in beside})
+    return Checkpoint(
+        contents.name, weights, assembly.metadata, recipe, family=family, sizes=sizes, unprefixed=unprefixed
+    )
+
+
+def _lacks_its_part(contents: Contents, model: Found) -> bool:
+    part = model.component.family.companions.part
+    return part is not None and contents.of([part.family]) is None and not part.is_in(model.component.weights)
+
+
+def _parts_beside(contents: Contents, model: Found) -> dict[str, Weight]:
+    """The tensors outside the prefix of a model that lacks its part. Its own conditioner may be there."""
+    if not _lacks_its_part(contents, model) or len(contents.opened) > 1:
+        return {}
+    (opened,) = contents.opened
+    inside = {name.partition(".")[0] for name in model.component.weights}
+    beside = {}
+    for name in opened.outside:
+        module = model.component.family.extra_part(name)
+        if module and module != name and module not in (*inside, *_OTHER_MODELS):
+            beside[name] = opened.weights[name]
+    return beside
+
+
+def _in_place_of_its_part(contents: Contents, model: Found, weights: Mapping[str, Weight]) -> list[str]:
+    """The extra parts of a model that lacks its usual one. In a pipeline, that is in a folder of its own."""
+    if not _lacks_its_part(contents, model) or model.component.layout != "native":
+        return []
+    return list(dict.fromkeys(filter(None, map(model.component.family.extra_part, weights))))
 
 
 def _is_main_model(contents: Contents, family: Family) -> bool:
@@ -267,13 +310,13 @@ def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def _note_leftovers(contents: Contents, used: list[Found], report: Report) -> None:
+def _note_leftovers(contents: Contents, used: list[Found], carried: Collection[str], report: Report) -> None:
     """Report whatever the source holds that did not go into the model."""
     _note_other_models(contents, used, report)
     strays = [name for name in used[0].tensors.weights if is_stray(name)]
     if strays:
         report.note(f"Dropped {counted(len(strays), 'stray buffer')}: {first_few(strays, 2)}.")
-    _note_tensors_outside_models(contents, report)
+    _note_tensors_outside_models(contents, carried, report)
 
 
 def _note_other_models(contents: Contents, used: list[Found], report: Report) -> None:
@@ -287,12 +330,12 @@ def _note_other_models(contents: Contents, used: list[Found], report: Report) ->
         report.note(f"{contents.name} also holds {first_few(labels)}, not used here.")
 
 
-def _note_tensors_outside_models(contents: Contents, report: Report) -> None:
+def _note_tensors_outside_models(contents: Contents, carried: Collection[str], report: Report) -> None:
     """Report the tensors that share a file with a known model and belong to none."""
     outside = []
     for opened in contents.opened:
         if any(opened.tensors is model.tensors for model in contents.found):
-            outside += opened.outside
+            outside += [name for name in opened.outside if name not in carried]
 
     unused_starts: list[str] = []
     for model in contents.found:

@@ -299,8 +299,7 @@ ANIMA = Family(
             label="LLM adapter",
             if_missing=lambda: (
                 "Anima makes nonsense without one. Choose a file that has it (any complete Anima will do) as "
-                f"llm_adapter_name{hint('--llm-adapter')}. If it is Cosmos-Predict2, which needs none, use the stock "
-                "Load Diffusion Model."
+                f"llm_adapter_name{hint('--llm-adapter')}. Only Cosmos-Predict2 needs none."
             ),
         ),
     ),

@@ -22,6 +22,7 @@ _STABLE_DIFFUSION_COUNTS = (12, 17, 20, 26)
 _RANGE = re.compile(r"(?:blocks?|layers?)?[ ._]*([0-9]{1,6})(?: *- *([0-9]{1,6}))?")
 _IN_A_BLOCK = re.compile(r"(?P<block>[0-9]{1,6})\.(?P<rest>.+)")  # 3.mlp
 _IN_A_STACK = re.compile(r"(?P<stack>\w+)\.[0-9]")  # blocks.3.mlp
+_PREFIXES = re.compile(r"^((net|model|diffusion_model|transformer)\.)+")
 _EVERYTHING = ("*", "all")
 # Pasted text has other dashes and commas, quotation marks, and characters of no width.
 _TYPOGRAPHY = str.maketrans(
@@ -144,8 +145,37 @@ def _parse_range(selector: str) -> _BlockRange | None:
     return _BlockRange(first=int(match[1]), last=int(match[2] or match[1]))
 
 
-def _select(selector: str, names: Collection[str], family: Family) -> set[str]:
-    """Return the names that a selector picks. Raises ValueError, worded to follow the part that it is about."""
+def _select(selector: str, names: Collection[str], family: Family, *, takes_whole: bool = False) -> set[str]:
+    """Return the names that a selector picks. Raises ValueError, worded to follow the part that it is about.
+
+    Other tools put a dot at its end or a prefix before it, or use diffusers' names. Where one of those is a piece of
+    a fused weight, `takes_whole` allows that it picks all of that weight.
+    """
+    plain = _PREFIXES.sub("", selector.strip("."))
+    selected = _select_as_typed(selector, names, family) or _select_as_typed(plain, names, family)
+    selected = selected or _select_by_other_names(plain, names, family, takes_whole)
+    if not selected:
+        groups = "".join(f"{group}, " for group in family.blocks.groups)
+        raise ValueError(f"names nothing in this model; use a block, a range, {groups}all, or part of a layer's name")
+    return selected
+
+
+def _select_by_other_names(selector: str, names: Collection[str], family: Family, takes_whole: bool) -> set[str]:
+    if _starts_with_main_stack(selector, family):
+        names = list(_block_numbers(names, family))
+    selected = set()
+    for layout in family.naming.layouts:
+        for name in names:
+            pieces = [_matches(piece, selector) for piece in layout.names(name)]
+            if any(pieces) and not (all(pieces) or takes_whole):
+                fused = name.removesuffix(".weight").rpartition(".")[2]
+                raise ValueError(f"is only a part of this model's {fused}, which has one number; name {fused} instead")
+            if any(pieces):
+                selected.add(name)
+    return selected
+
+
+def _select_as_typed(selector: str, names: Collection[str], family: Family) -> set[str]:
     if selector in _EVERYTHING:
         return set(names)
     block_range = _parse_range(selector)
@@ -154,11 +184,7 @@ def _select(selector: str, names: Collection[str], family: Family) -> set[str]:
     group = re.sub(r"[ -]", "_", selector)
     if group in family.blocks.groups:
         return {name for name in names if group in _groups_of(name, family)}
-    selected = _select_by_name(selector, names, family)
-    if not selected:
-        groups = "".join(f"{group}, " for group in family.blocks.groups)
-        raise ValueError(f"names nothing in this model; use a block, a range, {groups}all, or part of a layer's name")
-    return selected
+    return _select_by_name(selector, names, family)
 
 
 def _select_range(block_range: _BlockRange, names: Collection[str], family: Family) -> set[str]:
@@ -270,7 +296,7 @@ def select_layers(text: str, checkpoint: Checkpoint) -> set[str]:
     selected: set[str] = set()
     for position, part in enumerate(_split_parts(text, what), 1):
         try:
-            selected |= _select(part.lower(), checkpoint.weights, checkpoint.family_or_generic)
+            selected |= _select(part.lower(), checkpoint.weights, checkpoint.family_or_generic, takes_whole=True)
         except ValueError as error:
             raise _bad_part(what, position, part, str(error)) from None
     return selected

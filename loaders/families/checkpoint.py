@@ -57,6 +57,8 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     """What a model of no known family had before every name, and is saved with again."""
     generic_kind: Kind = "model"
     """What a model of no known family is for. Such a text encoder's weights have ComfyUI's keys."""
+    unprefixed: tuple[str, ...] = ()
+    """What the names start with of any extra parts that lay outside its prefix, and are saved there again."""
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.weights[name].read()

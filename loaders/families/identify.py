@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..core.errors import WeightloomError
+from ..core.errors import OtherKindError, WeightloomError
 from ..core.report import Report
 from ..core.weights import Shape, Weight, reshaped
 from ..core.wording import counted, first_few
@@ -16,7 +16,7 @@ from ..quant.unreadable import refuse_unreadable
 from . import FAMILIES
 from .attention_config import is_attention_config
 from .base import Family, Sizes, template
-from .layout import NATIVE, NOT_AS_PUBLISHED
+from .layout import NATIVE, not_as_published
 from .relatives import relative_in
 from .shapes import ShapeProbe, Shapes
 
@@ -70,7 +70,8 @@ def find_components(
     weights: Mapping[str, Weight], metadata: Mapping[str, str] | None = None
 ) -> tuple[list[Component], list[str]]:
     """Return the models, and the names that belong to none. Prefixes come from the names, not from a list."""
-    weights = {name: weight for name, weight in weights.items() if not is_stray(name)}
+    in_the_file = {_as_if_not_compiled(name, weights): name for name in weights if not is_stray(name)}
+    weights = {name: weights[own_name] for name, own_name in in_the_file.items()}
     claims = _find_claims(weights, metadata or {})
     components = [claim.component for claim in claims]
     innermost_first = sorted(claims, key=lambda claim: -len(claim.component.prefix))
@@ -85,8 +86,14 @@ def find_components(
         if owner is not None:
             owner.weights[name.removeprefix(_parent_prefix(owner))] = weight
             continue
-        outside.append(name)
+        outside.append(in_the_file[name])
     return components, outside
+
+
+def _as_if_not_compiled(name: str, weights: Mapping[str, Weight]) -> str:
+    """torch.compile puts _orig_mod into the names of a block that it wraps."""
+    plain = name.replace("._orig_mod.", ".")
+    return name if plain in weights else plain
 
 
 def _find_claims(weights: Mapping[str, Weight], metadata: Mapping[str, str]) -> list[_Claim]:
@@ -246,9 +253,9 @@ def _refuse_unexpected(source: str, family: Family, names: list[str], sizes: Siz
     if is_decoder_only:
         names = [name for name in names if not name.startswith(family.naming.encoder_only)]
     if names:
-        raise WeightloomError(
+        raise OtherKindError(
             f"{source} has {counted(len(names), 'unknown weight')} that {family.label} has no place for: "
-            f"{first_few(names)}. It is a variant that Weightloom cannot load; use the loader made for it."
+            f"{first_few(names)}. It is a variant that Weightloom cannot load."
         )
 
 
@@ -277,9 +284,7 @@ def _refuse_wrong_shapes(source: str, family: Family, weights: Mapping[str, Weig
         if weights[name].shape != shape:
             problems.append(f"{name} is {list(weights[name].shape)}, not {list(shape)}")
     if problems:
-        raise WeightloomError(
-            f"{source} has the wrong shape for {family.label}: {first_few(problems, limit=2)}. {NOT_AS_PUBLISHED}"
-        )
+        raise not_as_published(f"{source} has the wrong shape for {family.label}: {first_few(problems, limit=2)}")
 
 
 def _refuse_unscaled_integers(source: str, weights: Mapping[str, Weight]) -> None:
@@ -296,9 +301,9 @@ def _refuse_uneven_heads(source: str, sizes: Sizes) -> None:
     if "heads" in sizes or "head" not in sizes:
         return
     if sizes["width"] % sizes["head"]:
-        raise WeightloomError(
+        raise not_as_published(
             f"{source} has the wrong shape in its attention norms: heads of {sizes['head']} "
-            f"do not divide a width of {sizes['width']}. {NOT_AS_PUBLISHED}"
+            f"do not divide a width of {sizes['width']}"
         )
 
 

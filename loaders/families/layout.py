@@ -12,16 +12,18 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from ..core.errors import WeightloomError
+from ..core.errors import OtherKindError, WeightloomError
 from ..core.weights import Weight
 from ..core.wording import first_few
 from ..quant.quantised import stack
 
-NOT_AS_PUBLISHED = (
-    "The file is intact, so it is a variant that Weightloom does not know, or was exported wrongly. "
-    "Try the stock loader, or export it again."
-)
 _PLACEHOLDERS = {"i": "[0-9]+", "j": "[0-9]+", "param": "[^.]+"}
+
+
+def not_as_published(problem: str) -> OtherKindError:
+    """The error for a file whose tensors are not those of the family that it looks like."""
+    cause = f"{problem}. The file is intact, so it is a variant that Weightloom does not know, or was exported wrongly."
+    return OtherKindError(cause, "Use the node that the page it came from names, or export it again.")
 
 
 class _Compiled(NamedTuple):
@@ -177,7 +179,7 @@ def _refuse_wrong_pieces(source: str, pieces: Mapping[str, Weight], names: list[
         )
     missing = [name for name in names if name not in pieces]
     if missing:
-        raise WeightloomError(f"{source} is missing {first_few(missing)}. {NOT_AS_PUBLISHED}")
+        raise not_as_published(f"{source} is missing {first_few(missing)}")
 
 
 def _join(source: str, pieces: Mapping[str, Weight], names: list[str]) -> Weight:
@@ -187,7 +189,7 @@ def _join(source: str, pieces: Mapping[str, Weight], names: list[str]) -> Weight
         return first
     if not first.shape or any(pieces[name].shape != first.shape for name in names):
         shapes = first_few(f"{name} {list(pieces[name].shape)}" for name in names)
-        raise WeightloomError(f"{source} has shapes that should be equal: {shapes}. {NOT_AS_PUBLISHED}")
+        raise not_as_published(f"{source} has shapes that should be equal: {shapes}")
     return stack([pieces[name] for name in names])
 
 

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-_STOCK_MODEL = "load it with the stock Load Diffusion Model"
-_GGUF_PACK = "load it with ComfyUI-GGUF's CLIP loader"
+from ..core.errors import SEE_ITS_PAGE
 
 
 @dataclass(frozen=True)
@@ -17,24 +16,24 @@ class Relative:
     label: str
     sign: str
     """A regular expression for a tensor that only it has, under any prefix."""
-    remedy: str
+    remedy: str = SEE_ITS_PAGE
 
 
 # The first whose sign is in a file counts.
 _RELATIVES = (
-    Relative("a pixel-space Z-Image", r"dec_net\.cond_embed\.weight", _STOCK_MODEL),
-    Relative("a Z-Image with an image encoder (Omni)", r"siglip_embedder\.0\.weight", _STOCK_MODEL),
-    Relative("a Lumina 2 model", r"noise_refiner\.0\.adaLN_modulation\.1\.weight", _STOCK_MODEL),
-    Relative("a Gemma text encoder, or one built like it", r"blk\.0\.post_ffw_norm\.weight", _GGUF_PACK),
-    Relative("a language model with experts (MoE)", r"blk\.\d+\.ffn_gate_exps\.weight", _GGUF_PACK),
+    Relative("a pixel-space Z-Image", r"dec_net\.cond_embed\.weight"),
+    Relative("a Z-Image with an image encoder (Omni)", r"siglip_embedder\.0\.weight"),
+    Relative("a Lumina 2 model", r"noise_refiner\.0\.adaLN_modulation\.1\.weight"),
     Relative(
-        "an Anima ControlNet-LLLite",
-        r"lllite_(conditioning1|dit_\w+)\..+",
-        "put it in models/model_patches, and use the stock Load Model Patch with Apply Anima LLLite",
+        "a Gemma text encoder, or one built like it",
+        r"blk\.0\.post_ffw_norm\.weight",
+        "For Gemma 3, use ComfyUI-GGUF's CLIP loader.",
     ),
-    Relative("a ControlNet-LLLite", r"lllite_\w+\..+", "use a ControlNet-LLLite node pack"),
+    Relative("a language model with experts (MoE)", r"blk\.\d+\.ffn_gate_exps\.weight"),
+    Relative("an Anima ControlNet-LLLite", r"lllite_(conditioning1|dit_\w+)\..+"),
+    Relative("a ControlNet-LLLite", r"lllite_\w+\..+", "Use a ControlNet-LLLite node pack."),
 )
-_EMBEDDING = Relative("a textual-inversion embedding", "", "put it in models/embeddings, and name it in the prompt")
+_EMBEDDING = Relative("a textual-inversion embedding", "", "Put it in models/embeddings, and name it in the prompt.")
 # One search for all the signs. Each is a group, named by its index in _RELATIVES.
 _GROUP_PREFIX = "relative"
 _SIGN_GROUPS = [f"(?P<{_GROUP_PREFIX}{index}>{relative.sign})" for index, relative in enumerate(_RELATIVES)]

@@ -10,7 +10,7 @@ from ..core.errors import WeightloomError
 from ..core.numbers import MAX_BLOCKS
 from ..core.weights import Shape, Weight
 from ..core.wording import first_few
-from .layout import NOT_AS_PUBLISHED
+from .layout import not_as_published
 
 Shapes = dict[str, Shape]
 
@@ -60,7 +60,7 @@ class ShapeProbe:
         if not lengths:
             name = patterns[0].replace("*", "0")
             cause = f"has the wrong shape in {name}" if shapes else f"is missing {name}"
-            raise WeightloomError(f"{self.source} {cause}. {NOT_AS_PUBLISHED}")
+            raise not_as_published(f"{self.source} {cause}")
         commonest, _ = lengths.most_common(1)[0]
         return commonest
 

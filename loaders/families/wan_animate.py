@@ -121,7 +121,7 @@ WAN_ANIMATE_2: Family = Family(
     published=(
         {"depth": 40, "width": 5120, "mlp_width": 13824, "channels": 36, "encoder_width": 4096, "time_width": 256},
     ),
-    remedy="convert it with Convert Model File, then use the stock Load Diffusion Model of ComfyUI 0.31 or newer",
+    remedy="convert it with Convert Model File, whose report says whether your ComfyUI can load the result",
     detection=Detection(
         anchors=("blocks.0.cross_attn.k_img.weight", "blocks.0.cross_attn.norm_k_img.weight"),
         accepts=_accepts,

@@ -22,6 +22,8 @@ _QWEN3_OPTIONS = ("dtype_llama", "llama_quantization_metadata")
 FUNCTIONS: dict[str, tuple[str, ...]] = {
     "comfy.cli_args:args": (),
     "comfy.conds:CONDConstant": (),
+    "comfy.diffusers_convert:convert_vae_state_dict": (),
+    "comfy.ldm.anima.lllite:AnimaLLLite": ("device", "operations"),
     "comfy.ldm.anima.model:LLMAdapter": (
         *("source_dim", "target_dim", "model_dim", "num_layers", "num_heads"),
         *("dtype", "operations"),
@@ -138,7 +140,7 @@ MEMBERS: dict[str, tuple[str, ...]] = {
         *("add_patches", "attachments", "backup", "cached_patcher_init", "callbacks", "clone"),
         *("add_callback_with_key", "add_object_patch", "additional_models", "force_cast_weights"),
         *("add_wrapper_with_key", "get_wrappers", "patches_uuid", "set_injections"),
-        *("loaded_ram_size", "remove_injections", "use_ejected"),
+        *("loaded_ram_size", "remove_injections"),
         *("get_free_memory", "get_model_object", "load_device", "object_patches_backup", "offload_device"),
         *("forced_hooks", "hook_backup", "hook_patches", "injections", "is_dynamic", "model"),
         *("model_options", "object_patches", "patches", "set_attachments", "weight_wrapper_patches", "wrappers"),

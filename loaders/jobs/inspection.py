@@ -293,5 +293,5 @@ def _describe_unknown_model(contents: Contents, unknown: Opened, result: Inspect
 
     relative = relative_in(checkpoint)
     if relative:
-        report.note(f"It is {relative.label}; {relative.remedy}.")
+        report.note(f"It is {relative.label}. {relative.remedy}")
     report.note("Weightloom has no loader for it, but can convert it, merge it and bake LoRAs into it.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..core.errors import WeightloomError
+from ..core.errors import OtherKindError, WeightloomError
 from ..core.report import Report
 from ..core.weights import Plain
 from ..core.wording import counted, first_few
@@ -82,7 +82,7 @@ def open_lora(lora: Lora) -> Tensors:
         raise WeightloomError(f"{contents.name} is a whole {family.label} model, not a LoRA; {family.remedy}.")
     relative = relative_in(contents.sets[0].weights)
     if relative:
-        raise WeightloomError(f"{contents.name} is {relative.label}, not a LoRA; {relative.remedy}.")
+        raise OtherKindError(f"{contents.name} is {relative.label}, not a LoRA.", relative.remedy)
     refuse_unreadable(contents.opened[0].weights)
     if not contents.is_lora:
         raise WeightloomError(

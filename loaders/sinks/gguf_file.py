@@ -100,7 +100,7 @@ def _refuse_unsupported_family(checkpoint: Checkpoint) -> None:
     if is_all_in_one(family):
         raise WeightloomError(
             f"{checkpoint.name} holds several models, and a GGUF file one. "
-            f"Open it with Load Checkpoint and use Save Model{hint('or add --component model')}."
+            f"Connect only its diffusion model to Save Model{hint('or add --component model')}."
         )
     if not (family.gguf.architecture or family.is_generic):
         raise WeightloomError(

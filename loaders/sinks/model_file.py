@@ -234,7 +234,10 @@ def _under_prefix(prefix: str, model: StoredModel, tensors: Mapping[str, Stored]
     if model.source.family is None and not is_all_in_one(model.source.family_or_generic):
         old_prefix = diffusion_prefix(model.source)
     markers = {name.removeprefix(old_prefix): tensor for name, tensor in tensors.items() if is_marker(name)}
-    return {prefix + name.removeprefix(old_prefix): tensor for name, tensor in tensors.items()} | markers
+    named = {}
+    for name, tensor in tensors.items():
+        named[name if name.startswith(model.source.unprefixed) else prefix + name.removeprefix(old_prefix)] = tensor
+    return named | markers
 
 
 def _source_files(checkpoints: Sequence[Checkpoint]) -> list[SourceFile]:

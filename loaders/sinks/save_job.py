@@ -29,10 +29,11 @@ from .account import Account, report_trimmed
 from .options import SaveOptions
 
 AskHost = Callable[[Path, Report], str]
-"""Has ComfyUI look at a written file, reports whatever is amiss, and returns one of the three verdicts."""
+"""Has ComfyUI look at a written file, reports whatever is amiss, and returns one of these verdicts."""
 VERIFIED = "verified"
 READ_BACK = "read back"
 """The bytes are right, and ComfyUI was not asked about the rest, or had no way to judge it."""
+OWN_SIZE = "read back; its size needs Weightloom's loader"
 MISREAD = "not right for ComfyUI's own nodes"
 
 

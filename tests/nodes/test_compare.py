@@ -315,3 +315,8 @@ def test_the_cells_output_is_made_once_it_is_connected_and_a_job_can_be_queued_a
     again = server.request(f"/history/{job}")[job]["prompt"][2]
     again = {name: node(one["class_type"], **one["inputs"]) for name, one in again.items()}
     assert len(server.run(again | {"cells": graph["cells"]})["cells"]["images"]) == 2
+
+
+def test_two_ends_in_one_step_get_their_true_cause(server):
+    outputs = server.run(comparing(drawing(), axis("loras", "loras", [0.2, 0.3], row=0, field="end")))
+    assert "The LoRA acts in the same steps with each of them" in report_of(outputs)["warnings"][-1]

@@ -32,8 +32,9 @@ def test_verified_means_that_the_stock_loader_loads_every_tensor(with_miniature,
     host.stock_model(name)
 
     _, name = host.save(model=host.model(miniature.MODELS["base"]))
-    assert verdict(host) == "not right for ComfyUI's own nodes"
-    assert "will refuse this file, since it expects other sizes" in host.report["warnings"][0]
+    assert (verdict(host), host.report["warnings"]) == ("read back; its size needs Weightloom's loader", [])
+    assert "a size that the stock Load Diffusion Model cannot build. Load Anima reads it." in host.report["text"]
+    host.model(name)
     with pytest.raises(RuntimeError, match="size mismatch"):
         host.stock_model(name)
 
@@ -50,7 +51,7 @@ def test_a_depth_that_the_stock_loader_does_not_see_is_not_verified(depth, fault
 
 def test_an_encoder_and_a_vae_are_put_to_the_host_too(host):
     host.save("Convert", file_name="text_encoders/qwen3_small.safetensors")
-    assert "The stock Load CLIP will refuse this file" in host.report["warnings"][-1]
+    assert "the stock Load CLIP cannot build. Load Qwen3 reads it." in host.report["text"]
     host.save("Convert", file_name="text_encoders/qwen3_small.safetensors", precision="q8_0")
     assert verdict(host) == "read back"
     host.save("Convert", file_name="vae/wan.safetensors")
@@ -61,7 +62,7 @@ def test_an_encoder_and_a_vae_are_put_to_the_host_too(host):
 def test_every_published_encoder_fits_the_host(family, size, host):
     from support.shared_models import as_tensor, spiece_model
 
-    from weightloom.loaders.host.saving.stock_models import fit_of_encoder
+    from weightloom.loaders.host.stock_models import fit_of_encoder
 
     shapes = BY_NAME[family].shapes(BY_NAME[family].published[size])
     tensors = {
@@ -75,7 +76,7 @@ def test_every_published_encoder_fits_the_host(family, size, host):
 @pytest.mark.parametrize("family", ["anima", "z_image", "wan2.1_vae", "wan2.2_vae", "flux_vae"])
 def test_every_published_model_fits_the_host(family, host):
     from weightloom.loaders.host.detection import detect
-    from weightloom.loaders.host.saving.stock_models import fit_of_model, fit_of_vae
+    from weightloom.loaders.host.stock_models import fit_of_model, fit_of_vae
 
     shapes = BY_NAME[family].shapes(BY_NAME[family].published[0])
     tensors = {name: torch.ones(shape, device="meta" if len(shape) > 1 else "cpu") for name, shape in shapes.items()}

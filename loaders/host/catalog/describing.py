@@ -26,6 +26,7 @@ from ...lora.plan import open_lora, plan_loras
 from ...lora.sidecars import sidecar_picture, trigger_choices, triggers_of
 from ...recipe.lora import Lora, OtherModel
 from ...recipe.tree import FromFile
+from ..loading.stock_advice import with_stock_advice
 from . import dropdowns
 from .lora_stack import LoraName
 
@@ -87,7 +88,8 @@ def describe_file(path: Path) -> Description:
 def describe_load(path: Path, families: Sequence[Family], adapter: Path | None, wired: Sequence[str]) -> Description:
     """Describe a loader's file. It is opened as the loader would open it, so that the wrong kind of file shows too."""
     report = Report()
-    checkpoint = open_model(FromFile(path, names_of(families), adapter), report)
+    with with_stock_advice(path):
+        checkpoint = open_model(FromFile(path, names_of(families), adapter), report)
     problems = []
     for model in _wired_models(wired):
         problem = mismatch(model.checkpoint, checkpoint, checkpoint.family_or_generic.kind)
@@ -102,7 +104,8 @@ def describe_lora(name: LoraName, wired: Sequence[str]) -> Description:
     name = name.found(finding)
     path = dropdowns.resolve("lora", name)
     lora = Lora(path, block_weights=name.block_weights, depth=name.depth, allow_unmatched=name.allow_unmatched)
-    tensors = open_lora(lora)
+    with with_stock_advice(path):
+        tensors = open_lora(lora)
     inspection = inspect(path)
     report = Report()
     models = _wired_models(wired)

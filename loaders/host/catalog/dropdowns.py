@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
 from ...core.errors import WeightloomError
+from ...core.wording import first_few
 from ...families.anima import ADAPTER_FOLDERS
 from ...families.t5 import TOKENIZER_FILES
 from ...files import hub
@@ -141,6 +142,10 @@ def resolve(shelf_name: str, name: str) -> Path:
         return path
     home = SHELVES[shelf_name].home
     where = f"models/{home}" if home else "one of ComfyUI's model folders"
+    file_name = PureWindowsPath(name).name.casefold()
+    namesakes = [one for one in names_on(shelf_name) if PureWindowsPath(one).name.casefold() == file_name]
+    if namesakes:
+        raise WeightloomError(f"{name[:200]} is not in {where}, but you have {first_few(namesakes)}. Choose that.")
     raise WeightloomError(f"{name[:200]} is not in {where}. Put it there and press R to refresh, or choose another.")
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...core.errors import WeightloomError
+from ...core.errors import OtherKindError
 from ...families import qwen3, t5
 from ...families.anima import ANIMA
 from ...families.base import Family, Sizes
@@ -129,5 +129,5 @@ def builder_for(source: Checkpoint, kind: type[B]) -> B:
     builder = find_builder(source, kind)
     if builder is None:
         what = source.family.label if source.family else "an unknown model"
-        raise WeightloomError(f"{source.name} is {what}, which this node cannot build. Use the stock loader for it.")
+        raise OtherKindError(f"{source.name} is {what}, which this node cannot build.")
     return builder

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from ...building.opening import names_of, open_model
+from ...core.errors import WeightloomError
 from ...core.report import Report
 from ...core.wording import counted, first_few
 from ...families.checkpoint import Checkpoint
@@ -20,16 +22,26 @@ from ...files.container import open_container
 from ...lora.keys import module_name
 from ...lora.names import is_text_module
 from ...lora_export.plan import NewLoraPlan
-from ...sinks.save_job import MISREAD, READ_BACK, VERIFIED
+from ...recipe.tree import FromFile
+from ...sinks.save_job import MISREAD, OWN_SIZE, READ_BACK, VERIFIED
 from ..api import host
 from ..bake.beyond_weights import saved_sampling
 from ..detection import Detected, detect, differing_settings, header_tensors
+from ..loading.builders import BUILDERS, DiffusionBuilder, EncoderBuilder, find_builder
 from ..lora.spellings import HostPlace, name_table, name_table_of_family
-from .stock_models import Fit, fit_of_encoder, fit_of_model, fit_of_vae, fits_of_companions, unpacked_tensors
+from ..stock_models import (
+    Fit,
+    encoder_kind,
+    fit_of_encoder,
+    fit_of_model,
+    fit_of_vae,
+    fits_of_companions,
+    unpacked_tensors,
+)
 
 _SIGMA_TOLERANCE = 1e-4
 _PREFIX_REMEDY = "For ComfyUI, save it again with no key_prefix."
-_LOADER_REMEDY = "Load it with the nodes that loaded this model."
+_LOADER_REMEDY = "It needs the nodes that load its source."
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,9 @@ def check_model(path: Path, report: Report, *, as_checkpoint: bool, is_known: bo
     fits = [fit_of_model(detected) if detected else None]
     if detected and as_checkpoint:
         fits += fits_of_companions(detected.config, tensors, container.metadata)
-    return _verdict(fits, "Load Checkpoint" if as_checkpoint else "Load Diffusion Model", report, is_known=is_known)
+    return _verdict(
+        path, fits, "Load Checkpoint" if as_checkpoint else "Load Diffusion Model", report, is_known=is_known
+    )
 
 
 def check_encoder(path: Path, report: Report, *, is_known: bool) -> str:
@@ -88,7 +102,7 @@ def check_encoder(path: Path, report: Report, *, is_known: bool) -> str:
     container = open_container(path)
     # ComfyUI-GGUF renames a GGUF file's tensors before the host sees them.
     fit = None if container.is_gguf else fit_of_encoder(unpacked_tensors(container))
-    return _verdict([fit], "Load CLIP", report, is_known=is_known)
+    return _verdict(path, [fit], "Load CLIP", report, is_known=is_known)
 
 
 def check_vae(path: Path, report: Report, *, is_known: bool) -> str:
@@ -97,15 +111,18 @@ def check_vae(path: Path, report: Report, *, is_known: bool) -> str:
     fit = fit_of_vae(unpacked_tensors(container), container.metadata)
     if fit and fit.missing and not is_known:
         fit = None
-    return _verdict([fit], "Load VAE", report, is_known=is_known)
+    return _verdict(path, [fit], "Load VAE", report, is_known=is_known)
 
 
-def _verdict(fits: Sequence[Fit | None], loader: str, report: Report, *, is_known: bool) -> str:
+def _verdict(path: Path, fits: Sequence[Fit | None], loader: str, report: Report, *, is_known: bool) -> str:
     """A model that we do not know may well have tensors that are only for training, and so may go unused."""
     for fit in filter(None, fits):
         if fit.missing or fit.misshapen or (fit.unused and is_known):
-            remedy = "Weightloom's loaders read it." if is_known else _LOADER_REMEDY
-            report.warn(f"The stock {loader} {fit.problem()}. {remedy}")
+            ours = _our_loader_for(path) if is_known else None
+            if ours and fit.misshapen and len(fits) == 1:
+                report.note(f"Like its source, it has a size that the stock {loader} cannot build. {ours} reads it.")
+                return OWN_SIZE
+            report.warn(f"The stock {loader} {fit.problem()}. {f'{ours} reads it.' if ours else _LOADER_REMEDY}")
             return MISREAD
         if fit.unused:
             report.note(f"The stock {loader} {fit.problem()}.")
@@ -113,6 +130,19 @@ def _verdict(fits: Sequence[Fit | None], loader: str, report: Report, *, is_know
         report.note("ComfyUI could not build all of it from its header, so it could not check it.")
         return READ_BACK
     return VERIFIED
+
+
+def _our_loader_for(path: Path) -> str | None:
+    """The title of the node of ours that builds this file's model at any size, if there is one."""
+    try:
+        checkpoint = open_model(FromFile(path, names_of(list(BUILDERS))), Report())
+        encoder = find_builder(checkpoint, EncoderBuilder)
+        if encoder:
+            encoder.choose(checkpoint, "")
+    except WeightloomError:
+        return None
+    can_build = encoder or find_builder(checkpoint, DiffusionBuilder)
+    return checkpoint.family_or_generic.remedy.removeprefix("use ") if can_build else None
 
 
 def _other_model(config: Any, saved: Detected | None) -> str:
@@ -166,8 +196,8 @@ class EncoderCheck:
         if container.is_gguf:
             return check_encoder(path, report, is_known=True)
         prefix = self.checkpoint.family_or_generic.naming.prefix or self.checkpoint.prefix
-        kind = _encoder_kind({prefix + name: weight for name, weight in self.checkpoint.weights.items()})
-        saved_kind = _encoder_kind(container.weights)
+        kind = encoder_kind(header_tensors({prefix + name: one for name, one in self.checkpoint.weights.items()}))
+        saved_kind = encoder_kind(header_tensors(container.weights))
         if kind != saved_kind:
             report.warn(f"The stock Load CLIP will not take this file for the same text encoder. {_PREFIX_REMEDY}")
             return MISREAD
@@ -175,14 +205,6 @@ class EncoderCheck:
             report.note(f"ComfyUI does not know {self.checkpoint.name} by its names, so it could not check it.")
             return READ_BACK
         return check_encoder(path, report, is_known=bool(self.checkpoint.family))
-
-
-def _encoder_kind(weights: Mapping[str, Any]) -> Any:
-    detect_encoder = host("comfy.sd:detect_te_model")
-    try:
-        return detect_encoder(header_tensors(weights))
-    except KeyError:  # it takes for granted the tensors that it expects
-        return None
 
 
 @dataclass(frozen=True)

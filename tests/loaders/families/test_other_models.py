@@ -272,7 +272,7 @@ def test_a_save_names_the_tensors_and_header_fields_that_it_lacks(put):
 
 def test_lumina_2_is_an_other_model_and_its_lora_no_z_images(host, put):
     name = host.put("diffusion_models", "lumina", published("lumina2"))
-    with pytest.raises(WeightloomError, match=r"is a Lumina 2 model.*stock Load Diffusion Model"):
+    with pytest.raises(WeightloomError, match=r"is a Lumina 2 model"):
         host.ours("ZImageLoader", model_name=name, precision="keep")
     assert "Z-Image" not in weightloom.inspect(put("lora", trained_lora(host.stock_model(name)))).summary
 
@@ -355,7 +355,7 @@ def test_each_remedy_works_when_it_is_followed(host, put):
     weightloom.save_lora(dora, "o.safetensors", text_encoder=base)
     assert f"text_encoders.clip_g.transformer.{CLIP_LAYER}.lora_A.weight" in read("o.safetensors")
 
-    with pytest.raises(WeightloomError, match="Load Checkpoint and use Save Model"):
+    with pytest.raises(WeightloomError, match="only its diffusion model to Save Model"):
         host.save("Convert", file_name=f"checkpoints/{name}", precision="q8_0")
     host.save(model=model, precision="q8_0")
     assert host.report["summary"].endswith("verified")

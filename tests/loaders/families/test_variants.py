@@ -157,15 +157,15 @@ def test_a_type_that_we_lack_is_named_and_blocks_only_its_own_component(tmp_path
     assert_same(read(tmp_path / "o.safetensors"), vae)
 
 
-def test_relatives_are_named_with_the_node_that_reads_them(host, convert):
+def test_relatives_are_named_for_what_they_are(host, convert):
     pixels = {name: tensor for name, tensor in Z_IMAGE.items() if "final_layer" not in name}
     pixels |= {"dec_net.cond_embed.weight": torch.ones(4, 4), "__x0__": torch.tensor([])}
-    with pytest.raises(WeightloomError, match=r"is a pixel-space Z-Image.* stock Load Diffusion Model"):
+    with pytest.raises(WeightloomError, match=r"is a pixel-space Z-Image.* The page that it came from"):
         host.model(host.put("diffusion_models", "z_image_pixels", pixels))
     assert_same(convert(pixels), pixels)
     lllite = {"lllite_conditioning1.conv1.weight": torch.ones(4), "lllite_dit_blocks_0_q.down.weight": torch.ones(4)}
     for lora, words in (
-        (lllite, "LLLite, not a LoRA.*Apply Anima LLLite"),
+        (lllite, "LLLite, not a LoRA"),
         ({"emb_params": torch.ones(4)}, "embeddings"),
     ):
         with pytest.raises(WeightloomError, match=words):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....building.opening import missing_tokenizer
-from ....core.errors import WeightloomError
+from ....core.errors import OtherKindError, WeightloomError
 from ....families.checkpoint import Checkpoint
 from ..state_dict import unbuildable
 
@@ -60,9 +60,10 @@ def choose_qwen3(checkpoint: Checkpoint, t5_type: str) -> HostEncoder:
     """Anima's or Z-Image's encoder. The width says which, so the type is not used."""
     sizes = checkpoint.sizes
     if sizes["width"] not in _QWEN3_BY_WIDTH:
-        raise WeightloomError(
+        raise OtherKindError(
             f"{checkpoint.name} is a {sizes['width']}-wide Qwen3, but Anima needs Qwen3-0.6B (1024 wide) and Z-Image "
-            "needs Qwen3-4B (2560 wide). Choose one of those, or use the stock Load CLIP."
+            "needs Qwen3-4B (2560 wide).",
+            "Choose one of those.",
         )
     is_too_shallow = sizes["width"] == _Z_IMAGE_QWEN3_WIDTH and sizes["depth"] < _Z_IMAGE_FEWEST_LAYERS
     if sizes["head"] != _QWEN3_HEAD_WIDTH or is_too_shallow:

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from ...core.weights import Shape
-from ...core.wording import counted, first_few
-from ...families.attention_config import is_attention_config
-from ...families.generic import is_marker
-from ...families.identify import is_stray
-from ...files.container import Container
-from ...quant.markers import attach_scales
-from ..api import host
-from ..detection import Detected, header_tensors
+from ..core.weights import Shape
+from ..core.wording import counted, first_few
+from ..families.attention_config import is_attention_config
+from ..families.generic import is_marker
+from ..families.identify import is_stray
+from ..files.container import Container
+from ..quant.markers import attach_scales
+from .api import host
+from .detection import Detected, header_tensors
 
 Tensors = Mapping[str, torch.Tensor]
 _INNER = ".transformer."
@@ -78,13 +78,33 @@ def fit_of_encoder(tensors: Tensors) -> Fit | None:
 
 
 def fit_of_vae(tensors: Tensors, metadata: Mapping[str, str]) -> Fit | None:
-    """For a VAE under the host's own names."""
+    """For a VAE. The host renames one that has diffusers' names for Stable Diffusion's."""
+    if "decoder.up_blocks.0.resnets.0.norm1.weight" in tensors:
+        tensors = host("comfy.diffusers_convert:convert_vae_state_dict")(dict(tensors))
     try:
         with torch.device("meta"):
             vae = host("comfy.sd:VAE")(sd=dict(tensors), metadata=dict(metadata), device=torch.device("cpu"))
     except Exception as error:
         return _fit_from(error)
     return None if vae.first_stage_model is None else _fit(vae.first_stage_model, tensors)
+
+
+def fit_of_lllite(tensors: Tensors, metadata: Mapping[str, str]) -> Fit | None:
+    """For Anima's ControlNet-LLLite."""
+    build, layers = host("comfy.ldm.anima.lllite:AnimaLLLite"), host("comfy.ops:manual_cast")
+    try:
+        return _fit(build(dict(tensors), dict(metadata), device=torch.device("meta"), operations=layers), tensors)
+    except Exception as error:
+        return _fit_from(error)
+
+
+def encoder_kind(tensors: Tensors) -> Any:
+    """Which text encoder the host takes these tensors for, or None."""
+    detect_encoder = host("comfy.sd:detect_te_model")
+    try:
+        return detect_encoder(tensors)
+    except KeyError:  # it takes for granted the tensors that it expects
+        return None
 
 
 def fits_of_companions(config: Any, tensors: Tensors, metadata: Mapping[str, str]) -> list[Fit | None]:
