@@ -13,8 +13,8 @@ export const WHOLE_RANGE = { start: 0, end: 1, start_at_step: 0, end_at_step: LA
 export const rangeOf = (data) =>
   Object.fromEntries(Object.entries(WHOLE_RANGE).map(([field, usual]) => [field, Number(data[field] ?? usual)]));
 
-export const countsSteps = ({ start_at_step, end_at_step }) => start_at_step !== 0 || end_at_step < LAST_STEP;
-export const isPartOfDenoising = ({ start, end }) => start !== 0 || end !== 1;
+const countsSteps = ({ start_at_step, end_at_step }) => start_at_step !== 0 || end_at_step < LAST_STEP;
+const isPartOfDenoising = ({ start, end }) => start !== 0 || end !== 1;
 export const isSameRange = (one, other) => JSON.stringify(rangeOf(one)) === JSON.stringify(rangeOf(other));
 
 /** Whether two ranges are known to share a step. Of two kinds, only a sampler can tell. */

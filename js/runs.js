@@ -75,7 +75,7 @@ async function submissionOf(promptId) {
   return submissions.get(key) ?? ofSameWorkflow();
 }
 
-/** A grid and a saved file are still there after a run that failed before it came to them. */
+/** A grid and a saved file are still there after a run that was refused. */
 const isLasting = (outcome) => outcome?.reports?.some(({ comparison, written }) => comparison || written?.length);
 
 function keep(submission, id, outcome) {
@@ -83,7 +83,7 @@ function keep(submission, id, outcome) {
   if (!outcomes.has(submission.tab)) outcomes.set(submission.tab, new Map());
   const ofTab = outcomes.get(submission.tab);
   const entry = submission.entries.get(id);
-  const earlier = outcome.reports ? [] : (ofTab.get(identityOf(entry)) ?? []).filter(isLasting);
+  const earlier = outcome.isRefusal ? (ofTab.get(identityOf(entry)) ?? []).filter(isLasting) : [];
   ofTab.set(identityOf(entry), [{ ...outcome, submission, entry, signature: submission.signatures.get(id) }, ...earlier]);
 }
 
@@ -124,7 +124,7 @@ export function keepRefusals(submission, nodeErrors) {
     // The host repeats our one sentence for each input that was checked, after that input's name.
     const sentence = ({ type, message, details }) =>
       type === "custom_validation_failed" ? details.replace(/^\w+ - /, "") : `${message}: ${details}`;
-    keep(submission, id, { errors: [...new Set(errors.map(sentence))] });
+    keep(submission, id, { errors: [...new Set(errors.map(sentence))], isRefusal: true });
   }
 }
 

@@ -1,6 +1,7 @@
 """Compare and the Save button in the real frontend."""
 
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -10,8 +11,11 @@ from support.browser import build, edit, load, press, press_save, prompt_of, run
 from support.files import metadata_of
 from support.pictures import look_at, read_picture
 from support.prompts import CHANGES
+from support.random_models import random_lora, write
 from support.shapes import SIDE
 from workflows import axis, example, lora_rows
+
+import weightloom
 
 COMPARE = "WeightloomCompare"
 
@@ -49,7 +53,9 @@ def test_a_first_merge_compares_five_ratios_and_saves_the_one_that_was_clicked(p
     expect(page.locator(".weightloom-stale .weightloom-grid")).to_have_count(0)
 
     job = press_save(page)
-    expect(page.locator(".weightloom-report", has_text="Saved mine_00001_")).to_contain_text("not right for ComfyUI")
+    expect(page.locator(".weightloom-report", has_text="Saved mine_00001_")).to_contain_text(
+        "needs Weightloom's loader"
+    )
     ran = server.request(f"/history/{job['prompt_id']}")[job["prompt_id"]]["outputs"]
     assert not any("comparison" in str(output) and "." in key for key, output in ran.items())
     screenshot(page, "First merge")
@@ -333,13 +339,11 @@ def test_only_settings_with_an_effect_are_offered_and_a_click_restores_a_merges_
     assert values_of(page, "WeightloomMergeMany")["seed"] == seed
 
 
-def test_compare_shows_the_outline_lora_ending_at_five_points(page, server, with_miniature):
-    page.evaluate("app.refreshComboInNodes()")
+def drawing_with_the_miniature(rows):
     sampler = {"model": (2, 0), "positive": (4, 0), "negative": (4, 0), "latent_image": (5, 0), **miniature.SAMPLER}
-    build(
-        page,
+    return (
         ("WeightloomAnimaLoader", [2000, 100], {"model_name": miniature.MODELS["base"]}),
-        ("WeightloomLoras", [80, 150], {"loras": lora_rows(miniature.LORA, end=0.6)}),
+        ("WeightloomLoras", [80, 150], {"loras": rows}),
         ("WeightloomApplyLoras", [2000, 400], {"model": (0, 0), "lora_stack": (1, 0)}),
         ("WeightloomQwen3Loader", [2000, 700], {"encoder_name": miniature.ENCODER}),
         ("CLIPTextEncode", [2400, 100], {"clip": (3, 0), "text": "a red circle on white"}),
@@ -349,6 +353,11 @@ def test_compare_shows_the_outline_lora_ending_at_five_points(page, server, with
         ("VAEDecode", [2800, 400], {"samples": (6, 0), "vae": (7, 0)}),
         (COMPARE, [560, 150], {"image": (8, 0)}),
     )
+
+
+def test_compare_shows_the_outline_lora_ending_at_five_points(page, server, with_miniature):
+    page.evaluate("app.refreshComboInNodes()")
+    build(page, *drawing_with_the_miniature(lora_rows(miniature.LORA, end=0.6)))
     page.evaluate("app.graph.getNodeById(10).setSize([760, 300])")
     page.get_by_label("Across").select_option(label="miniature_outline: end")
     expect(page.get_by_label("Values")).to_have_value("0.2 to 1 in 5 steps")
@@ -384,3 +393,38 @@ def test_a_rows_steps_are_varied_and_a_click_sets_them(page, schemas):
     cells.first.click()
     assert json.loads(values_of(page, "WeightloomLoras")["loras"])[0]["end_at_step"] == 2
     expect(page.locator(".weightloom-row")).to_contain_text("Last time it acted in step 2 of 3.")
+
+
+def test_one_run_shows_which_of_five_loras_are_fighting(page, server, with_miniature):
+    folder, outline = server.base / "models/loras/five", server.base / "models/loras" / miniature.LORA
+    folder.mkdir(exist_ok=True)
+    if not (folder / "filled.safetensors").exists():
+        weightloom.save_lora([(outline, -1)], folder / "filled.safetensors")
+        for seed, name in enumerate(("grain", "light", "paper")):
+            write(folder / f"{name}.safetensors", random_lora({"blocks.0.self_attn.q_proj": (256, 256)}, seed=seed))
+    names = ["five/grain.safetensors", miniature.LORA, *(f"five/{n}.safetensors" for n in ("light", "filled", "paper"))]
+    page.evaluate("app.refreshComboInNodes()")
+    build(page, *drawing_with_the_miniature(lora_rows(*names)))
+    page.get_by_label("Across").select_option(label="LoRAs #2: turn off each LoRA")
+    run(page)
+    labels = [
+        "all of them",
+        *(f"without {name}" for name in ("grain", "miniature_outline", "light", "filled", "paper")),
+    ]
+    expect(page.locator(f"{CELLS} .weightloom-name")).to_have_text(labels)
+    apart = [float(re.search(r"([0-9.]+)% from", text)[1]) for text in page.locator(CELLS).all_inner_texts()[1:]]
+    assert min(apart[1], apart[3]) > 5 * max(apart[0], apart[2], apart[4])
+
+    page.locator(".weightloom-grip").last.press("ArrowUp")
+    for cell, off in ((4, "filled"), (1, "grain")):
+        page.locator(CELLS).nth(cell).click()
+        expect(page.locator(".weightloom-cell[aria-pressed=true]")).to_contain_text(f"without {off}")
+        rows = json.loads(values_of(page, "WeightloomLoras")["loras"])
+        assert [row["name"] for row in rows if not row["on"]] == [f"five/{off}.safetensors"]
+
+    page.get_by_label("Across").select_option(label="LoRAs #2: only each LoRA")
+    run(page)
+    expect(page.locator(f"{CELLS} .weightloom-name").first).to_have_text("none of them")
+    files = [one.get_attribute("src").split("filename=")[1].split("&")[0] for one in page.locator(f"{CELLS} img").all()]
+    seen = [look_at(read_picture(server.base / "temp/weightloom" / file)) for file in files]
+    assert [bool(one and one.is_outline) for one in seen] == [False, True, False, False, False]

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 from support.browser import build, edit, load, press, prompt_of, run, screenshot, settle
+from support.picture_texts import CIVITAI, FORGE, data_hash
 from support.random_models import main_layers, random_lora, random_model, write
 from workflows import lora_rows
 
@@ -419,3 +420,63 @@ def test_a_row_counts_steps_and_says_after_a_run_in_which_it_acted(page):
     expect(page.get_by_role("alert").filter(has_text=cause)).to_be_visible()
     screenshot(page, "Steps")
     page.evaluate("app.extensionManager.toast.removeAll()")
+
+
+def test_a_pictures_whole_text_pastes_to_its_row_or_to_a_page(page, server):
+    rows = wired(page)
+    page.evaluate("document.activeElement.blur(), app.canvas.select(app.graph.getNodeById(1))")
+    paste(page, FORGE.format(hash=data_hash(server.base / "models/loras" / PAPER)))
+    expect(rows).to_have_count(1)
+    expect(page.get_by_text("only the negative prompt or a later pass has it: grain.")).to_be_visible()
+    (server.base / "models/loras" / CAT).with_suffix(".civitai.info").write_text('{"id": 7002}')
+    for count, version in ((2, 7002), (3, 9)):
+        paste(page, CIVITAI.replace("RESOURCE", f'"air":"urn:air:anima:lora:civitai:7001@{version}"'))
+        expect(rows).to_have_count(count)
+    assert state(page)[:2] == [{"name": name, "on": True, "strength": 0.7} for name in (PAPER, CAT)]
+    expect(page.get_by_role("link", name="https://civitai.com/models/7001?modelVersionId=9")).to_be_visible()
+
+
+def test_a_row_goes_by_the_node_that_takes_its_stack(page, server):
+    odd = random_lora(main_layers("anima", **DEEP) | {"blocks.0.nowhere.weight": (8, 8)})
+    write(server.base / "models/loras/Browser é/odd.safetensors", odd)
+    row = wired(page, lora_rows("Browser é/odd.safetensors", strength_clip=0.3))
+    expect(row).to_contain_text("will not load")
+    expect(row.locator(".weightloom-facts")).to_contain_text("CLIP 0.3")
+    edit(page, 2, allow_unmatched=True)
+    expect(row.locator(".weightloom-fits")).to_be_visible()
+    edit(page, 1, loras=lora_rows(INK, end=0.5))
+    expect(row.locator(".weightloom-problem")).to_contain_text("Convert Model File bakes LoRAs in")
+    expect(row).to_contain_text("will not load")
+
+
+def test_the_keyboard_loses_nothing_that_was_typed(page):
+    rows = wired(page, lora_rows(INK, PAPER, OUTFITS))
+    strength = rows.first.get_by_label("Strength", exact=True)
+    strength.click()
+    page.keyboard.type("0.4")
+    page.keyboard.press("ArrowUp")
+    assert state(page)[0]["strength"] == 0.45
+    page.keyboard.press("ArrowUp")
+    press(page, "Control+z")
+    expect(strength).to_have_value("0.45")
+
+    rows.first.get_by_label("More settings").click()
+    for typed in ("33%", "a third"):
+        rows.first.get_by_label("End", exact=True).fill(typed)
+        page.keyboard.press("Enter")
+    expect(page.get_by_text("Type a number, such as 0.33 or 33%.")).to_be_visible()
+    assert state(page)[0]["end"] == 0.33
+
+    rows.first.get_by_label("Trigger words").fill("typed")
+    x, y = point(strength)
+    drag(page, (x, y), (x + 20, y))
+    assert state(page)[0]["strength"] == 0.65
+    press(page, "Control+z")
+    expect(strength).to_have_value("0.45")
+    assert state(page)[0]["trigger_words"] == "typed"
+
+    page.get_by_label("Add a LoRA").click()
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Add a LoRA")).to_be_focused()
+    page.mouse.dblclick(*point(rows.nth(1).get_by_label("Remove", exact=True)))
+    assert [row["name"] for row in state(page)] == [INK, OUTFITS]

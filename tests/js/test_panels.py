@@ -105,12 +105,14 @@ def test_an_example_runs_shows_its_reports_and_survives_saving(name, page, schem
     run(page)
     expect(reports).to_have_count(ours)
     screenshot(page, name)
-    overlaps = page.evaluate(
-        """() => app.graph.nodes.flatMap((a) => app.graph.nodes
-            .filter((b) => a.id < b.id && LiteGraph.overlapBounding(a.getBounding(), b.getBounding()))
-            .map((b) => [a.title, b.title]))"""
-    )
-    assert overlaps == []
+    find_overlaps = """() => app.graph.nodes.flatMap((a) => app.graph.nodes
+        .filter((b) => a.id < b.id && LiteGraph.overlapBounding(a.getBounding(), b.getBounding()))
+        .map((b) => [a.title, b.title]))"""
+    assert page.evaluate(find_overlaps) == []
+    if name.endswith("with LoRAs"):
+        page.locator(".weightloom-report summary", has_text="applied").click()
+        settle(page)
+        assert page.evaluate(find_overlaps) == []
 
     expect(page.locator(".weightloom-more-widgets[aria-expanded=true]")).to_have_count(0)
     saved = prompt_of(page)

@@ -34,7 +34,8 @@ _EDITS = {
     "chain a copy": """const all = app.graph.nodes.filter(({ type }) => type === "AddToImage");
         const node = all[Math.floor(random * all.length)];
         if (!node || everyNode().length > 20) return;
-        const takers = node.outputs[0].links.map((id) => app.graph.getLink(id)).map((l) => [l.target_id, l.target_slot]);
+        const links = node.outputs[0].links.map((id) => app.graph.getLink(id));
+        const takers = links.map((link) => [link.target_id, link.target_slot]);
         const [copy] = pasteCopyOf([node], (title) => `copy ${number} of ${title}`);
         node.connect(0, copy, 0);
         for (const [id, slot] of takers) copy.connect(0, app.graph.getNodeById(id), slot);""",
