@@ -12,6 +12,7 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
@@ -339,6 +340,54 @@ def load_into(precision: str) -> None:
     with measured():
         fill(module, MODELS / "z_image.safetensors", precision=precision)
     RESULT["result"] = sum(tensor.nbytes for tensor in module.state_dict().values())
+
+
+def overlap() -> None:
+    """What Apply LoRAs does to compare twenty rank-32 LoRAs. Each shares more with the first than the one before."""
+    start_host()
+    sys.path.insert(0, str(ROOT / "tests"))
+    import torch
+    from support.random_models import main_layers, random_lora, write
+
+    weightloom = import_pack()
+    from weightloom.loaders.core.report import Report
+    from weightloom.loaders.host.lora.stack_report import report_on_stack
+    from weightloom.loaders.host.patcher.patches import LoraChange
+    from weightloom.loaders.lora.apply import target_of
+    from weightloom.loaders.lora.maths import read_factors
+    from weightloom.loaders.lora.overlap import Imprint, grids_for
+    from weightloom.loaders.lora.plan import plan_loras
+
+    model = weightloom.open_checkpoint(MODELS / "anima.safetensors")
+    layers, target = main_layers("anima", **model.sizes), target_of(model)
+    first, loras = random_lora(layers, rank=32), []
+    for number in range(20):
+        own = random_lora(layers, rank=32, seed=number)
+        mixed = {name: one.lerp(first[name], number / 30) for name, one in own.items()}
+        loras.append(weightloom.Lora(write(BASE / f"output/{number}.safetensors", mixed)))
+    plans = plan_loras(loras, target, Report())
+    factors = [[(update, read_factors(update)) for update in plan.updates] for plan in plans]
+    patcher = SimpleNamespace(model=torch.nn.Module(), patches={}, attachments={})  # a model with no LoRAs yet
+
+    start = time.perf_counter()
+    imprints = [Imprint(of_lora, 1.0, grids_for(target.shapes)) for of_lora in factors]
+    changes = [
+        LoraChange(plan, update, tensors, imprint=imprint)
+        for plan, of_lora, imprint in zip(plans, factors, imprints, strict=True)
+        for update, tensors in of_lora
+    ]
+    report_on_stack(patcher, target, changes, Report())
+    again = time.perf_counter()
+    report_on_stack(patcher, target, changes, Report())
+    RESULT.update(part_seconds=again - start, range_seconds=time.perf_counter() - again)
+
+    def product(one: int, other: int) -> float:
+        pairs = ((a, b) for (_, a), (_, b) in zip(factors[one], factors[other], strict=True))
+        grams = ((a["up"].float().T @ b["up"].float()) * (a["down"].float() @ b["down"].float().T) for a, b in pairs)
+        return float(sum(gram.sum() for gram in grams))
+
+    exact = {number: product(0, number) / (product(0, 0) * product(number, number)) ** 0.5 for number in range(1, 20)}
+    RESULT["result"] = max(abs(imprints[0].overlap_with(imprints[number]) - value) for number, value in exact.items())
 
 
 def register() -> None:

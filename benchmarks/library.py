@@ -5,15 +5,19 @@ from __future__ import annotations
 import json
 import math
 import os
+import random
 import shutil
 import statistics
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from urllib.error import HTTPError
 
 from comfy_server import Server, serve
 from environment import copy_pack
 from safetensors.torch import load_file
+from support.files import with_header
 from support.random_models import BY_NAME, STOCK_ANIMA, main_layers, random_lora, random_model, write
 from workflows import lora_rows, node
 
@@ -128,3 +132,38 @@ def fill_with_real_headers(folder: Path, count: int = LORAS) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(len(text).to_bytes(8, "little") + text)
         os.truncate(path, 8 + len(text) + end - (number % 101 == 0))
+
+
+def measure_paste(count: int = 50_000, missing: int = 10) -> dict[str, float]:
+    """Seconds from a paste of missing tags until each of its rows has its nearest names: the first, and later ones."""
+    chance = random.Random(0)
+    syllables = [first + second for first in "bdfghklmnprstvz" for second in "aeiou"]
+
+    def word() -> str:
+        return "".join(chance.choices(syllables, k=3))
+
+    def paste(server: Server) -> float:
+        names = [f"{word()}_{word()}_style_v2" for _ in range(missing)]
+        hashes = ", ".join(f"{name}: {chance.getrandbits(48):012x}" for name in names)
+        text = " ".join(f"<lora:{name}:1>" for name in names) + f'\nSteps: 9, Seed: 1, Lora hashes: "{hashes}"'
+        start = time.perf_counter()
+        rows = server.request("/weightloom/tags", text.encode())["rows"]
+        for row in rows:
+            with suppress(HTTPError):
+                server.request(f"/weightloom/describe?node=WeightloomLoraStack&lora_name={row['name']}")
+        assert [row["name"] for row in rows] == names
+        return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as temporary:
+        for number in range(count):
+            name = f"{word()}_{word()}_style_v{number % 5}"
+            path = Path(temporary, f"models/loras/folder_{number % FOLDERS}/{name}.safetensors")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fields = {"ss_output_name": word(), "sshs_model_hash": f"{chance.getrandbits(256):064x}"}
+            path.write_bytes(with_header({"__metadata__": fields}))
+            if number % 2:
+                path.with_suffix(".civitai.info").write_text(json.dumps({"id": number, "trainedWords": [word()]}))
+        copy_pack(Path(temporary, "custom_nodes/weightloom"))
+        os.environ["WEIGHTLOOM_CACHE"] = str(Path(temporary, "cache"))
+        with serve(Path(temporary)) as server:
+            return {"first": paste(server), "later": statistics.median(paste(server) for _ in range(5))}

@@ -226,6 +226,21 @@ def library(bench: Bench) -> None:
         target(f"{label}, the ratio", ours / stock, at_most=most)
 
 
+def paste(bench: Bench) -> None:
+    from library import measure_paste
+
+    seconds = measure_paste()
+    print(f"  the first paste, which reads every header: {seconds['first']:.2f} s")
+    target("ten missing tags among 50,000 LoRAs, seconds", seconds["later"], at_most=2)
+
+
+def overlap(bench: Bench) -> None:
+    bench.model("anima")
+    (found,) = bench.compare({"twenty LoRAs, their overlaps and their total": bench.job("overlap")})
+    print(f"  with a new strength: {found.range_seconds:.3f} s; the largest error in an overlap: {found.result:.4f}")
+    target("seconds added to Apply LoRAs", found.part_seconds, at_most=1)
+
+
 def problems(bench: Bench) -> None:
     from library import LAYOUTS, LORAS, fill_with_real_headers
 
@@ -291,9 +306,11 @@ PARTS = {
         steps,
         regions,
         strengths,
+        overlap,
         tries,
         cells,
         library,
+        paste,
         problems,
         start,
         fidelity,

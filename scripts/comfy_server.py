@@ -33,7 +33,7 @@ class Server:
     log: Path
 
     def request(self, path: str, body: object = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         with _OPENER.open(urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})) as reply:
             return json.loads(reply.read() or "null")
 
