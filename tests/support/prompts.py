@@ -6,12 +6,14 @@ from support.files import read
 
 SMALL = {"width": 64, "height": 64, "steps": 2, "image": "picture.png", "patch_name": "control.safetensors"}
 ANIMA = SMALL | {"model_name": "anima.safetensors", "encoder_name": "qwen3.safetensors", "vae_name": "wan.safetensors"}
+Z_IMAGE = SMALL | {"model_name": "z_image.safetensors", "encoder_name": "qwen3_4b.safetensors"}
+Z_IMAGE |= {"vae_name": "flux.safetensors"}
 TWO_LORAS = {"loras": lora_rows("anima.safetensors", "anima_small.safetensors")}
 CHANGES = {
     "Anima with LoRAs": ANIMA | TWO_LORAS,
     "Two characters": ANIMA | TWO_LORAS,
-    "Z-Image with ControlNet": SMALL
-    | {"model_name": "z_image.safetensors", "encoder_name": "qwen3_4b.safetensors", "vae_name": "flux.safetensors"},
+    "Z-Image with LoRAs": Z_IMAGE | {"loras": lora_rows("z_image.safetensors")},
+    "Z-Image with ControlNet": Z_IMAGE,
     "Merge and save": ANIMA | {"Model B.model_name": "anima_tuned.safetensors"},
     "Make a LoRA": {"model_name": "anima.safetensors", "Fine-tune.model_name": "anima_tuned.safetensors"} | TWO_LORAS,
     "Convert to FP8": {"file_name": "diffusion_models/anima.safetensors", "loras": lora_rows("anima.safetensors")},
