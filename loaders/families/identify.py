@@ -70,8 +70,7 @@ def find_components(
     weights: Mapping[str, Weight], metadata: Mapping[str, str] | None = None
 ) -> tuple[list[Component], list[str]]:
     """Return the models, and the names that belong to none. Prefixes come from the names, not from a list."""
-    in_the_file = {_as_if_not_compiled(name, weights): name for name in weights if not is_stray(name)}
-    weights = {name: weights[own_name] for name, own_name in in_the_file.items()}
+    weights = {name: weight for name, weight in weights.items() if not is_stray(name)}
     claims = _find_claims(weights, metadata or {})
     components = [claim.component for claim in claims]
     innermost_first = sorted(claims, key=lambda claim: -len(claim.component.prefix))
@@ -86,14 +85,8 @@ def find_components(
         if owner is not None:
             owner.weights[name.removeprefix(_parent_prefix(owner))] = weight
             continue
-        outside.append(in_the_file[name])
+        outside.append(name)
     return components, outside
-
-
-def _as_if_not_compiled(name: str, weights: Mapping[str, Weight]) -> str:
-    """torch.compile puts _orig_mod into the names of a block that it wraps."""
-    plain = name.replace("._orig_mod.", ".")
-    return name if plain in weights else plain
 
 
 def _find_claims(weights: Mapping[str, Weight], metadata: Mapping[str, str]) -> list[_Claim]:

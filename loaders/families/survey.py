@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -101,7 +102,7 @@ def survey(source: Source) -> Contents:
             tensors = open_set(one_set(path), any_type=True)
             _refuse_clashes(tensors)
             weights = attach_scales(tensors.name, tensors.weights, tensors.metadata)
-            components, outside = find_components(weights, tensors.metadata)
+            components, outside = _find_as_if_not_compiled(weights, tensors.metadata)
         except WeightloomError as error:
             contents.errors.append(error)
             continue
@@ -110,6 +111,19 @@ def survey(source: Source) -> Contents:
     if not contents.opened:
         raise contents.errors[0]
     return contents
+
+
+def _find_as_if_not_compiled(
+    weights: Mapping[str, Weight], metadata: Mapping[str, str]
+) -> tuple[list[Component], list[str]]:
+    """Find the models, ignoring the _orig_mod that torch.compile puts into the names of each block that it wraps."""
+    prefix = os.path.commonprefix(list(weights))  # noqa: RUF071 (these are no paths)
+    own_names = {}
+    for name in weights:
+        plain = prefix + name.removeprefix(prefix).replace("._orig_mod.", ".")
+        own_names[name if plain in weights else plain] = name
+    components, outside = find_components({plain: weights[name] for plain, name in own_names.items()}, metadata)
+    return components, [own_names[plain] for plain in outside]
 
 
 def _refuse_clashes(tensors: Tensors) -> None:

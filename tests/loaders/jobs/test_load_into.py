@@ -196,6 +196,13 @@ def test_split_pieces_in_different_shards(tmp_path):
     assert_same(module.state_dict(), split)
 
 
+def test_a_compiled_module_is_filled_under_its_own_names(tmp_path):
+    tensors = random_model("z_image", **Z_SIZES)
+    module = torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"_orig_mod": empty(oracles.z_image_transformer)})})
+    load_into(module, write(tmp_path / "a.safetensors", tensors))
+    assert_same(module.model._orig_mod.state_dict(), oracles.z_image_in_diffusers(tensors))
+
+
 def test_the_conditioner_streams_from_its_own_shards(tmp_path):
     adapter = random_model("anima_llm_adapter")
     load_into(module := empty(oracles.anima_conditioner), one_at_a_time(write_shards(tmp_path, adapter)))
