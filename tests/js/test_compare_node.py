@@ -400,16 +400,16 @@ def test_one_run_shows_which_of_five_loras_are_fighting(page, server, with_minia
     folder.mkdir(exist_ok=True)
     if not (folder / "filled.safetensors").exists():
         weightloom.save_lora([(outline, -1)], folder / "filled.safetensors")
-        for seed, name in enumerate(("grain", "light", "paper")):
+        for seed, name in enumerate(("grain", "light", "linen")):
             write(folder / f"{name}.safetensors", random_lora({"blocks.0.self_attn.q_proj": (256, 256)}, seed=seed))
-    names = ["five/grain.safetensors", miniature.LORA, *(f"five/{n}.safetensors" for n in ("light", "filled", "paper"))]
+    names = ["five/grain.safetensors", miniature.LORA, *(f"five/{n}.safetensors" for n in ("light", "filled", "linen"))]
     page.evaluate("app.refreshComboInNodes()")
     build(page, *drawing_with_the_miniature(lora_rows(*names)))
     page.get_by_label("Across").select_option(label="LoRAs #2: turn off each LoRA")
     run(page)
     labels = [
         "all of them",
-        *(f"without {name}" for name in ("grain", "miniature_outline", "light", "filled", "paper")),
+        *(f"without {name}" for name in ("grain", "miniature_outline", "light", "filled", "linen")),
     ]
     expect(page.locator(f"{CELLS} .weightloom-name")).to_have_text(labels)
     apart = [float(re.search(r"([0-9.]+)% from", text)[1]) for text in page.locator(CELLS).all_inner_texts()[1:]]

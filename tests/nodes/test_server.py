@@ -167,7 +167,7 @@ def test_a_new_thumbnail_alone_is_written_only_by_save(server):
         inputs |= SAVE | {"filename_prefix": "thumbnail/model"}
         graph["save"] = node("WeightloomSaveModel", model=["model", 0], card=["card", 0], **inputs)
         report = server.run(graph)["save"]["weightloom"][0]
-        return report["summary"].split(".")[0], any("Save will write" in text for text in report["warnings"])
+        return report["summary"].split(".")[0], any("The thumbnail is new" in text for text in report["warnings"])
 
     assert run(1) == ("Saved model_00001_", False)
     assert run(0xFF0000) == ("Already saved as model_00001_", True)

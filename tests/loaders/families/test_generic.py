@@ -147,13 +147,13 @@ def test_in_an_all_in_one_file_only_the_diffusion_model_is_quantised(host):
     others |= {f"vae.{name}": tensor for name, tensor in random_model("flux_vae").items()}
     others |= {"v_pred": torch.tensor([]), "cond_stage_model.logit_scale": torch.tensor(4.0), "ids": torch.arange(4)}
     tensors = {PREFIX + name: tensor for name, tensor in unet.items()} | others
-    name = host.put("checkpoints", "all", tensors, metadata={"ss_note": "mine", "workflow": "{}"})
+    name = host.put("checkpoints", "all", tensors, metadata={"note": "mine", "ss_note": "a", "workflow": "{}"})
     path, _ = host.save("Convert", file_name=f"checkpoints/{name}", precision="fp8_scaled")
     saved = read(path)
     assert (path.parents[1].name, dequantised(saved).keys()) == ("checkpoints", tensors.keys())
     assert_same({name: saved[name] for name in others}, others)
     assert quantised(saved) and "of other components" in host.report["text"]
-    assert (metadata_of(path)["ss_note"], "workflow" in metadata_of(path)) == ("mine", False)
+    assert metadata_of(path)["note"] == "mine" and not metadata_of(path).keys() & {"ss_note", "workflow"}
 
     weightloom.convert(
         host.base / "models/checkpoints" / name, alone := path.with_name("unet.safetensors"), component="model"

@@ -75,7 +75,7 @@ def test_metadata_and_recipe(source, out, tmp_path):
         "layout": "native",
         "model": model,
     }
-    assert weightloom.inspect(out).recipe == recipe
+    assert weightloom.inspect(out).recipe == recipe | {"result_sha256": digest}
     assert length % 8 == 0
     header = json.loads(content[8 : 8 + length])
     assert all(header[f"net.{n}"]["data_offsets"][0] % t.element_size() == 0 for n, t in read(out, "net.").items())
