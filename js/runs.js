@@ -41,29 +41,21 @@ export function submit({ isSave = false } = {}) {
   return latest;
 }
 
-let isSubmitting = false;
-
-/** Every panel calls this. It waits until all the other widgets, such as seeds, have had their turn. */
-export function beforeQueued() {
-  if (isSubmitting) return;
-  isSubmitting = true;
-  queueMicrotask(() => {
-    isSubmitting = false;
-    submit();
-  });
+/** Every panel makes the same call. Act once, when all the other widgets, such as seeds, have had their turn. */
+function onceForAllWidgets(act) {
+  let isWaiting = false;
+  return () => {
+    if (isWaiting) return;
+    isWaiting = true;
+    queueMicrotask(() => {
+      isWaiting = false;
+      act();
+    });
+  };
 }
 
-let isRolling = false;
-
-/** Every panel calls this too, and it waits in the same way. */
-export function afterQueued() {
-  if (isRolling) return;
-  isRolling = true;
-  queueMicrotask(() => {
-    isRolling = false;
-    if (latest?.tab) noteRolls(latest);
-  });
-}
+export const beforeQueued = onceForAllWidgets(submit);
+export const afterQueued = onceForAllWidgets(() => latest?.tab && noteRolls(latest));
 
 async function submissionOf(promptId) {
   const reply = await api.fetchApi(`/weightloom/workflow?${new URLSearchParams({ prompt_id: promptId })}`);
