@@ -292,8 +292,9 @@ def test_a_norms_change_is_not_rounded_to_fp8_and_is_gone_after_the_run(weight_d
     before = norm.weight.float().clone()
     name = host.put("loras", "norm", {"diffusion_model.t_embedding_norm.diff": torch.full_like(before, 0.01)})
     late = apply(host, base, {"name": name, "start_at_step": 1})
-    host.sample(late, size=16, on_step=lambda *step: seen.append(norm.weight.float() - before))
-    assert [round(float(change.mean()), 3) for change in seen] == [0, 0.01]
+    # The injections keep the run alive, as an error's traceback would.
+    host.sample(late, size=16, on_step=lambda *step: seen.append((norm.weight.float() - before, dict(late.injections))))
+    assert [round(float(change.mean()), 3) for change, _ in seen] == [0, 0.01]
     assert torch.equal(norm.weight.float(), before)
 
 
