@@ -91,7 +91,7 @@ export function strengthInput(label, value, onChange, fallback) {
   }
   const input = textInput(label, text(value), fallback ? "same" : "", (typed) => {
     const number = readShare(typed);
-    if (!Number.isFinite(number) && typed.trim()) warn(`${label} is as it was.`, "Type a number, such as 0.33 or 33%.");
+    if (!Number.isFinite(number) && typed.trim()) warn(`${label} is as it was`, "Type a number, such as 0.33 or 33%.");
     set(Number.isFinite(number) ? number : fallback && !typed.trim() ? null : value);
     onChange(value);
   });

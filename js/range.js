@@ -61,7 +61,7 @@ function stepInput(label, value, usual, placeholder, onChange) {
   const input = textInput(label, text(), placeholder, (typed) => {
     const number = typed.trim() ? readNumber(typed) : usual;
     if (Number.isInteger(number) && number >= 0) value = Math.min(number, LAST_STEP);
-    else warn(`${label} is as it was.`, "Type a whole number of steps. For a share such as 33%, choose denoising.");
+    else warn(`${label} is as it was`, "Type a whole number of steps. For a share such as 33%, choose denoising.");
     input.value = text();
     onChange(value);
   });

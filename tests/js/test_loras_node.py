@@ -8,7 +8,7 @@ import shutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
-from support.browser import build, edit, load, press, prompt_of, run, screenshot, settle
+from support.browser import build, close_toast, edit, load, press, prompt_of, run, screenshot, settle, toast_with
 from support.picture_texts import CIVITAI, FORGE, data_hash
 from support.random_models import main_layers, random_lora, random_model, write
 from workflows import lora_rows
@@ -417,9 +417,8 @@ def test_a_row_counts_steps_and_says_after_a_run_in_which_it_acted(page):
     run(page)
     cause = "did nothing: it acts in steps 10\u201312, and the sampler has only 8 steps"
     expect(row).to_contain_text(cause)
-    expect(page.get_by_role("alert").filter(has_text=cause)).to_be_visible()
     screenshot(page, "Steps")
-    page.evaluate("app.extensionManager.toast.removeAll()")
+    close_toast(page, cause)
 
 
 def test_a_pictures_whole_text_pastes_to_its_row_or_to_a_page(page, server):
@@ -464,7 +463,7 @@ def test_the_keyboard_loses_nothing_that_was_typed(page):
     for typed in ("33%", "a third"):
         rows.first.get_by_label("End", exact=True).fill(typed)
         page.keyboard.press("Enter")
-    expect(page.get_by_text("Type a number, such as 0.33 or 33%.")).to_be_visible()
+    expect(toast_with(page, "Type a number, such as 0.33 or 33%.")).to_be_visible()
     assert state(page)[0]["end"] == 0.33
 
     rows.first.get_by_label("Trigger words").fill("typed")

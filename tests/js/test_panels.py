@@ -10,6 +10,7 @@ from PIL import Image
 from playwright.sync_api import expect
 from support.browser import (
     build,
+    close_toast,
     edit,
     finish,
     is_shown,
@@ -22,6 +23,7 @@ from support.browser import (
     screenshot,
     settle,
     start,
+    toast_with,
 )
 from support.files import DATA
 from support.prompts import CHANGES, EVERY_RUN
@@ -306,15 +308,14 @@ def test_a_warning_from_inside_a_sampler_is_shown_once_and_as_text(page):
     def warn():
         page.evaluate("(text) => app.api.dispatchCustomEvent('weightloom.warning', { text })", MARKUP)
 
-    toast = page.locator(".p-toast-message, [data-testid=toast]").filter(has_text=MARKUP)  # older and newer frontends
+    toast = toast_with(page, MARKUP)
     for _ in range(2):  # once closed, it must show again
         warn()
         expect(toast).to_have_count(1)
         warn()
         settle(page)
         assert (toast.count(), page.evaluate("window.injected")) == (1, None)
-        toast.get_by_role("button").click()
-        expect(toast).to_have_count(0)
+        close_toast(page, MARKUP)
 
 
 def test_a_first_run_of_make_a_lora_succeeds_and_each_save_is_its_own(page, schemas):

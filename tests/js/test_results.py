@@ -7,7 +7,7 @@ import json
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
-from support.browser import build, edit, press_save, run, settle, values_of
+from support.browser import build, close_toast, edit, press_save, run, settle, values_of
 from support.files import metadata_of
 from support.pictures import read_picture
 from workflows import axis, lora_rows
@@ -151,7 +151,7 @@ def test_rows_are_told_apart_values_fit_the_range_and_an_old_grid_sets_no_other_
     page.locator(".weightloom-picker").get_by_label("anima_small.safetensors", exact=True).click()
     before = values_of(page, "WeightloomLoras")
     page.locator(CELLS).first.click()
-    expect(page.get_by_text("This picture was drawn with another LoRA")).to_be_visible()
+    close_toast(page, "This picture was drawn with another LoRA")
     assert values_of(page, "WeightloomLoras") == before
 
 

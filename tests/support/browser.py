@@ -212,6 +212,16 @@ def press(page, key):
         page.keyboard.up(one)
 
 
+def toast_with(page, text):
+    return page.locator(".p-toast-message, [data-testid=toast]").filter(has_text=text)  # older and newer frontends
+
+
+def close_toast(page, text):
+    """It fails unless one toast says this."""
+    toast_with(page, text).get_by_role("button").click()
+    expect(toast_with(page, text)).to_have_count(0)
+
+
 def prompt_of(page):
     return page.evaluate("async () => JSON.parse(JSON.stringify(await app.graphToPrompt()))")
 
