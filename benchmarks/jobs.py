@@ -289,20 +289,21 @@ def merge_and_save() -> None:
         run("SaveModel", model=merged, filename_prefix="merged", precision="keep", layout="native")
 
 
-def steps(compute: str, measure: str = "measure") -> None:
+def steps(measure: str) -> None:
+    """With torch's own kernels: the tests' shortcuts would slow the plain step, and so hide what a LoRA costs."""
     import_pack()
     import torch
-    from support import shortcuts, step_cost
+    from support import step_cost
     from support.gpu_states import computing_in
     from support.in_process import Host
 
     host = Host(BASE)
-    shortcuts.install()
     step_cost.write_models(BASE / "models", 2)
+    compute = "bf16" if torch.cpu._is_avx512_bf16_supported() else "float32"  # or it would time an emulation
     with torch.inference_mode(), computing_in(compute):
         for precision in ("keep", "fp8_scaled", "int8"):
             for label, cost in getattr(step_cost, measure)(host, precision, steps=3, rounds=5, most_rounds=30).items():
-                RESULT[f"{precision}, {label}"] = vars(cost)
+                RESULT[f"{precision} in {compute}, {label}"] = vars(cost)
 
 
 def region_ram(who: str, precision: str) -> None:

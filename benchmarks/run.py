@@ -137,14 +137,8 @@ def modules(bench: Bench) -> None:
         target(f"{label}, GB above the module's {found.result / GB:.2f}", (found.rise - found.result) / GB, at_most=1.0)
 
 
-def _has_bf16() -> bool:
-    import torch
-
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
-def _step_costs(bench: Bench, *job: str) -> dict[str, dict]:
-    command = [sys.executable, *map(str, bench.job(*job))]
+def _step_costs(bench: Bench, measure: str) -> dict[str, dict]:
+    command = [sys.executable, *map(str, bench.job("steps", measure))]
     # As a GPU's allocator does, glibc keeps what is freed. Or page faults, by the luck of the heap, add up to 20%.
     keeping = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
     output = subprocess.run(command, capture_output=True, text=True, check=True, env=keeping).stdout
@@ -161,16 +155,13 @@ def _step_costs(bench: Bench, *job: str) -> dict[str, dict]:
 
 
 def steps(bench: Bench) -> None:
-    # In bf16 only where the CPU has it. Elsewhere that would time its emulation.
-    for compute in ("float32", "bf16") if _has_bf16() else ("float32",):
-        print(f" {compute}")
-        for label, cost in _step_costs(bench, "steps", compute).items():
-            if label.endswith(("Apply LoRAs", "with ranges")):
-                target(f"{label}, a step with five LoRAs against one with none", cost["ratio"], at_most=1.15)
+    for label, cost in _step_costs(bench, "measure").items():
+        if label.endswith(("Apply LoRAs", "with ranges")):
+            target(f"{label}, a step with five LoRAs against one with none", cost["ratio"], at_most=1.15)
 
 
 def regions(bench: Bench) -> None:
-    for label, cost in _step_costs(bench, "steps", "float32", "measure_regions").items():
+    for label, cost in _step_costs(bench, "measure_regions").items():
         if label.endswith(("two regions", "an empty one")):
             target(f"{label}, a pass against a plain step", cost["ratio"] / 2, at_most=1.15)
     jobs = [("hooks", "keep"), *itertools.product(("none", "ours"), ("keep", "fp8_scaled", "int8"))]
