@@ -45,8 +45,11 @@ class Entry:
     """Its version's id on Civitai."""
     is_our_copy: bool
 
-    def has_hash(self, digits: str) -> bool:
-        return any(known.startswith(digits[:HASH_DIGITS]) for known in self.hashes)
+
+def first_with_hash(entries: Mapping[str, Entry], digits: str) -> str | None:
+    """The name of the first LoRA that has a hash which starts so."""
+    start = digits[:HASH_DIGITS]
+    return next((name for name, entry in entries.items() for known in entry.hashes if known.startswith(start)), None)
 
 
 @cache

@@ -18,7 +18,7 @@ from ..files.hashes import SourceHashes
 from ..files.sources import weights_files_under
 from ..files.stored import SourceFile
 from ..recipe.metadata import phrases_of
-from .index import HASH_DIGITS, Entry, by_weights, learn_data_hash, remembered, store_index, up_to_date
+from .index import HASH_DIGITS, Entry, by_weights, first_with_hash, learn_data_hash, remembered, store_index, up_to_date
 from .near_names import NearNames
 
 MayRead = Callable[[int, int], bool]
@@ -202,26 +202,26 @@ class Library:
         """The LoRA whose hash starts so. No file is read whole while a header or a sidecar may tell."""
         namesakes = self._paths([*self._with_file_name(name), *self._by_stem.get(_stem(_parts(name)[-1]), ())])
         for entries in (partial(up_to_date, namesakes), self._all_entries):
-            found = next((listed for listed, entry in entries().items() if entry.has_hash(sha256)), None)
+            found = first_with_hash(entries(), sha256)
             if found:
                 return found
         if len(sha256) != HASH_DIGITS:  # then it is of the whole file, which it takes too long to read all for
             with SourceHashes() as hashes:
                 whole = ((listed, hashes.result(SourceFile.at(path))) for listed, path in namesakes.items())
                 return next((listed for listed, digits in whole if digits.startswith(sha256)), None)
+        if not self.count_unread():
+            return None
         return self._read_until_found(sha256, [*namesakes, *self._trained_as(name), *self._alike(name)], may_read)
 
     def _read_until_found(self, sha256: str, likeliest: Sequence[str], may_read: MayRead) -> str | None:
         entries = {listed: self._entries[listed] for listed in likeliest if listed in self._entries} | self._entries
         unread = self._paths(listed for listed, entry in entries.items() if not entry.has_data_hash)
-        if not unread:
-            return None
         try:
             for done, (listed, path) in enumerate(unread.items()):
                 if not may_read(done, len(unread)):
                     break
                 learn_data_hash(path, entries[listed])
-                if entries[listed].has_hash(sha256):
+                if first_with_hash({listed: entries[listed]}, sha256):
                     return listed
         finally:
             store_index()

@@ -143,7 +143,8 @@ def resolve(shelf_name: str, name: str) -> Path:
     home = SHELVES[shelf_name].home
     where = f"models/{home}" if home else "one of ComfyUI's model folders"
     file_name = PureWindowsPath(name).name.casefold()
-    namesakes = [one for one in names_on(shelf_name) if PureWindowsPath(one).name.casefold() == file_name]
+    alike = (one for one in names_on(shelf_name) if one.casefold().endswith(file_name))  # quick, among thousands
+    namesakes = [one for one in alike if PureWindowsPath(one).name.casefold() == file_name]
     if namesakes:
         raise WeightloomError(f"{name[:200]} is not in {where}, but you have {first_few(namesakes)}. Choose that.")
     raise WeightloomError(f"{name[:200]} is not in {where}. Put it there and press R to refresh, or choose another.")
