@@ -1,4 +1,4 @@
-"""Time whole processes side by side on real-size random-weight files. Needs 50 GB of disk and 24 GB of RAM."""
+"""Time whole processes side by side on real-size random-weight files. Needs 55 GB of disk and 24 GB of RAM."""
 
 from __future__ import annotations
 
