@@ -68,13 +68,14 @@ def fit_of_encoder(tensors: Tensors) -> Fit | None:
     clip_type = clip_types.WAN if "spiece_model" in tensors else clip_types.STABLE_DIFFUSION
     options = {"initial_device": torch.device("meta"), "dtype": torch.float32}
     load = host("comfy.sd:load_text_encoder_state_dicts")
+    state_dicts = [dict(tensors)]  # the host renames some encoders' tensors in this list
     try:
         with torch.device("meta"):
-            clip = load([dict(tensors)], clip_type=clip_type, model_options=options)
+            clip = load(state_dicts, clip_type=clip_type, model_options=options)
     except Exception as error:  # it fails in any way on a file that it does not expect
         return _fit_from(error)
     inner = next(layer for name, layer in clip.cond_stage_model.named_modules() if f".{name}.".endswith(_INNER))
-    return _fit(inner, tensors)
+    return _fit(inner, state_dicts[0])
 
 
 def fit_of_vae(tensors: Tensors, metadata: Mapping[str, str]) -> Fit | None:

@@ -103,6 +103,24 @@ def test_a_stock_loader_is_named_only_for_a_file_that_it_takes(host):
     assert "takes it" not in refusal_of(host, "Qwen3Loader", encoder_name=name)
 
 
+@pytest.mark.parametrize("has_another_head", [False, True])
+def test_a_qwen35_is_judged_by_the_names_that_the_host_gives_it(has_another_head, host):
+    from comfy.text_encoders import qwen35
+
+    from weightloom.loaders.host.stock_models import fit_of_encoder
+
+    with torch.device("meta"):
+        encoder = qwen35.te(model_type="qwen35_08b")(device="meta", dtype=torch.float32)
+    tensors = {}
+    for name, tensor in encoder.qwen35_08b.transformer.state_dict().items():
+        tensors[f"model.{name.replace('model.', 'language_model.', 1)}"] = tensor  # as it is published
+    if has_another_head:
+        tensors["model.language_model.norm.0.weight"] = tensors.pop("model.language_model.norm.weight")
+    fit = fit_of_encoder(tensors)
+    expected = (["model.norm.weight"], ["model.norm.0.weight"]) if has_another_head else ([], [])
+    assert (fit.missing, fit.unused) == expected
+
+
 @pytest.mark.parametrize("version", ["2", "3"])
 def test_an_lllite_is_sent_to_the_stock_node_only_if_that_reads_its_version(version, host):
     import comfy.ldm.anima.lllite as lllite
