@@ -15,6 +15,7 @@ from ..loaders.core.report import Report
 from ..loaders.core.wording import counted
 from ..loaders.families.anima import DEPTHS
 from ..loaders.families.blocks import parse_weights
+from ..loaders.files.shards import Tensors
 from ..loaders.files.stored import SourceChangedError
 from ..loaders.host.catalog import dropdowns
 from ..loaders.host.catalog.dropdowns import ListedFile
@@ -237,13 +238,13 @@ class WeightloomLoras(_Stacker):
         named = find_named(inputs.get("text") or "", library(), _read_on)
         rows = read_rows(inputs["loras"]) + [_row_of(lora, report) for lora in named.checked(report)]
         rows_on = [replace(row, name=row.name.found(report)) for row in rows if row.on]
-        _check_files(rows_on, report)
+        opened = _open_files(rows_on, report)
         earlier = list(inputs.get("lora_stack") or ())
         added = [(row.name, row.strength, row.strength_clip) for row in rows_on]
         warn_of_repeats(earlier, added, report)
         stack = earlier + added
 
-        words = trigger_words_of(stack, report)
+        words = trigger_words_of(stack, opened, report)
         if rows:
             report.summary = f"{len(rows_on)} of {counted(len(rows), 'LoRA')} on"
         else:
@@ -269,13 +270,16 @@ def _row_of(lora: NamedLora, report: Report) -> Row:
     return Row(name, True, tag.strength, tag.strength_clip)
 
 
-def _check_files(rows: Sequence[Row], report: Report) -> None:
+def _open_files(rows: Sequence[Row], report: Report) -> dict[str, Tensors]:
+    """Read each row's header, by its name, and refuse a file that is no LoRA."""
+    opened: dict[str, Tensors] = {}
     for row in rows:
         path = dropdowns.resolve("lora", row.name)
         with with_stock_advice(path):
-            open_lora(Lora(path))
+            opened[row.name] = open_lora(Lora(path))
         if row.strength == row.strength_clip == 0:
             report.note(f"{row.name} has strength 0, so it does nothing.")
+    return opened
 
 
 class Applier(Node):

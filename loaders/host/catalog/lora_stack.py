@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...core.errors import WeightloomError
 from ...core.numbers import read_number
 from ...core.report import Report
+from ...files.shards import Tensors
 from ...lora.index import by_weights
 from ...lora.plan import open_lora
 from ...lora.sidecars import triggers_of
@@ -160,13 +161,17 @@ def tags_of(stack: Stack) -> str:
     return " ".join(map(as_text, tags))
 
 
-def trigger_words_of(stack: Stack, report: Report) -> str:
-    """Return the trigger words of every LoRA that is on, each phrase once."""
+def trigger_words_of(stack: Stack, opened: Mapping[str, Tensors], report: Report) -> str:
+    """Return the trigger words of every LoRA that is on, each phrase once. `opened` has the headers read so far."""
     phrases = []
     for name, _, _ in entries_on(stack):
         typed = _options_of(name).trigger_words
+        if typed is not None:
+            phrases.append(typed)
+            continue
         with suppress(WeightloomError):  # a bad file from another pack is for the node that applies it to refuse
-            phrases.append(triggers_of(open_lora(Lora(resolve("lora", name))), report) if typed is None else typed)
+            tensors = opened[name] if name in opened else open_lora(Lora(resolve("lora", name)))
+            phrases.append(triggers_of(tensors, report))
     return join_phrases(phrases)
 
 
