@@ -21,11 +21,11 @@ function newAxes(entries) {
   });
 }
 
-/** Leave each of our nodes, and each that an axis varies, with a mark that no other has. */
+/** Leave each of our nodes, and each that an axis varies, with a mark that no other has. True if any node was new. */
 export function markNewNodes(entries) {
   const nodes = [...new Set([...entries.values()].map(({ node }) => node))];
   const added = nodes.filter((node) => !seen.has(node));
-  if (!added.length) return;
+  if (!added.length) return false;
   const axes = newAxes(entries);
   const taken = new Set(nodes.filter((node) => seen.has(node)).map(markOf));
   for (const node of added) {
@@ -38,4 +38,5 @@ export function markNewNodes(entries) {
     const marks = axis.marks ? { ...axis.marks, node: marked(entry.node) } : markSubject(axis, entry);
     widget.value = JSON.stringify({ ...axis, marks });
   }
+  return true;
 }

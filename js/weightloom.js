@@ -25,8 +25,9 @@ function markIfNew() {
 function updatePanels() {
   isScheduled = false;
   collectRefusals();
-  if (!app.configuringGraph) markNewNodes(flatten(app.rootGraph)); // a node may be added long after it is made
-  const entries = flatten(app.rootGraph);
+  let entries = flatten(app.rootGraph);
+  // A node may be added long after it is made. Marking it may change an axis, so look again.
+  if (!app.configuringGraph && markNewNodes(entries)) entries = flatten(app.rootGraph);
   const ours = [...entries.values()].filter(({ node }) => panels.has(node));
   hasPanels = ours.length > 0;
   for (const node of new Set(ours.map(({ node }) => node))) {
