@@ -72,8 +72,17 @@ def _shared_folders(one: Sequence[str], other: Sequence[str]) -> int:
     return count
 
 
-def _read_on(done: int, total: int) -> bool:
+def read_all(done: int, total: int) -> bool:
+    """Let a search read as many files as it takes."""
     return True
+
+
+def _first_of_each(keys: Mapping[str, object]) -> list[str]:
+    """The names, less any that has the same key as an earlier one."""
+    first_names: dict[object, str] = {}
+    for name, key in keys.items():
+        first_names.setdefault(key, name)
+    return list(first_names.values())
 
 
 class Library:
@@ -96,7 +105,7 @@ class Library:
         """Have the next name that is not found check every file for changes. Later ones then share that look."""
         self._are_entries_fresh = False
 
-    def find(self, name: str, sha256: str = "", may_read: MayRead = _read_on) -> Match:
+    def find(self, name: str, sha256: str = "", may_read: MayRead = read_all) -> Match:
         """Return the LoRA with this hash, or else this file name, or else the one that was trained under this name."""
         by_hash = self._with_hash(name, sha256, may_read) if sha256 else None
         if by_hash:
@@ -186,8 +195,7 @@ class Library:
         """A linked folder may list one file under several names."""
         if len(names) < 2:
             return list(names)
-        first_names = {os.path.realpath(self._path_of(name) or name): name for name in reversed(names)}
-        return [name for name in names if name in first_names.values()]
+        return _first_of_each({name: os.path.realpath(self._path_of(name) or name) for name in names})
 
     def _originals(self, names: Sequence[str]) -> list[str]:
         """Leave out edited and shrunk copies, which keep the name that their source was trained under."""
@@ -195,8 +203,7 @@ class Library:
             return list(names)
         paths = self._paths([name for name in names if not self._entries[name].is_our_copy] or names)
         weights = by_weights(paths.values())
-        first_names = {weights[path]: name for name, path in reversed(paths.items())}
-        return [name for name in names if name in first_names.values()]
+        return _first_of_each({name: weights[path] for name, path in paths.items()})
 
     def _with_hash(self, name: str, sha256: str, may_read: MayRead) -> str | None:
         """The LoRA whose hash starts so. No file is read whole while a header or a sidecar may tell."""

@@ -8,7 +8,7 @@ from ..core.errors import WeightloomError
 from ..core.report import Report
 from ..core.wording import counted, first_few
 from ..recipe.lora import check_count
-from .library import Library, MayRead, NoMatchError
+from .library import Library, MayRead, NoMatchError, read_all
 from .picture_text import PictureText, Resource, read_picture_text, search_page
 from .tag_context import TAG, without_tags
 from .tags import Tag, read_tags
@@ -54,7 +54,7 @@ class NamedLoras:
         return self.loras
 
 
-def find_named(text: str, library: Library, may_read: MayRead = lambda done, total: True) -> NamedLoras:
+def find_named(text: str, library: Library, may_read: MayRead = read_all) -> NamedLoras:
     """Find the LoRAs of a prompt. Of a picture's whole text, they are those of its first prompt, once each."""
     picture = read_picture_text(text)
     check_count(picture.resources)
