@@ -5,7 +5,7 @@ import { upstreamOf } from "./graph.js";
 import { MARK } from "./identity.js";
 import { parseRows } from "./rows.js";
 import { rolledFrom } from "./seeds.js";
-import { locatedAxes } from "./subjects.js";
+import { axesOfText, locatedAxes } from "./subjects.js";
 import { replaceWords } from "./words.js";
 
 /** JSON whose fields are in order, without marks. */
@@ -25,7 +25,7 @@ function valuesBesideAxes(entry, compare, axes, upstream) {
     if (entry !== subject) continue;
     if (axis.find == null) values = withValue(values, axis, null);
     else {
-      const ofText = axes.filter((one) => one.entry === entry && one.axis.input === input && one.axis.find != null);
+      const ofText = axesOfText(axes, entry, input);
       values[input] = replaceWords(String(entry.values[input]), ofText.map((one) => [one.axis, `\0${one.name}`])).text;
     }
   }

@@ -71,6 +71,10 @@ export function locatedAxes(entries, compare, texts = compare.values) {
   return names.map((name) => ({ name, ...locate(parseAxis(texts[name]), compare, upstream) }));
 }
 
+/** Those of the located axes that replace words in this input of this entry. */
+export const axesOfText = (axes, entry, input) =>
+  axes.filter((one) => one.entry === entry && one.axis.input === input && one.axis.find != null);
+
 /** Mark what an axis varies, unless it has a mark, and return the marks. It changes the workflow. */
 export function markSubject({ input, row, field, each }, entry) {
   const node = marked(entry.node);
@@ -99,7 +103,7 @@ function asPromptBoxSends(widget, text) {
 function wordsForServer({ name, entry, axis }, axes) {
   const text = String(entry.values[axis.input]);
   if (!placesOf(text, axis).length) return { problem: NOT_IN_TEXT };
-  const ofText = axes.filter((one) => one.entry === entry && one.axis.input === axis.input && one.axis.find != null);
+  const ofText = axesOfText(axes, entry, axis.input);
   const bracketed = (which, find) => BRACKETS[which][0] + find + BRACKETS[which][1];
   const replaced = replaceWords(text, ofText.map((one) => [one.axis, bracketed(one.name, one.axis.find)]));
   if (replaced.overlaps) return { problem: OVERLAP };
