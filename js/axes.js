@@ -30,12 +30,18 @@ export function valueIn(values, axis) {
   return data && (data[field] ?? (field === "strength_clip" ? (data.strength ?? 1) : ROW_DEFAULTS[field]));
 }
 
+/** Whether an axis with `each` has this row on in the cell of this value. */
+function isOn(row, each, value) {
+  if (value === "all" || value === "none") return value === "all";
+  return each === "only" ? row === value : row !== value;
+}
+
 /** A node's values, with an axis's input set to this. */
 export function withValue(values, axis, value) {
   const { input, row, field, each } = axis;
   if (each) {
-    const isOn = (one) => value === "all" || (value !== "none" && (one === value) === (each === "only"));
-    return eachRow(axis).reduce((now, one) => withValue(now, { input, row: one, field: "on" }, isOn(one)), values);
+    const setRow = (now, one) => withValue(now, { input, row: one, field: "on" }, isOn(one, each, value));
+    return eachRow(axis).reduce(setRow, values);
   }
   if (field == null) return { ...values, [input]: value };
   if (row == null) return { ...values, [input]: { ...values[input], [field]: value } };

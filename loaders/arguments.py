@@ -76,7 +76,8 @@ def _loras_named_in(prompt: Lora, library: Library, remarks: Report) -> list[Lor
             raise cannot_bake(tag.name, tag.steps)
         text_strength = None if tag.strength_clip == tag.strength else tag.strength_clip
         loras.append(Lora(named.listed, tag.strength, text_strength, tag.block_weights, tag.depth))
-    for last in loras[-1:]:
+    if loras:
+        last = loras[-1]
         loras[-1] = replace(
             last, block_weights=prompt.block_weights or last.block_weights, depth=prompt.depth or last.depth
         )

@@ -79,9 +79,15 @@ class Axis:
         """The rows that an axis with `each` turns on and off."""
         return [value for value in self.values if isinstance(value, int)] if self.each else []
 
+    def _is_on(self, row: int, value: Value) -> bool:
+        """Whether an axis with `each` has this row on in the cell of this value."""
+        if value in (ALL, NONE):
+            return value == ALL
+        return row == value if self.each == "only" else row != value
+
     def _set_in(self, rows: list[dict[str, Any]], value: Value) -> None:
         for row in self.each_row:
-            rows[row]["on"] = value == ALL or (value != NONE and (row == value) == (self.each == "only"))
+            rows[row]["on"] = self._is_on(row, value)
         if self.row is not None:
             if self.field == "name" and value != rows[self.row]["name"]:
                 rows[self.row].pop("trigger_words", None)  # they were the other LoRA's
