@@ -16,6 +16,12 @@ def library(names):
     return Library(names, lambda name: None, "the folder", "Add it.")
 
 
+def tags_in(text):
+    tagged = read_tags(text)
+    assert tagged.problems == []
+    return tagged.tags
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -47,7 +53,7 @@ def test_a_prompt_loses_its_tags_and_nothing_else(text, expected):
     ],
 )
 def test_strengths(inside, model, clip):
-    (tag,) = read_tags(f"<lora:{inside}>").tags
+    (tag,) = tags_in(f"<lora:{inside}>")
     assert (tag.name, tag.strength, tag.strength_clip) == ("ink", model, clip)
     assert tag.may_be_swapped == (inside == "ink:0.8:0.5")
 
@@ -66,7 +72,7 @@ def test_strengths(inside, model, clip):
 )
 def test_schedules(text, ranges):
     tagged = read_tags(text)
-    assert ([tag.steps for tag in tagged.tags], tagged.warnings) == ([(*one, 0, 10_000) for one in ranges], [])
+    assert ([tag.steps for tag in tags_in(text)], tagged.warnings) == ([(*one, 0, 10_000) for one in ranges], [])
 
 
 @pytest.mark.parametrize(
@@ -80,7 +86,7 @@ def test_schedules(text, ranges):
     ],
 )
 def test_schedules_that_count_steps(text, ranges):
-    assert [tag.steps for tag in read_tags(text).tags] == [(0, 1, *one) for one in ranges]
+    assert [tag.steps for tag in tags_in(text)] == [(0, 1, *one) for one in ranges]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +158,7 @@ _STRENGTHS = st.floats(-100, 100)
 def test_any_files_and_strengths_read_back_from_their_tags(entries):
     known = library(list(dict.fromkeys(name for name, _, _ in entries)))
     text = " ".join(as_text(Tag(known.name_for_tag(name), *strengths)) for name, *strengths in entries)
-    tags = read_tags(text).tags
+    tags = tags_in(text)
     assert [(known.find(tag.name).name, tag.strength, tag.strength_clip) for tag in tags] == entries
     assert without_tags(text) == ""
 
@@ -164,7 +170,7 @@ _BLOCKS = st.sampled_from(["", "0-9: 0.5; llm_adapter=0 # <why>", "1, 0.5\n0", "
 @given(_STRENGTHS, _STRENGTHS, _BLOCKS, _RANGES, st.sampled_from([None, 40]))
 def test_ranges_and_block_weights_read_back_and_image_savers_get_the_models_strength(model, clip, blocks, edges, depth):
     text = as_text(Tag("ink", model, clip, blocks, StepRange(*edges), depth))
-    (tag,) = read_tags(text).tags
+    (tag,) = tags_in(text)
     assert (tag.strength, tag.strength_clip, tag.steps, tag.depth) == (model, clip, StepRange(*edges), depth)
     assert [part[1:] for part in parse_weights(tag.block_weights, "")] == [
         part[1:] for part in parse_weights(blocks, "")
