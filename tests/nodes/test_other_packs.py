@@ -78,6 +78,29 @@ def test_a_stock_merge_behind_a_pipe_scales_the_lora_away(any_server):
     assert torch.equal(drawn(any_server, merged("piped")), drawn(any_server, merged("base")))
 
 
+def test_each_strength_of_a_list_scales_the_stack_and_a_repeat_is_seen_behind_a_pipe(any_server):
+    graph = sampling("anima") | piped() | {"strengths": node("FloatList", numbers="0 0.5")}
+    graph["model"] = node(
+        "WeightloomApplyLoras", model=["piped", 0], lora_stack=["stack", 0], strength=["strengths", 0]
+    )
+    outputs = any_server.run(graph)
+    off, halved = (samples(any_server, {"samples": {"latents": [one]}}) for one in outputs["samples"]["latents"])
+    is_warned = ["already, from an earlier node" in str(one["warnings"]) for one in outputs["model"]["weightloom"]]
+    assert is_warned == [False, True]
+    for latent, strength in ((off, 0), (halved, 0.4)):
+        row = node("WeightloomLoraStack", lora_name="anima.safetensors", strength_model=strength, strength_clip=0)
+        second = {"row": row, "model": node("WeightloomApplyLoras", model=["piped", 0], lora_stack=["row", 0])}
+        assert torch.equal(latent, drawn(any_server, piped() | second))
+    assert not torch.equal(off, halved)
+
+
+def test_a_model_that_was_compiled_by_block_draws_as_its_source(any_server):
+    compiled = {name.replace("blocks.0.", "blocks.0._orig_mod."): one for name, one in random_model("anima").items()}
+    path = write(any_server.base / f"models/diffusion_models/compiled {any_server.process.pid}.safetensors", compiled)
+    found = drawn(any_server, {"model": loader("anima", path.name)})
+    assert torch.equal(found, drawn(any_server, {"model": loader("anima")}))
+
+
 def test_a_node_that_reads_patches_finds_the_lora(any_server):
     outputs = any_server.run(piped() | {"reader": node("ReadPatches", model=["piped", 0])})
     zeros = {name: torch.zeros(shape) for name, shape in main_layers("anima").items()}

@@ -67,6 +67,7 @@ def test_quantised_merge_is_rounded_once(precision, dtype, limit, convert):
 def test_noise_larger_than_a_lora_is_a_warning(convert):
     convert(MODEL, lora=random_lora(LAYERS, size=0.01), precision="fp8_scaled")
     assert "is larger than the change from lora.safetensors" in convert.report.warnings[0]
+    assert "No picture was measured" in convert.report.warnings[0]
     assert [(chart.blocks, len(chart.change), len(chart.noise)) for chart in convert.report.charts] == [
         (["0", "1"], 0, 2),
         (["0", "1"], 2, 2),
