@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 from support import miniature
-from support.browser import build, edit, load, press, press_save, prompt_of, run, screenshot, values_of
+from support.browser import build, cell_files, edit, load, press, press_save, prompt_of, run, screenshot, values_of
 from support.files import metadata_of
 from support.pictures import look_at, read_picture
 from support.prompts import CHANGES
@@ -38,8 +38,8 @@ def test_a_first_merge_compares_five_ratios_and_saves_the_one_that_was_clicked(p
     expect(cells.last).to_contain_text("% from the first")
     expect(page.get_by_text("Not saved. Press Save")).to_be_visible()
     assert not folder.exists()
-    files = [image.get_attribute("src").split("filename=")[1].split("&")[0] for image in cells.locator("img").all()]
-    seen = [look_at(read_picture(server.base / "temp/weightloom" / files[index])) for index in (0, 4)]
+    files = cell_files(cells.locator("img"), server)
+    seen = [look_at(read_picture(files[index])) for index in (0, 4)]
     assert [(one.subject.prompt, one.is_striped) for one in seen] == [
         (changes["Prompt.text"], s) for s in (False, True)
     ]
@@ -365,8 +365,7 @@ def test_compare_shows_the_outline_lora_ending_at_five_points(page, server, with
     images = page.locator(f"{CELLS} img")
     expect(images).to_have_count(5)
     screenshot(page, "Ranges")
-    files = [image.get_attribute("src").split("filename=")[1].split("&")[0] for image in images.all()]
-    pictures = [read_picture(server.base / "temp/weightloom" / file) for file in files]
+    pictures = [read_picture(file) for file in cell_files(images, server)]
     apart = [float((picture - pictures[-1]).abs().mean()) for picture in pictures]
     assert apart == sorted(set(apart), reverse=True)  # the later it ends, the nearer to the whole LoRA
     assert [look_at(pictures[index]).is_outline for index in (0, 4)] == [False, True]
@@ -425,6 +424,5 @@ def test_one_run_shows_which_of_five_loras_are_fighting(page, server, with_minia
     page.get_by_label("Across").select_option(label="LoRAs #2: only each LoRA")
     run(page)
     expect(page.locator(f"{CELLS} .weightloom-name").first).to_have_text("none of them")
-    files = [one.get_attribute("src").split("filename=")[1].split("&")[0] for one in page.locator(f"{CELLS} img").all()]
-    seen = [look_at(read_picture(server.base / "temp/weightloom" / file)) for file in files]
+    seen = [look_at(read_picture(file)) for file in cell_files(page.locator(f"{CELLS} img"), server)]
     assert [bool(one and one.is_outline) for one in seen] == [False, True, False, False, False]

@@ -7,7 +7,7 @@ import json
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
-from support.browser import build, close_toast, edit, press_save, run, settle, values_of
+from support.browser import build, cell_files, close_toast, edit, press_save, run, settle, values_of
 from support.files import metadata_of
 from support.pictures import read_picture
 from workflows import axis, lora_rows
@@ -102,10 +102,7 @@ def test_whole_words_are_replaced_and_a_click_changes_only_where_the_axis_did(pa
     def grid():
         run(page)
         settle(page)
-        files = [
-            one.get_attribute("src").split("filename=")[1].split("&")[0] for one in page.locator(f"{CELLS} img").all()
-        ]
-        return [Image.open(server.base / "temp/weightloom" / file).tobytes() for file in files]
+        return [Image.open(file).tobytes() for file in cell_files(page.locator(f"{CELLS} img"), server)]
 
     replacing(page, "a red circle on white, centered", "red ", ["white", '""'])
     first = grid()
@@ -153,6 +150,14 @@ def test_rows_are_told_apart_values_fit_the_range_and_an_old_grid_sets_no_other_
     page.locator(CELLS).first.click()
     close_toast(page, "This picture was drawn with another LoRA")
     assert values_of(page, "WeightloomLoras") == before
+
+
+def test_a_strength_with_a_nested_name_is_offered_a_range(page):
+    build(page, FLAT, ("NestedInputs", [400, 150], {"image": (0, 0)}), (COMPARE, [800, 150], {"image": (1, 0)}))
+    page.get_by_label("Across").select_option(label="NestedInputs #2: loras.0.strength")
+    expect(page.get_by_label("Values")).to_have_value("0 to 1 in 5 steps")
+    run(page)
+    expect(page.locator(f"{CELLS} img")).to_have_count(5)
 
 
 def test_a_long_label_leaves_the_pictures_level(page):

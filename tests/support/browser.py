@@ -212,6 +212,12 @@ def press(page, key):
         page.keyboard.up(one)
 
 
+def cell_files(images, server):
+    """The files of the pictures that these cells of Compare show."""
+    names = [image.get_attribute("src").split("filename=")[1].split("&")[0] for image in images.all()]
+    return [server.base / "temp/weightloom" / name for name in names]
+
+
 def toast_with(page, text):
     return page.locator(".p-toast-message, [data-testid=toast]").filter(has_text=text)  # older and newer frontends
 

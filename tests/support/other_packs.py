@@ -147,6 +147,12 @@ def AddToImage(image, value):
     return (image + value,)
 
 
+@_node({"image": ("IMAGE",), "loras.0.strength": ("FLOAT", {"default": 1.0, "step": 0.01})}, ("IMAGE",))
+def NestedInputs(image, **rows):
+    """Names an input as a newer host's LoadLoraModel does."""
+    return (image * rows["loras.0.strength"],)
+
+
 @_node({"text": ("STRING", {"multiline": True, "dynamicPrompts": True})}, ("IMAGE",))
 def DrawText(text):
     import torch
